@@ -1,0 +1,180 @@
+//! Multiplies bf16 activations by a packed weight matrix.
+
+use memmap2::MmapMut;
+use rayon::prelude::*;
+
+use super::lanes::{Strided, Tile};
+use super::math::{from_bf16, silu, to_bf16};
+use super::{Isa, Kernel, Lanes, SharedOutput};
+use crate::layout::LANES;
+
+/// Outputs that are packed, and computed, together.
+const PANEL: usize = 2 * LANES;
+/// In pairs. Decoding reads each weight once, so it runs at the speed at which memory is requested.
+const PREFETCH_DISTANCE: isize = 512;
+
+/// A linear layer, packed as `[outputs / PANEL][inputs / 2][PANEL][2]` so that a kernel reads it front to back.
+pub(crate) struct Matrix {
+    packed: MmapMut,
+    /// Padded to whole panels, and zero if the layer has none.
+    bias: Vec<f32>,
+    inputs: usize,
+    outputs: usize,
+}
+
+/// What to do with a product, given as `[rows][outputs]`.
+pub(crate) enum Output<'a> {
+    Store(&'a mut [f32]),
+    Add(&'a mut [f32]),
+    /// Stores `silu(gate) * up` as bf16, for a matrix made by [`Matrix::gated`].
+    Gate(&'a mut [u16]),
+}
+
+impl Matrix {
+    /// `weights` is `[outputs][inputs]`, and `bias` is empty or `[outputs]`.
+    pub fn new(weights: &[u16], bias: &[f32], inputs: usize) -> std::io::Result<Self> {
+        let mut matrix = Self::zeroed(weights.len() / inputs, inputs)?;
+        matrix.fill(weights, bias, |output| output);
+        Ok(matrix)
+    }
+
+    /// Packs the two halves of a gated unit so that each panel holds 16 gates and their 16 partners.
+    pub fn gated(gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> std::io::Result<Self> {
+        let units = gate_and_up[0].0.len() / inputs;
+        let mut matrix = Self::zeroed(2 * units, inputs)?;
+        for (half, (weights, bias)) in gate_and_up.iter().enumerate() {
+            matrix.fill(weights, bias, |unit| unit / LANES * PANEL + half * LANES + unit % LANES);
+        }
+        Ok(matrix)
+    }
+
+    fn zeroed(outputs: usize, inputs: usize) -> std::io::Result<Self> {
+        assert!(inputs.is_multiple_of(2), "the config check allows only even sizes");
+        let padded = outputs.next_multiple_of(PANEL);
+        let packed = MmapMut::map_anon(padded * inputs * size_of::<u16>())?;
+        #[cfg(target_os = "linux")]
+        let _ = packed.advise(memmap2::Advice::HugePage);
+        Ok(Self { packed, bias: vec![0.0; padded], inputs, outputs })
+    }
+
+    fn fill(&mut self, weights: &[u16], bias: &[f32], column_of: impl Fn(usize) -> usize) {
+        let packed: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut self.packed);
+        for (output, row) in weights.chunks_exact(self.inputs).enumerate() {
+            let column = column_of(output);
+            let slots = packed[first_pair(column, self.inputs)..].iter_mut().step_by(PANEL);
+            slots.zip(row.as_chunks().0).for_each(|(slot, pair)| *slot = *pair);
+            self.bias[column] = bias.get(output).copied().unwrap_or(0.0);
+        }
+    }
+
+    /// One output's weights. This is how an embedding is looked up, so a tied one is stored once.
+    pub fn read_row(&self, output: usize, row: &mut [f32]) {
+        assert!(output < self.outputs);
+        let packed: &[[u16; 2]] = bytemuck::cast_slice(&self.packed);
+        let pairs = packed[first_pair(output, self.inputs)..].iter().step_by(PANEL);
+        row.as_chunks_mut().0.iter_mut().zip(pairs).for_each(|(slot, pair)| *slot = pair.map(from_bf16));
+    }
+
+    /// `input` is `[rows][inputs / 2]` pairs.
+    pub fn multiply(&self, isa: Isa, input: &[u32], output: Output) {
+        let sink = match output {
+            Output::Store(buffer) => Sink::Store(SharedOutput::new(buffer)),
+            Output::Add(buffer) => Sink::Add(SharedOutput::new(buffer)),
+            Output::Gate(buffer) => Sink::Gate(SharedOutput::new(buffer)),
+        };
+        (0..self.outputs.div_ceil(PANEL))
+            .into_par_iter()
+            .for_each(|panel| isa.run(PanelProduct { matrix: self, panel, input, sink: &sink }));
+    }
+}
+
+fn first_pair(column: usize, inputs: usize) -> usize {
+    column / PANEL * PANEL * (inputs / 2) + column % PANEL
+}
+
+enum Sink<'a> {
+    Store(SharedOutput<'a, f32>),
+    Add(SharedOutput<'a, f32>),
+    Gate(SharedOutput<'a, u16>),
+}
+
+/// All rows of the input times one panel. One task a panel, so tasks write to different columns.
+struct PanelProduct<'a> {
+    matrix: &'a Matrix,
+    panel: usize,
+    input: &'a [u32],
+    sink: &'a Sink<'a>,
+}
+
+impl Kernel for PanelProduct<'_> {
+    #[inline(always)]
+    unsafe fn run<L: Lanes>(self) {
+        let rows = self.input.len() / (self.matrix.inputs / 2);
+        let mut row = 0;
+        while row < rows {
+            let limit = (rows - row).min(if L::WIDE { 8 } else { 2 });
+            // SAFETY: the caller promises that the CPU supports `L`.
+            row += with_tile_height!(limit, [8, 6, 4, 3, 2, 1], R => unsafe { self.tile::<L, R>(row) });
+        }
+    }
+}
+
+impl PanelProduct<'_> {
+    /// # Safety
+    /// The CPU must support `L`.
+    #[inline(always)]
+    unsafe fn tile<L: Lanes, const R: usize>(&self, first_row: usize) {
+        let pairs = self.matrix.inputs / 2;
+        let inputs = &self.input[first_row * pairs..][..R * pairs];
+        let packed: &[u32] = bytemuck::cast_slice(&self.matrix.packed);
+        let weights = &packed[self.panel * PANEL * pairs..][..PANEL * pairs];
+        let mut tile = Tile::<L, R, 2>::ZERO;
+        // SAFETY: the two slices above span every pair that is read.
+        unsafe {
+            tile.accumulate(
+                Strided { start: inputs.as_ptr(), stride: pairs },
+                Strided { start: [weights.as_ptr(), weights.as_ptr().add(LANES)], stride: PANEL },
+                pairs,
+                Some(PREFETCH_DISTANCE),
+            );
+        }
+        let sums = tile.0.map(|row| row.map(L::to_array));
+        for (row, sums) in sums.iter().enumerate() {
+            self.write(first_row + row, sums.as_flattened());
+        }
+    }
+
+    #[inline(always)]
+    fn write(&self, row: usize, sums: &[f32]) {
+        let mut values = [0.0; PANEL];
+        for (value, (sum, bias)) in
+            values.iter_mut().zip(sums.iter().zip(&self.matrix.bias[self.panel * PANEL..][..PANEL]))
+        {
+            *value = sum + bias;
+        }
+        let outputs = self.matrix.outputs;
+        match self.sink {
+            Sink::Store(out) => {
+                self.columns(out, row, outputs, PANEL).iter_mut().zip(values).for_each(|(out, value)| *out = value);
+            }
+            Sink::Add(out) => {
+                self.columns(out, row, outputs, PANEL).iter_mut().zip(values).for_each(|(out, value)| *out += value);
+            }
+            Sink::Gate(out) => {
+                let mut gated = [0; LANES];
+                for lane in 0..LANES {
+                    gated[lane] = to_bf16(silu(values[lane]) * values[LANES + lane]);
+                }
+                self.columns(out, row, outputs / 2, LANES).iter_mut().zip(gated).for_each(|(out, value)| *out = value);
+            }
+        }
+    }
+
+    /// This panel's share of one output row, where each panel has `width` of the `row_length` columns.
+    #[inline(always)]
+    fn columns<'o, T>(&self, out: &SharedOutput<'o, T>, row: usize, row_length: usize, width: usize) -> &'o mut [T] {
+        let first = self.panel * width;
+        // SAFETY: only this task has this panel, and it holds one row's part at a time.
+        unsafe { out.part(row * row_length + first, width.min(row_length - first)) }
+    }
+}

@@ -1,0 +1,205 @@
+//! The forward pass on a CPU. Weights, KV and the inputs of products are bf16; sums and the residual are f32.
+
+mod kernels;
+mod weights;
+
+use std::path::Path;
+
+use anyhow::Result;
+use bytemuck::cast_slice_mut;
+use rayon::prelude::*;
+
+pub use self::kernels::Isa;
+use self::kernels::{Attention, Output, rms_norm, to_bf16};
+use self::weights::{Layer, Weights};
+use crate::checkpoint::Checkpoint;
+use crate::{Config, KvLayout, rope};
+
+/// Fewer rows than this are not worth handing to another thread.
+const MIN_ROWS_A_TASK: usize = 8;
+
+/// The next tokens of one sequence, and the blocks that hold its keys and values.
+pub struct SequenceChunk<'a> {
+    pub tokens: &'a [u32],
+    /// The position of `tokens[0]`. The blocks hold everything before it.
+    pub position: usize,
+    /// The leading blocks, which are complete.
+    pub sealed: Vec<&'a [u8]>,
+    /// The blocks after those, which receive the new tokens.
+    pub open: Vec<&'a mut [u8]>,
+    /// Whether to compute the logits that follow the last token.
+    pub wants_logits: bool,
+}
+
+impl SequenceChunk<'_> {
+    #[inline(always)]
+    fn block(&self, index: usize) -> &[u8] {
+        self.sealed.get(index).copied().unwrap_or_else(|| self.open[index - self.sealed.len()])
+    }
+}
+
+pub struct CpuModel {
+    config: Config,
+    weights: Weights,
+    digest: [u8; 32],
+    isa: Isa,
+    threads: rayon::ThreadPool,
+}
+
+impl CpuModel {
+    pub fn load(folder: &Path, config: Config, isa: Isa, threads: usize) -> Result<Self> {
+        let mut checkpoint = Checkpoint::open(folder)?;
+        let weights = Weights::load(&mut checkpoint, &config)?;
+        config.digest_into(&mut checkpoint.digest);
+        let threads =
+            rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|n| format!("compute-{n}")).build()?;
+        Ok(Self { config, weights, digest: checkpoint.digest.finalize().into(), isa, threads })
+    }
+
+    /// Covers the weights and every setting that changes what they compute.
+    pub fn digest(&self) -> [u8; 32] {
+        self.digest
+    }
+
+    /// Stores the chunks' keys and values, and returns a row of `vocab_size` logits for each chunk that wants one.
+    ///
+    /// Panics if a token is outside the vocabulary, a chunk is empty, or its blocks do not cover it.
+    pub fn forward(&self, layout: KvLayout, chunks: &mut [SequenceChunk]) -> Vec<f32> {
+        self.threads.install(|| {
+            let mut pass = Pass::embed(self, layout, chunks);
+            for (index, layer) in self.weights.layers.iter().enumerate() {
+                pass.attend(index, layer, chunks);
+                pass.feed_forward(layer);
+            }
+            pass.logits(chunks)
+        })
+    }
+}
+
+/// The activations of one step, a row a token. A `u32` is a pair of bf16 values.
+struct Pass<'a> {
+    model: &'a CpuModel,
+    layout: KvLayout,
+    residual: Vec<f32>,
+    angles: Vec<f32>,
+    normed: Vec<u32>,
+    qkv: Vec<f32>,
+    rotated: Vec<u16>,
+    attended: Vec<u32>,
+    gated: Vec<u32>,
+}
+
+impl<'a> Pass<'a> {
+    fn embed(model: &'a CpuModel, layout: KvLayout, chunks: &[SequenceChunk]) -> Self {
+        let config = &model.config;
+        let rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        let mut residual = vec![0.0; rows * config.hidden_size];
+        let mut angles = vec![0.0; rows * config.head_size];
+        let tokens = chunks.iter().flat_map(|chunk| chunk.tokens.iter().zip(chunk.position..));
+        let outputs = residual.chunks_exact_mut(config.hidden_size).zip(angles.chunks_exact_mut(config.head_size));
+        for ((token, position), (row, angles)) in tokens.zip(outputs) {
+            model.weights.embedding.read_row(*token as usize, row);
+            config.rope.angles(position, angles);
+        }
+        Self {
+            model,
+            layout,
+            residual,
+            angles,
+            normed: vec![0; rows * config.hidden_size / 2],
+            qkv: vec![0.0; rows * qkv_size(config)],
+            rotated: vec![0; rows * qkv_size(config)],
+            attended: vec![0; rows * config.heads * config.head_size / 2],
+            gated: vec![0; rows * config.intermediate_size / 2],
+        }
+    }
+
+    fn normalise(&mut self, weights: &[f32]) {
+        let Config { hidden_size, norm_epsilon, .. } = self.model.config;
+        let outputs = cast_slice_mut::<u32, u16>(&mut self.normed).par_chunks_exact_mut(hidden_size);
+        outputs.zip(self.residual.par_chunks_exact(hidden_size)).with_min_len(MIN_ROWS_A_TASK).for_each(
+            |(out, row)| {
+                out.iter_mut().zip(rms_norm(row, weights, norm_epsilon)).for_each(|(out, value)| *out = to_bf16(value));
+            },
+        );
+    }
+
+    fn attend(&mut self, index: usize, layer: &Layer, chunks: &mut [SequenceChunk]) {
+        let CpuModel { config, isa, .. } = self.model;
+        self.normalise(&layer.attention_norm);
+        layer.qkv.multiply(*isa, &self.normed, Output::Store(&mut self.qkv));
+        self.rotate(layer);
+        self.store_keys_and_values(index, chunks);
+        let attention = Attention {
+            layout: self.layout,
+            layer: index,
+            heads: config.heads,
+            window: config.windows[index],
+            queries: &self.rotated,
+            row_length: qkv_size(config),
+        };
+        attention.run(*isa, chunks, cast_slice_mut(&mut self.attended));
+        layer.output.multiply(*isa, &self.attended, Output::Add(&mut self.residual));
+    }
+
+    /// Applies positions to queries and keys, and rounds them and the values to bf16.
+    fn rotate(&mut self, layer: &Layer) {
+        let config = &self.model.config;
+        let size = qkv_size(config);
+        let rows = self.qkv.par_chunks_exact_mut(size).zip(self.angles.par_chunks_exact(config.head_size));
+        let rows = rows.zip(self.rotated.par_chunks_exact_mut(size)).with_min_len(MIN_ROWS_A_TASK);
+        rows.for_each_init(Vec::new, |normed, ((row, angles), out)| {
+            for (index, head) in row.chunks_exact_mut(config.head_size).take(config.heads + config.kv_heads).enumerate()
+            {
+                if let Some(norms) = &layer.qk_norms {
+                    normed.clear();
+                    normed.extend(rms_norm(head, &norms[usize::from(index >= config.heads)], config.norm_epsilon));
+                    head.copy_from_slice(normed);
+                }
+                rope::rotate(head, angles);
+            }
+            out.iter_mut().zip(row).for_each(|(out, value)| *out = to_bf16(*value));
+        });
+    }
+
+    fn store_keys_and_values(&self, layer: usize, chunks: &mut [SequenceChunk]) {
+        let (config, block_size) = (&self.model.config, self.layout.block_size);
+        let mut rows = self.rotated.chunks_exact(qkv_size(config));
+        for chunk in chunks {
+            for (position, row) in (chunk.position..chunk.position + chunk.tokens.len()).zip(&mut rows) {
+                let (keys, values) =
+                    row[config.heads * config.head_size..].split_at(config.kv_heads * config.head_size);
+                let block = &mut chunk.open[position / block_size - chunk.sealed.len()];
+                self.layout.store(block, layer, position % block_size, keys, values);
+            }
+        }
+    }
+
+    fn feed_forward(&mut self, layer: &Layer) {
+        self.normalise(&layer.mlp_norm);
+        layer.gate_up.multiply(self.model.isa, &self.normed, Output::Gate(cast_slice_mut(&mut self.gated)));
+        layer.down.multiply(self.model.isa, &self.gated, Output::Add(&mut self.residual));
+    }
+
+    fn logits(mut self, chunks: &[SequenceChunk]) -> Vec<f32> {
+        let CpuModel { config, weights, isa, .. } = self.model;
+        let hidden = config.hidden_size;
+        let (mut end, mut wanted) = (0, 0);
+        for chunk in chunks {
+            end += chunk.tokens.len();
+            if chunk.wants_logits {
+                self.residual.copy_within((end - 1) * hidden..end * hidden, wanted * hidden);
+                wanted += 1;
+            }
+        }
+        self.normed.truncate(wanted * hidden / 2);
+        self.normalise(&weights.final_norm);
+        let mut logits = vec![0.0; wanted * config.vocab_size];
+        weights.head.as_ref().unwrap_or(&weights.embedding).multiply(*isa, &self.normed, Output::Store(&mut logits));
+        logits
+    }
+}
+
+fn qkv_size(config: &Config) -> usize {
+    (config.heads + 2 * config.kv_heads) * config.head_size
+}
