@@ -1,0 +1,87 @@
+//! What both resources share.
+
+use std::borrow::Cow;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+/// Leaves room in a 63-character Service name for a suffix.
+pub(crate) const MAX_NAME_LENGTH: usize = 55;
+pub(crate) const NAME_PATTERN: &str = "^[a-z]([-a-z0-9]*[a-z0-9])?$";
+pub(crate) const NAME_RULE: &str =
+    "must be at most 55 lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen";
+
+/// A field whose value has the right type but makes no sense.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct Invalid {
+    pub field: &'static str,
+    pub problem: &'static str,
+}
+
+pub(crate) fn require(holds: bool, field: &'static str, problem: &'static str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid { field, problem }) }
+}
+
+pub(crate) fn require_name(name: &str, field: &'static str) -> Result<(), Invalid> {
+    let holds = name.len() <= MAX_NAME_LENGTH
+        && name.starts_with(|c: char| c.is_ascii_lowercase())
+        && !name.ends_with('-')
+        && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    require(holds, field, NAME_RULE)
+}
+
+pub(crate) fn one() -> i32 {
+    1
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretRef {
+    /// A Secret in the same namespace.
+    #[schemars(length(min = 1))]
+    pub name: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretKeyRef {
+    /// A Secret in the same namespace.
+    #[schemars(length(min = 1))]
+    pub name: String,
+    /// The entry of that Secret.
+    #[schemars(length(min = 1))]
+    pub key: String,
+}
+
+/// Part of a pod template. It has no schema, because the full one would make the CRDs too large to apply.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct PodTemplate(pub serde_json::Map<String, serde_json::Value>);
+
+impl JsonSchema for PodTemplate {
+    fn schema_name() -> Cow<'static, str> {
+        "PodTemplate".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    /// The generation that this status describes.
+    pub observed_generation: i64,
+    /// Pods that exist.
+    pub replicas: i32,
+    /// Pods that are ready.
+    pub ready_replicas: i32,
+    /// Selects the pods, for autoscalers.
+    pub selector: String,
+    /// The image that the pods run.
+    pub image: String,
+    /// `Ready` is true once every pod runs the current spec.
+    pub conditions: Vec<Condition>,
+}

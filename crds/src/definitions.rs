@@ -1,0 +1,70 @@
+//! The CustomResourceDefinitions: what the types derive, plus what attributes cannot express.
+
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use crate::common::{MAX_NAME_LENGTH, NAME_PATTERN, NAME_RULE};
+use crate::names::POOL_SUFFIX;
+use crate::pool::ROLLOUT_RULE;
+use crate::router::SUFFIX_RULE;
+use crate::{Router, WorkerPool};
+
+/// The definitions of `Router` and `WorkerPool`.
+pub fn definitions() -> [Value; 2] {
+    let router = definition::<Router>(|schema| {
+        // Every field is optional, so `spec` is too.
+        schema["required"] = json!([]);
+        schema["properties"]["spec"]["default"] = json!({});
+        add_rule(
+            schema,
+            &format!("!self.metadata.name.endsWith('{POOL_SUFFIX}')"),
+            &format!("metadata.name {SUFFIX_RULE}"),
+        );
+    });
+    let pool = definition::<WorkerPool>(|schema| {
+        let rollout = &mut schema["properties"]["spec"]["properties"]["rollout"];
+        add_rule(rollout, "self.maxSurge > 0 || self.maxUnavailable > 0", ROLLOUT_RULE);
+    });
+    [router, pool]
+}
+
+fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
+    let mut crd = json!(K::crd());
+    let version = &mut crd["spec"]["versions"][0];
+    let ready = |field: &str| format!(".status.conditions[?(@.type==\"Ready\")].{field}");
+    for column in [
+        json!({"name": "Desired", "type": "integer", "jsonPath": ".spec.replicas"}),
+        json!({"name": "Available", "type": "integer", "jsonPath": ".status.readyReplicas"}),
+        json!({"name": "Ready", "type": "string", "jsonPath": ready("status")}),
+        json!({"name": "Reason", "type": "string", "jsonPath": ready("reason")}),
+        json!({"name": "Message", "type": "string", "jsonPath": ready("message"), "priority": 1}),
+        json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}),
+    ] {
+        push(&mut version["additionalPrinterColumns"], column);
+    }
+    let schema = &mut version["schema"]["openAPIV3Schema"];
+    let rule = format!("size(self.metadata.name) <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')");
+    add_rule(schema, &rule, &format!("metadata.name {NAME_RULE}"));
+    adjust(schema);
+    drop_unknown_formats(schema);
+    crd
+}
+
+fn add_rule(schema: &mut Value, rule: &str, message: &str) {
+    push(&mut schema["x-kubernetes-validations"], json!({"rule": rule, "message": message}));
+}
+
+fn push(list: &mut Value, item: Value) {
+    match list {
+        Value::Array(items) => items.push(item),
+        absent => *absent = json!([item]),
+    }
+}
+
+/// The API server warns about formats such as `uint16`; the bounds beside them say the same.
+fn drop_unknown_formats(schema: &mut Value) {
+    if let Value::Object(fields) = schema {
+        fields.retain(|key, value| key != "format" || !value.as_str().is_some_and(|format| format.starts_with("uint")));
+        fields.values_mut().for_each(drop_unknown_formats);
+    }
+}

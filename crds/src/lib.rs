@@ -1,0 +1,19 @@
+//! The `Router` and `WorkerPool` resources. A resource's `spec` is also its process's configuration.
+// Clippy mistakes printer columns of the same type for a repeated attribute.
+#![allow(clippy::duplicated_attributes)]
+
+mod byte_size;
+mod common;
+mod definitions;
+pub mod names;
+mod pool;
+mod router;
+
+pub use byte_size::ByteSize;
+pub use common::{Invalid, PodTemplate, SecretKeyRef, SecretRef, Status};
+pub use definitions::definitions;
+pub use pool::*;
+pub use router::*;
+
+pub const API_GROUP: &str = "serving.baton.dev";
+pub const API_VERSION: &str = "serving.baton.dev/v1alpha1";

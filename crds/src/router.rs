@@ -1,0 +1,72 @@
+use kube::{CustomResource, ResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::common::{one, require, require_name};
+use crate::names::POOL_SUFFIX;
+use crate::{Invalid, PodTemplate, SecretRef, Status};
+
+pub(crate) const SUFFIX_RULE: &str = "must not end in -workers, which names a pool's Service";
+
+/// An OpenAI endpoint for the pools that name it. It gets a Service of the same name, on port 8000.
+#[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "serving.baton.dev", version = "v1alpha1", kind = "Router", namespaced, category = "baton")]
+#[kube(status = "Status", doc = "Serves the OpenAI API and sends each request to where its cache is.")]
+#[kube(scale(
+    spec_replicas_path = ".spec.replicas",
+    status_replicas_path = ".status.replicas",
+    label_selector_path = ".status.selector"
+))]
+#[kube(printcolumn(name = "Disaggregation", type_ = "string", json_path = ".spec.placement.disaggregation"))]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct RouterSpec {
+    /// Router pods.
+    #[serde(default = "one")]
+    #[schemars(range(min = 0))]
+    pub replicas: i32,
+    /// The Baton image. By default, the operator's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// How requests are placed on workers.
+    #[serde(default)]
+    pub placement: Placement,
+    /// Turns on bearer keys. Each entry of the Secret is a tenant's name and its key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_keys_secret_ref: Option<SecretRef>,
+    /// Merged over the generated pod template. The container is named `router`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_template: Option<PodTemplate>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Placement {
+    /// When a Prefill worker computes the prompt: `Auto` when that is estimated to be faster, `Always`
+    /// whenever one is up, or `Never`.
+    #[serde(default)]
+    pub disaggregation: Disaggregation,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Disaggregation {
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+impl Router {
+    /// The checks that the CRD's schema makes in a cluster.
+    pub fn validate(&self) -> Result<(), Invalid> {
+        require_name(&self.name_any(), "metadata.name")?;
+        require(!self.name_any().ends_with(POOL_SUFFIX), "metadata.name", SUFFIX_RULE)?;
+        require(self.spec.replicas >= 0, "spec.replicas", "must not be negative")
+    }
+}
+
+impl RouterSpec {
+    /// What the process reads. The rest is left out so that changing it does not change a pod's configuration.
+    pub fn for_process(&self) -> Self {
+        Self { replicas: 1, image: None, pod_template: None, ..self.clone() }
+    }
+}
