@@ -1,0 +1,85 @@
+//! The contract between routers and workers: the gRPC messages, block names and the fleet token.
+
+mod evictions;
+mod fleet_token;
+mod hash;
+
+pub use evictions::RecentEvictions;
+pub use fleet_token::FleetToken;
+pub use hash::{BlockHash, Identity, StorageKey};
+
+/// Generated from `proto/worker.proto`.
+#[allow(clippy::large_enum_variant)]
+pub mod wire {
+    tonic::include_proto!("baton.v1");
+}
+
+/// Large enough for the biggest published `tokenizer.json`, and for a prompt of ten million tokens.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+/// The longest that a worker's state stream stays silent.
+pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(1);
+
+impl wire::Tier {
+    /// Nearest first.
+    pub const ALL: [Self; 3] = [Self::Device, Self::Host, Self::Disk];
+}
+
+impl wire::Reuse {
+    pub fn total(&self) -> u32 {
+        [self.device, self.host, self.disk, self.pool, self.peer].into_iter().fold(0, u32::saturating_add)
+    }
+}
+
+impl wire::Output {
+    pub fn refusal(ticket: u64, error: impl Into<String>) -> Self {
+        Self { ticket, finish: wire::Finish::Refused.into(), error: error.into(), ..Self::default() }
+    }
+
+    /// Appends a later output of the same request.
+    pub fn absorb(&mut self, later: Self) {
+        self.tokens.extend(later.tokens);
+        (self.finish, self.error) = (later.finish, later.error);
+    }
+}
+
+impl wire::TextFiles {
+    pub fn digest(&self) -> [u8; 32] {
+        let files = [
+            &self.tokenizer_json,
+            &self.tokenizer_config_json,
+            &self.chat_template_jinja,
+            &self.generation_config_json,
+            &self.config_json,
+        ];
+        hash::digest_fields("baton text files v1", &files.map(String::as_bytes))
+    }
+}
+
+impl wire::Hello {
+    /// The block size that block hashes use: that of the group which keeps every token. Window and Mamba
+    /// groups drop blocks that a prefix needs, and may be smaller. `None` until that group is known.
+    pub fn routing_block_size(&self) -> Option<usize> {
+        let keeps_all = |group: &&wire::CacheGroup| matches!(group.kind.as_str(), "full_attention" | "mla_attention");
+        self.cache_groups.iter().filter(keeps_all).map(|group| group.block_size as usize).find(|size| *size > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::wire::{CacheGroup, Hello};
+
+    fn block_size(groups: &[(&str, u32)]) -> Option<usize> {
+        let groups =
+            groups.iter().map(|&(kind, block_size)| CacheGroup { kind: kind.into(), block_size, window: None });
+        Hello { cache_groups: groups.collect(), ..Hello::default() }.routing_block_size()
+    }
+
+    #[test]
+    fn routing_uses_the_attention_group_and_never_guesses() {
+        assert_eq!(block_size(&[("mamba", 16), ("mla_attention", 64)]), Some(64));
+        assert_eq!(block_size(&[("sliding_window", 16), ("full_attention", 32)]), Some(32));
+        assert_eq!(block_size(&[("mamba", 16), ("full_attention", 0)]), None);
+        assert_eq!(block_size(&[]), None);
+    }
+}
