@@ -1,0 +1,92 @@
+//! An engine with timing only: no weights and no KV memory. Its tokens mean nothing.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use baton_crds::WorkerPoolSpec;
+use baton_protocol::wire::{CacheIdentity, TextFiles};
+
+use super::step_loop::Executor;
+use super::{Description, Model};
+use crate::scheduler::{Sequence, StepShape, StepTime};
+
+/// A model of about eight billion parameters on one current data-centre GPU.
+#[derive(Debug, Clone, Copy)]
+pub struct Timing {
+    pub step_time: StepTime,
+    pub transfer_token_seconds: f64,
+}
+
+impl Timing {
+    pub const CHUNK_TOKENS: usize = 8192;
+
+    pub fn new(speedup: f64) -> Self {
+        Self {
+            step_time: StepTime {
+                step: 0.009 / speedup,
+                token: 1.0 / 40_000.0 / speedup,
+                context_token: 20e-9 / speedup,
+            },
+            transfer_token_seconds: 1.0 / 400_000.0 / speedup,
+        }
+    }
+}
+
+struct Simulated {
+    step_time: StepTime,
+    vocab_size: usize,
+    /// How much longer than asked the last sleeps took, which later steps make up for.
+    overslept: Duration,
+}
+
+pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
+    let path = folder.join("config.json");
+    let config_json = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    let config: serde_json::Value =
+        serde_json::from_str(&config_json).with_context(|| format!("cannot parse {}", path.display()))?;
+    let size = |key: &str| {
+        let value = config[key].as_u64().or(config["text_config"][key].as_u64()).filter(|value| *value > 0);
+        value.map(|value| value as usize).with_context(|| format!("{} has no {key}", path.display()))
+    };
+    let heads = size("num_attention_heads")?;
+    let head_size = size("head_dim").or(size("hidden_size").map(|hidden| hidden.div_ceil(heads)))?;
+    let token_bytes =
+        size("num_hidden_layers")? * size("num_key_value_heads").unwrap_or(heads) * head_size * 2 * size_of::<u16>();
+    let (block_size, vocab_size) = (spec.kv_cache.block_size as usize, size("vocab_size")?);
+    let timing = Timing::new(spec.engine.speedup.unwrap_or(1.0));
+    Ok(Model {
+        description: Description {
+            // There are no weights to digest. The name keeps models that share a config apart.
+            weights_digest: TextFiles { config_json, tokenizer_json: spec.model.name.clone(), ..TextFiles::default() }
+                .digest(),
+            cache_identity: CacheIdentity { dtype: "none".into(), layout: format!("simulated/{block_size}") },
+            block_size,
+            vocab_size,
+            max_tokens: size("max_position_embeddings")?,
+        },
+        executor: Box::new(Simulated { step_time: timing.step_time, vocab_size, overslept: Duration::ZERO }),
+        block_bytes: token_bytes * block_size,
+        has_kv_memory: false,
+        chunk_tokens: Timing::CHUNK_TOKENS,
+        step_time: timing.step_time,
+        transfer_token_seconds: timing.transfer_token_seconds,
+    })
+}
+
+impl Executor for Simulated {
+    fn execute(&mut self, batch: Vec<&mut Sequence>, shape: StepShape) -> Vec<u32> {
+        let (started, wanted) = (Instant::now(), Duration::from_secs_f64(self.step_time.seconds(shape)));
+        std::thread::sleep(wanted.saturating_sub(self.overslept));
+        self.overslept = (self.overslept + started.elapsed()).saturating_sub(wanted).min(Duration::from_millis(1));
+        // Vocabularies keep their special and single-byte tokens at the ends, and words in between.
+        let words = self.vocab_size / 4..self.vocab_size / 2 + 1;
+        let sampling = batch.into_iter().filter(|sequence| sequence.sampling().is_some());
+        sampling
+            .map(|sequence| {
+                let (position, last) = (sequence.tokens.len() as u64, sequence.tokens[sequence.tokens.len() - 1]);
+                fastrand::Rng::with_seed(position << 32 | u64::from(last)).usize(words.clone()) as u32
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,119 @@
+//! A worker: the gRPC service, an engine behind it, and the store that moves its KV blocks.
+//!
+//! ```text
+//! routers ◀─gRPC─▶ service ──commands──▶ engine ──fetch──▶ store ◀─TCP─▶ other workers
+//!                     ▲                    │                 │
+//!                     └── outputs, state ──┴─────────────────┘
+//! ```
+
+pub mod download;
+mod engine;
+mod outputs;
+pub mod scheduler;
+mod service;
+mod settings;
+mod state;
+mod store;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use baton_crds::{Role, WorkerPoolSpec};
+use baton_protocol::{FleetToken, Identity, wire};
+use tokio::net::TcpListener;
+
+pub use crate::engine::simulated::Timing;
+pub use crate::settings::check_settings;
+use crate::state::State;
+
+/// Inside Kubernetes' default grace period of 30 s.
+const DRAIN_LIMIT: Duration = Duration::from_secs(25);
+
+pub struct Options {
+    pub spec: WorkerPoolSpec,
+    pub listen: SocketAddr,
+    pub transfer_listen: SocketAddr,
+    pub token: FleetToken,
+    pub hub: download::Hub,
+    pub node: String,
+    pub zone: String,
+}
+
+/// A worker whose engine is ready. Its ports open only now, so an open port means that it can serve.
+pub struct Worker {
+    listener: TcpListener,
+    service: service::Service,
+    token: FleetToken,
+    engine: tokio::task::JoinHandle<Result<()>>,
+}
+
+impl Worker {
+    pub async fn start(options: Options) -> Result<Self> {
+        let Options { spec, token, .. } = options;
+        check_settings(&spec)?;
+        let folder = options.hub.model_folder(&spec).await?;
+        let text_files = download::read_text_files(&folder)?;
+        let state = State::start();
+        let loaded = engine::load(&spec, &folder, &state).await?;
+
+        let bind =
+            async |address| TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
+        let (listener, transfer_listener) = (bind(options.listen).await?, bind(options.transfer_listen).await?);
+        let description = loaded.description.clone();
+        let identity = Identity::new(&description.weights_digest, &description.cache_identity);
+        let store =
+            store::Store::new(loaded.pool.clone(), identity, token.clone(), state.clone(), description.block_size);
+        let outputs = outputs::Outputs::default();
+        let (commands, engine) = loaded.start(store.clone(), state.clone(), outputs.clone());
+        let hello = wire::Hello {
+            incarnation: fastrand::u64(1..),
+            role: match spec.role {
+                Role::Prefill => wire::Role::Prefill,
+                Role::Decode => wire::Role::Decode,
+                Role::Both => wire::Role::Both,
+            }
+            .into(),
+            model: Some(wire::Model {
+                name: spec.model.name,
+                weights_digest: description.weights_digest.to_vec(),
+                text_digest: text_files.digest().to_vec(),
+                vocab_size: description.vocab_size as u32,
+                max_tokens: description.max_tokens as u32,
+            }),
+            cache_identity: Some(description.cache_identity.clone()),
+            cache_groups: vec![wire::CacheGroup {
+                kind: "full_attention".into(),
+                block_size: description.block_size as u32,
+                window: None,
+            }],
+            topology: Some(wire::Topology { node: options.node, zone: options.zone, devices: Vec::new() }),
+            transfer_port: transfer_listener.local_addr()?.port().into(),
+            pid: std::process::id(),
+        };
+        tokio::spawn(store.clone().serve(transfer_listener, commands.clone()));
+        tracing::info!(role = ?spec.role, max_tokens = description.max_tokens, "ready");
+        let service =
+            service::Service::new(service::Parts { hello, description, text_files, state, store, outputs, commands });
+        Ok(Self { listener, service, token, engine })
+    }
+
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Serves until `shutdown`, and then until the requests under way have finished.
+    pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<()> {
+        let drained = async {
+            shutdown.await;
+            if tokio::time::timeout(DRAIN_LIMIT, self.service.drain()).await.is_err() {
+                tracing::warn!("stopping with requests under way");
+            }
+        };
+        tokio::select! {
+            served = self.service.clone().serve(self.listener, self.token) => served,
+            stopped = self.engine => stopped?.context("the engine stopped"),
+            () = drained => Ok(()),
+        }
+    }
+}

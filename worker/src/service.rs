@@ -1,0 +1,155 @@
+//! The gRPC service: checks what routers send, and passes it to the engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use baton_protocol::wire::worker_server::{Worker, WorkerServer};
+use baton_protocol::wire::{self, command::Action, start::Work};
+use baton_protocol::{BlockHash, FleetToken, MAX_MESSAGE_BYTES};
+use futures::stream::{self, BoxStream, StreamExt};
+use tokio::net::TcpListener;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::server::{Server, TcpIncoming};
+use tonic::{Response, Status, Streaming};
+
+use crate::engine::{Command, Commands, Description};
+use crate::outputs::{Destination, Outbox, Outputs};
+use crate::scheduler::Request;
+use crate::state::State;
+use crate::store::Store;
+
+/// A router that stops answering pings for this long loses its requests.
+const ROUTER_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+
+pub struct Parts {
+    pub hello: wire::Hello,
+    pub description: Description,
+    pub text_files: wire::TextFiles,
+    pub state: State,
+    pub store: Store,
+    pub outputs: Outputs,
+    pub commands: Commands,
+}
+
+#[derive(Clone)]
+pub struct Service(Arc<Parts>);
+
+impl Service {
+    pub fn new(parts: Parts) -> Self {
+        Self(Arc::new(parts))
+    }
+
+    pub async fn serve(self, listener: TcpListener, token: FleetToken) -> Result<()> {
+        let server = WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(Server::builder()
+            .http2_keepalive_interval(Some(ROUTER_SILENCE_LIMIT))
+            .http2_keepalive_timeout(Some(ROUTER_SILENCE_LIMIT))
+            .serve_with_incoming(
+                InterceptedService::new(server, move |request| token.check(request)),
+                TcpIncoming::from(listener).with_nodelay(Some(true)),
+            )
+            .await?)
+    }
+
+    /// Refuses new requests, and returns when the others have finished.
+    pub async fn drain(&self) {
+        self.0.state.report([], |load| load.draining = true);
+        loop {
+            let idle = self.0.outputs.is_empty();
+            // Also lets the last outputs reach the socket.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            if idle {
+                return;
+            }
+        }
+    }
+
+    async fn run_session(self, mut commands: Streaming<wire::Command>, outbox: Arc<Outbox>) {
+        while let Ok(Some(wire::Command { ticket, action })) = commands.message().await {
+            let command = match action {
+                Some(Action::Start(start)) => match self.accept(ticket, start, &outbox) {
+                    Ok(request) => Command::Submit(Box::new(request)),
+                    Err(error) => {
+                        outbox.push(wire::Output::refusal(ticket, error));
+                        outbox.flush();
+                        continue;
+                    }
+                },
+                Some(Action::Cancel(_)) => {
+                    self.0.outputs.close(ticket);
+                    Command::Cancel(ticket)
+                }
+                None => continue,
+            };
+            self.0.commands.send(command).await;
+        }
+        for ticket in self.0.outputs.close_all(&outbox) {
+            self.0.commands.send(Command::Cancel(ticket)).await;
+        }
+    }
+
+    fn accept(&self, ticket: u64, start: wire::Start, outbox: &Arc<Outbox>) -> Result<Request, String> {
+        let Parts { hello, description, state, store, outputs, .. } = &*self.0;
+        if state.is_draining() {
+            return Err("the worker is shutting down".into());
+        }
+        let work = start.work.ok_or("the request has no work")?;
+        check(&start.prompt, &work, hello.role(), description)?;
+        let span = tracing::info_span!("request", request_id = start.request_id);
+        tracing::debug!(parent: &span, prompt_tokens = start.prompt.len(), "accepted");
+        let root = BlockHash::root(&description.weights_digest, &start.scope.unwrap_or_default());
+        let hashes = root.chain(&start.prompt, description.block_size);
+        let evicted_prefix = (state.evictions().known_prefix(&hashes) * description.block_size) as u32;
+        outputs.open(ticket, Destination { outbox: outbox.clone(), span, evicted_prefix })?;
+        Ok(Request {
+            ticket,
+            root,
+            hashes,
+            prompt: start.prompt,
+            lease: matches!(work, Work::Prefill(_)).then(|| store.leases().open(ticket)),
+            work,
+            peer: start.peer,
+        })
+    }
+}
+
+fn check(prompt: &[u32], work: &Work, role: wire::Role, description: &Description) -> Result<(), String> {
+    let output_tokens = match (work, role) {
+        (Work::Prefill(_), wire::Role::Prefill) => 0,
+        (Work::Decode(decode), wire::Role::Decode | wire::Role::Both) if decode.max_tokens > 0 => {
+            decode.max_tokens as usize
+        }
+        _ => return Err(format!("a {role:?} worker cannot do this work")),
+    };
+    if prompt.is_empty() || prompt.len() + output_tokens > description.max_tokens {
+        return Err(format!("the request must have from 1 to {} tokens", description.max_tokens));
+    }
+    match prompt.iter().find(|token| **token as usize >= description.vocab_size) {
+        Some(token) => Err(format!("token {token} is outside the vocabulary")),
+        None => Ok(()),
+    }
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Worker for Service {
+    type WatchStream = BoxStream<'static, Result<wire::StateUpdate, Status>>;
+    type GenerateStream = BoxStream<'static, Result<wire::OutputBatch, Status>>;
+
+    async fn watch(&self, _: tonic::Request<wire::WatchRequest>) -> Reply<Self::WatchStream> {
+        Ok(Response::new(self.0.state.subscribe(self.0.hello.clone()).map(Ok).boxed()))
+    }
+
+    async fn get_text_files(&self, _: tonic::Request<wire::TextFilesRequest>) -> Reply<wire::TextFiles> {
+        Ok(Response::new(self.0.text_files.clone()))
+    }
+
+    async fn generate(&self, request: tonic::Request<Streaming<wire::Command>>) -> Reply<Self::GenerateStream> {
+        let outbox = Arc::<Outbox>::default();
+        let session = tokio::spawn(self.clone().run_session(request.into_inner(), outbox.clone()));
+        let batches = stream::unfold(outbox, async |outbox| Some((Ok(outbox.next_batch().await), outbox)));
+        Ok(Response::new(batches.take_until(session).boxed()))
+    }
+}

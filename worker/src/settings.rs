@@ -1,0 +1,31 @@
+//! Refuses, by name, a setting that this worker cannot honour.
+
+use anyhow::{Result, ensure};
+use baton_crds::{EngineKind, WorkerPoolSpec};
+
+pub fn check_settings(spec: &WorkerPoolSpec) -> Result<()> {
+    let WorkerPoolSpec { engine, kv_cache, .. } = spec;
+    for (field, is_set) in [
+        ("engine.kind: VLLM", engine.kind == EngineKind::Vllm),
+        ("gpus", spec.gpus > 0),
+        ("kvCache.host", kv_cache.host.is_some()),
+        ("kvCache.disk", kv_cache.disk.is_some()),
+        ("kvCache.pool", kv_cache.pool.is_some()),
+    ] {
+        ensure!(!is_set, "{field} is not supported by this version of Baton");
+    }
+    for (field, is_set, owner) in [
+        ("threads", engine.threads.is_some(), EngineKind::Native),
+        ("image", engine.image.as_ref().is_some_and(|image| !image.is_empty()), EngineKind::Vllm),
+        ("args", !engine.args.is_empty(), EngineKind::Vllm),
+        ("transfer", engine.transfer == Some(baton_crds::Transfer::Nixl), EngineKind::Vllm),
+        ("speedup", engine.speedup.is_some_and(|speedup| speedup != 1.0), EngineKind::Simulated),
+    ] {
+        let [owner_name, kind_name] = [owner, engine.kind].map(|kind| serde_json::json!(kind));
+        ensure!(
+            !is_set || engine.kind == owner,
+            "engine.{field} is a setting of the {owner_name} engine, but engine.kind is {kind_name}"
+        );
+    }
+    Ok(())
+}

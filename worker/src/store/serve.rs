@@ -1,0 +1,78 @@
+//! Answers other workers' pulls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_blocks::transfer::{KEEP_ALIVE, Origin, Pull, Sender, TransferError};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::Store;
+use crate::engine::{Command, Commands};
+
+const MAX_CONNECTIONS: usize = 1024;
+/// How long a pull waits for its prefill request to arrive.
+const LEASE_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Store {
+    pub async fn serve(self, listener: TcpListener, engine: Commands) {
+        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = connections.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((stream, peer)) => {
+                    let (store, engine) = (self.clone(), engine.clone());
+                    tokio::spawn(async move {
+                        if let Err(error) = store.answer(stream, &engine).await {
+                            tracing::debug!(%peer, %error, "a pull ended early");
+                        }
+                        drop(permit);
+                    });
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a pull");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    async fn answer(&self, stream: TcpStream, engine: &Commands) -> Result<(), TransferError> {
+        stream.set_nodelay(true)?;
+        let (sender, pull) = Sender::accept(stream, &self.0.token, self.0.identity).await?;
+        let sent = self.send_blocks(sender, &pull).await;
+        // Either way the engine wakes, and sees that the blocks just sent are no longer held.
+        engine.send(if sent.is_ok() && pull.lease != 0 { Command::Cancel(pull.lease) } else { Command::Wake }).await;
+        sent
+    }
+
+    async fn send_blocks(&self, mut sender: Sender<TcpStream>, pull: &Pull) -> Result<(), TransferError> {
+        let mut progress = match pull.lease {
+            0 => None,
+            ticket => self.0.leases.find(ticket, LEASE_PATIENCE).await,
+        };
+        let mut held = self.0.device.lookup(&pull.hashes[..pull.skip]);
+        let mut more_may_come = progress.is_some();
+        for (index, hash) in pull.hashes.iter().enumerate().skip(pull.skip) {
+            let block = loop {
+                match (self.0.device.get(*hash), &mut progress) {
+                    (Some(block), _) => break block,
+                    (None, Some(progress)) if more_may_come => match timeout(KEEP_ALIVE, progress.changed()).await {
+                        Ok(changed) => more_may_come = changed.is_ok(),
+                        Err(_) => sender.keep_alive().await?,
+                    },
+                    (None, _) => return sender.end().await,
+                }
+            };
+            let origin = match &progress {
+                Some(progress) if progress.borrow().is_some_and(|first_fresh| index >= first_fresh) => Origin::Fresh,
+                // After its lease has ended, nobody knows whether a prefill computed this block.
+                None if pull.lease != 0 => Origin::Fresh,
+                _ => Origin::Reused,
+            };
+            sender.send(origin, *hash, block.bytes()).await?;
+            held.push(block);
+        }
+        Ok(())
+    }
+}
