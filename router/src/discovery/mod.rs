@@ -1,0 +1,34 @@
+//! Which pools and workers exist. Everything else about a worker comes from the worker.
+
+pub mod kubernetes;
+
+use std::net::SocketAddr;
+
+use baton_crds::Role;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub pools: Vec<Pool>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// Known even while it has no worker.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pool {
+    pub name: String,
+    pub model: String,
+    pub role: Role,
+    /// Workers that must be routable for the router to be ready. It is 0 in a cluster, where neither
+    /// side's readiness waits on the other.
+    pub awaited: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub id: String,
+    pub pool: String,
+    pub address: SocketAddr,
+    pub node: String,
+    pub zone: String,
+}

@@ -1,0 +1,237 @@
+//! Places a request, books its load and starts it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use baton_protocol::BlockHash;
+use baton_protocol::wire::start::Work;
+use baton_protocol::wire::{CacheScope, Decode, Prefill, Role, Source, Start};
+
+use super::session::{Call, Session};
+use super::{Fleet, Revision, State, Worker};
+use crate::explain::{Considered, Decision};
+use crate::index::Slot;
+use crate::placement::{self, Candidate, Job, Plan, Pressure};
+
+/// A decode worker that is short of blocks has this long to come for the prefill's.
+const LEASE_MILLIS: u32 = 10_000;
+const PLANS_EXPLAINED: usize = 8;
+
+/// A request, or what is left of one.
+pub struct Order {
+    pub request_id: String,
+    pub revision: Arc<Revision>,
+    pub prompt: Vec<u32>,
+    pub scope: CacheScope,
+    pub decode: Decode,
+    /// Workers that have failed it.
+    pub excluded: Vec<Arc<Session>>,
+}
+
+/// A started call. Dropping it releases its booked load too.
+pub struct Assignment {
+    pub call: Call,
+    fleet: Arc<Fleet>,
+    slot: Slot,
+}
+
+impl Drop for Assignment {
+    fn drop(&mut self) {
+        // If another worker has the slot by now, it does not have this ticket.
+        if let Some(worker) = &mut self.fleet.state.lock().workers[usize::from(self.slot)] {
+            worker.ledger.release(self.call.ticket);
+        }
+    }
+}
+
+pub struct Dispatch {
+    pub decode: Assignment,
+    pub prefill: Option<Assignment>,
+    pub decision: Decision,
+}
+
+pub enum Unplaced {
+    NoWorker,
+    /// The chosen worker takes no more. The order may be tried without it.
+    Full(Arc<Session>),
+}
+
+/// The prompt's hashes for each block size that has been needed.
+type Chains = Vec<(usize, Vec<BlockHash>)>;
+
+enum Step {
+    /// Hashing takes too long to do under the lock.
+    Hash(usize),
+    Booked(Box<Booked>),
+}
+
+struct Booked {
+    decode: (Slot, Call),
+    prefill: Option<((Slot, Call), Source)>,
+    peer: Option<Source>,
+    decision: Decision,
+}
+
+impl Fleet {
+    pub fn dispatch(self: &Arc<Self>, order: &Order) -> Result<Dispatch, Unplaced> {
+        let mut chains = Chains::new();
+        let Booked { decode, prefill, mut peer, mut decision } = loop {
+            let step = self.choose_and_book(&mut self.state.lock(), order, &chains)?;
+            match step {
+                Step::Booked(booked) => break *booked,
+                Step::Hash(block_size) => {
+                    // The last token is always computed, so its block cannot be a hit.
+                    let reusable = &order.prompt[..order.prompt.len() - 1];
+                    chains.push((
+                        block_size,
+                        BlockHash::root(&order.revision.weights_digest, &order.scope).chain(reusable, block_size),
+                    ));
+                }
+            }
+        };
+        let evicted = chains.iter().map(|(block_size, hashes)| self.evictions.known_prefix(hashes) * block_size);
+        decision.evicted_prefix = evicted.max().unwrap_or(0) as u32;
+
+        let start = |(slot, mut call): (Slot, Call), work, peer| {
+            let (request_id, prompt, scope) =
+                (order.request_id.clone(), order.prompt.clone(), Some(order.scope.clone()));
+            call.start(Start { request_id, prompt, scope, work: Some(work), peer });
+            Assignment { call, fleet: self.clone(), slot }
+        };
+        let (prefill, source) = prefill.unzip();
+        let prefill =
+            prefill.map(|call| start(call, Work::Prefill(Prefill { lease_millis: LEASE_MILLIS }), peer.take()));
+        let decode = start(decode, Work::Decode(Decode { prefill: source, ..order.decode.clone() }), peer);
+        Ok(Dispatch { decode, prefill, decision })
+    }
+
+    fn choose_and_book(&self, state: &mut State, order: &Order, chains: &Chains) -> Result<Step, Unplaced> {
+        let job = Job {
+            prompt_tokens: order.prompt.len() as u32,
+            max_output_tokens: order.decode.max_tokens,
+            disaggregation: self.disaggregation,
+            pulls: true,
+        };
+        let mut workers: Vec<_> = state.workers().filter(|(_, worker)| worker.can_take(order)).collect();
+        // Ties go to the first candidate. Routers that agreed on that one would all send to it at once.
+        let first = fastrand::usize(..workers.len().max(1));
+        workers.rotate_left(first);
+        let mut candidates: Vec<_> = workers.iter().map(|(_, worker)| worker.candidate()).collect();
+        let mut lookups = 0;
+        if placement::has_choice(job.disaggregation, &candidates) {
+            let mut sizes = workers.iter().filter_map(|(_, worker)| worker.block_size);
+            if let Some(size) = sizes.find(|size| chains.iter().all(|(hashed, _)| hashed != size)) {
+                return Ok(Step::Hash(size));
+            }
+            for (block_size, hashes) in chains {
+                let depths = state.index.lookup(hashes);
+                lookups += 1;
+                for ((slot, _), candidate) in workers
+                    .iter()
+                    .zip(&mut candidates)
+                    .filter(|((_, worker), _)| worker.block_size == Some(*block_size))
+                {
+                    let blocks = depths.get(usize::from(*slot)).copied().unwrap_or_default();
+                    candidate.cached = blocks.map(|blocks| blocks * *block_size as u32);
+                }
+            }
+        }
+        let plans = placement::place(&job, &candidates, PLANS_EXPLAINED);
+        let plan = *plans.first().ok_or(Unplaced::NoWorker)?;
+        let reserve = |index: usize| {
+            let (slot, worker) = workers[index];
+            worker
+                .session
+                .reserve(fastrand::u64(1..))
+                .map(|call| (slot, call))
+                .ok_or_else(|| Unplaced::Full(worker.session.clone()))
+        };
+        let booked = Booked {
+            decode: reserve(plan.decode)?,
+            prefill: match plan.prefill {
+                Some(index) => {
+                    let (slot, call) = reserve(index)?;
+                    let source = workers[index].1.source(call.ticket, 0);
+                    Some(((slot, call), source))
+                }
+                None => None,
+            },
+            peer: plan.peer.map(|index| workers[index].1.source(0, candidates[index].cached[0])),
+            decision: decision(&job, &plans, &workers, &candidates, lookups > 0),
+        };
+        state.index_lookups += lookups;
+        state.requests += u64::from(order.excluded.is_empty());
+        state.book(&booked.decode, plan.decode_booking(&job));
+        if let Some((prefill, _)) = &booked.prefill {
+            state.book(prefill, plan.prefill_booking(&job));
+        }
+        Ok(Step::Booked(Box::new(booked)))
+    }
+}
+
+impl State {
+    fn book(&mut self, (slot, call): &(Slot, Call), booking: Pressure) {
+        self.workers[usize::from(*slot)]
+            .as_mut()
+            .expect("it was chosen under this lock")
+            .ledger
+            .book(call.ticket, booking);
+    }
+}
+
+impl Worker {
+    fn can_take(&self, order: &Order) -> bool {
+        let output_tokens = if self.role == Role::Prefill { 0 } else { order.decode.max_tokens };
+        Arc::ptr_eq(&self.revision, &order.revision)
+            && self.is_routable()
+            && order.prompt.len() as u32 + output_tokens <= self.max_tokens
+            && !order.excluded.iter().any(|failed| Arc::ptr_eq(failed, &self.session))
+    }
+
+    fn candidate(&self) -> Candidate<'_> {
+        let Self { role, identity, node, zone, .. } = *self;
+        Candidate {
+            role,
+            rates: self.ledger.rates(),
+            pressure: self.ledger.pressure(),
+            cached: [0; 3],
+            identity,
+            node,
+            zone,
+        }
+    }
+
+    /// The host comes from discovery, so a worker can only ever be sent to one that discovery named.
+    fn source(&self, lease: u64, tokens: u32) -> Source {
+        let address = SocketAddr::new(self.endpoint.address.ip(), self.hello.transfer_port as u16).to_string();
+        Source { address, lease, blocks: self.block_size.map_or(0, |size| tokens / size as u32) }
+    }
+}
+
+fn decision(
+    job: &Job,
+    plans: &[Plan],
+    workers: &[(Slot, &Worker)],
+    candidates: &[Candidate],
+    looked_up: bool,
+) -> Decision {
+    let id = |index: usize| workers[index].1.endpoint.id.clone();
+    let considered = plans.iter().map(|plan| Considered {
+        decode: id(plan.decode),
+        prefill: plan.prefill.map(id),
+        peer: plan.peer.map(id),
+        expected_reuse: job.prompt_tokens - plan.uncached_tokens,
+        seconds: plan.cost.total(),
+        cost: plan.cost,
+    });
+    Decision {
+        basis: match (looked_up, plans.len()) {
+            (true, _) => "cache and load",
+            (false, 1) => "the only possible plan",
+            (false, _) => "load alone: no worker's block size is known yet",
+        },
+        considered: considered.collect(),
+        longest_held: candidates.iter().map(|worker| worker.cached[2]).max().unwrap_or(0),
+        evicted_prefix: 0,
+    }
+}

@@ -1,0 +1,192 @@
+//! The connection to one worker: subscribes to its state, and starts again whenever that is in doubt.
+
+use std::convert::Infallible;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use baton_protocol::wire::state_update::Update;
+use baton_protocol::wire::worker_client::WorkerClient;
+use baton_protocol::wire::{Hello, StateUpdate, TextFilesRequest, WatchRequest};
+use baton_protocol::{FleetToken, HEARTBEAT, Identity, MAX_MESSAGE_BYTES};
+use tokio::time::timeout;
+use tonic::Streaming;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Channel;
+
+use super::cursor::{Cursor, Verdict};
+use super::session::Session;
+use super::{Fleet, Revision, Worker};
+use crate::discovery::Endpoint;
+use crate::index::Slot;
+use crate::placement::Ledger;
+
+/// A worker that misses three heartbeats is frozen or cut off.
+const SILENCE_LIMIT: Duration = Duration::from_millis(HEARTBEAT.as_millis() as u64 * 7 / 2);
+const TEXT_FILES_LIMIT: Duration = Duration::from_secs(60);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LAST_RETRY: Duration = Duration::from_secs(1);
+
+pub(super) type Client = WorkerClient<InterceptedService<Channel, FleetToken>>;
+
+pub(super) async fn maintain(fleet: Arc<Fleet>, endpoint: Endpoint) {
+    let (mut pause, mut last_problem) = (FIRST_RETRY, String::new());
+    loop {
+        let started = Instant::now();
+        let Err(error) = follow(&fleet, &endpoint).await;
+        let problem = describe(&error);
+        if problem != last_problem {
+            tracing::info!(worker = endpoint.id, problem, "worker is not available");
+        }
+        fleet.note_outcome(&mut fleet.state.lock(), &endpoint, problem.clone());
+        pause = if started.elapsed() > LAST_RETRY { FIRST_RETRY } else { LAST_RETRY.min(pause * 2) };
+        last_problem = problem;
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// The outermost and the innermost cause. gRPC's layers in between repeat each other.
+fn describe(error: &anyhow::Error) -> String {
+    let root = error.root_cause();
+    let detail =
+        root.downcast_ref::<tonic::Status>().map_or_else(|| root.to_string(), |status| status.message().to_owned());
+    if error.chain().count() > 1 { format!("{error}: {detail}") } else { detail }
+}
+
+async fn follow(fleet: &Arc<Fleet>, endpoint: &Endpoint) -> Result<Infallible> {
+    let channel = Channel::from_shared(format!("http://{}", endpoint.address))?.connect_timeout(SILENCE_LIMIT);
+    let channel = channel.connect().await.context("cannot connect")?;
+    let client =
+        WorkerClient::with_interceptor(channel, fleet.token.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let subscription = Subscription::open(client.clone()).await?;
+    let model = subscription.hello.model.clone().context("it named no model")?;
+    let fetch = async {
+        let files = timeout(TEXT_FILES_LIMIT, client.clone().get_text_files(TextFilesRequest {})).await??;
+        Ok(files.into_inner())
+    };
+    let text = fleet.text_models.get(&model.text_digest, fetch).await.context("cannot use its tokenizer")?;
+    let (session, outputs) = timeout(SILENCE_LIMIT, Session::open(client.clone(), &endpoint.id)).await??;
+    let revision =
+        Revision { model: model.name, weights_digest: model.weights_digest, text, vocab_size: model.vocab_size };
+    let member = Member::join(fleet, endpoint, &subscription.hello, revision, session.clone())?;
+    tokio::select! {
+        ended = member.mirror(client, subscription) => ended,
+        ended = session.relay(outputs) => ended,
+    }
+}
+
+struct Subscription {
+    hello: Hello,
+    cursor: Cursor,
+    updates: Streaming<StateUpdate>,
+}
+
+impl Subscription {
+    async fn open(mut client: Client) -> Result<Self> {
+        let response = timeout(SILENCE_LIMIT, client.watch(WatchRequest {})).await.context("it does not answer")?;
+        let mut updates = response.context("cannot subscribe")?.into_inner();
+        match next(&mut updates).await? {
+            StateUpdate { sequence, update: Some(Update::Hello(hello)) } => {
+                Ok(Self { hello, cursor: Cursor(sequence), updates })
+            }
+            _ => bail!("its stream did not open with a hello"),
+        }
+    }
+}
+
+async fn next(updates: &mut Streaming<StateUpdate>) -> Result<StateUpdate> {
+    let update = timeout(SILENCE_LIMIT, updates.message()).await.context("it went silent")?;
+    update.context("the connection broke")?.context("it closed its stream")
+}
+
+/// A worker's place in the fleet. Dropping it removes the worker and its blocks, and fails its requests over.
+struct Member {
+    fleet: Arc<Fleet>,
+    slot: Slot,
+}
+
+impl Member {
+    fn join(
+        fleet: &Arc<Fleet>,
+        endpoint: &Endpoint,
+        hello: &Hello,
+        revision: Revision,
+        session: Arc<Session>,
+    ) -> Result<Self> {
+        let mut hello = hello.clone();
+        let topology = hello.topology.get_or_insert_default();
+        // A pod cannot read its node's zone, but the EndpointSlice has it.
+        for (own, discovered) in [(&mut topology.node, &endpoint.node), (&mut topology.zone, &endpoint.zone)] {
+            if own.is_empty() {
+                own.clone_from(discovered);
+            }
+        }
+        let numbers = BuildHasherDefault::<DefaultHasher>::default();
+        let (node, zone) = (numbers.hash_one(&topology.node), numbers.hash_one(&topology.zone));
+        let identity = numbers
+            .hash_one(Identity::new(&revision.weights_digest, &hello.cache_identity.clone().unwrap_or_default()));
+
+        let mut state = fleet.state.lock();
+        let same = |known: &&Arc<Revision>| {
+            (&known.model, &known.weights_digest) == (&revision.model, &revision.weights_digest)
+                && Arc::ptr_eq(&known.text, &revision.text)
+        };
+        let known = state.workers().map(|(_, worker)| &worker.revision).find(same).cloned();
+        let free = state.workers.iter().position(Option::is_none).unwrap_or(state.workers.len());
+        ensure!(free < usize::from(Slot::MAX), "the router has too many workers");
+        if free == state.workers.len() {
+            state.workers.push(None);
+        }
+        state.workers[free] = Some(Worker {
+            revision: known.unwrap_or_else(|| Arc::new(revision)),
+            role: hello.role(),
+            max_tokens: hello.model.as_ref().map_or(0, |model| model.max_tokens),
+            block_size: hello.routing_block_size(),
+            identity,
+            node,
+            zone,
+            synced: false,
+            ledger: Ledger::default(),
+            session,
+            load: Default::default(),
+            endpoint: endpoint.clone(),
+            hello,
+        });
+        Ok(Self { fleet: fleet.clone(), slot: free as Slot })
+    }
+
+    /// Keeps the index equal to the worker's inventory. Requests go on while a snapshot is fetched again.
+    async fn mirror(&self, client: Client, mut subscription: Subscription) -> Result<Infallible> {
+        loop {
+            let StateUpdate { sequence, update } = next(&mut subscription.updates).await?;
+            match update {
+                Some(Update::Snapshot(part)) if sequence == subscription.cursor.0 => {
+                    self.fleet.apply_blocks(&mut self.fleet.state.lock(), self.slot, &part);
+                }
+                Some(Update::Changes(changes)) => match subscription.cursor.advance(sequence) {
+                    Verdict::Next => self.fleet.apply_changes(self.slot, changes),
+                    Verdict::Repeat => {}
+                    Verdict::Gap => {
+                        tracing::debug!(slot = self.slot, sequence, "missed a change; taking a new snapshot");
+                        let fresh = Subscription::open(client.clone()).await?;
+                        ensure!(fresh.hello == subscription.hello, "it has restarted");
+                        self.fleet.state.lock().index.forget(self.slot);
+                        subscription = fresh;
+                    }
+                },
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let mut state = self.fleet.state.lock();
+        state.index.forget(self.slot);
+        let worker = state.workers[usize::from(self.slot)].take();
+        drop(state);
+        worker.inspect(|worker| worker.session.fail_all());
+    }
+}

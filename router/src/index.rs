@@ -1,0 +1,205 @@
+//! Which workers hold which blocks, in which tier.
+
+use baton_protocol::BlockHash;
+use baton_protocol::wire::Tier;
+use hashbrown::hash_map::Entry;
+use hashbrown::{HashMap, HashSet};
+
+/// A worker's number in the index. Numbers are small and are used again.
+pub type Slot = u16;
+
+const TIERS: usize = Tier::ALL.len();
+/// As many holders as fit beside the tag in 16 bytes.
+const FEW: usize = 7;
+
+/// For each tier, how many leading blocks a worker can supply from that tier and the nearer ones.
+pub type Depths = [u32; TIERS];
+
+/// Keyed by [`BlockHash::short`]: half the memory, and a worker checks the full hash before it reuses a block.
+#[derive(Default)]
+pub struct Index {
+    holders: [HashMap<u64, Holders>; TIERS],
+    /// By slot, so that a worker can be forgotten without a pass over everyone's blocks.
+    inventories: Vec<[HashSet<u64>; TIERS]>,
+}
+
+enum Holders {
+    Few(u8, [Slot; FEW]),
+    /// A bit for each slot. Boxed twice to keep this type at 16 bytes.
+    #[allow(clippy::box_collection)]
+    Many(Box<Vec<u64>>),
+}
+
+impl Index {
+    pub fn insert(&mut self, slot: Slot, tier: Tier, hash: BlockHash) {
+        if self.inventories.len() <= usize::from(slot) {
+            self.inventories.resize_with(usize::from(slot) + 1, Default::default);
+        }
+        if self.inventories[usize::from(slot)][tier as usize].insert(hash.short()) {
+            self.holders[tier as usize].entry(hash.short()).or_insert(Holders::Few(0, [0; FEW])).add(slot);
+        }
+    }
+
+    pub fn remove(&mut self, slot: Slot, tier: Tier, hash: BlockHash) {
+        if self.inventories.get_mut(usize::from(slot)).is_some_and(|held| held[tier as usize].remove(&hash.short())) {
+            remove_holder(&mut self.holders[tier as usize], hash.short(), slot);
+        }
+    }
+
+    pub fn forget(&mut self, slot: Slot) {
+        let Some(inventory) = self.inventories.get_mut(usize::from(slot)) else { return };
+        for (holders, keys) in self.holders.iter_mut().zip(std::mem::take(inventory)) {
+            keys.into_iter().for_each(|key| remove_holder(holders, key, slot));
+            if holders.len() < holders.capacity() / 4 {
+                holders.shrink_to_fit();
+            }
+        }
+    }
+
+    pub fn count(&self, slot: Slot, tier: Tier) -> usize {
+        self.inventories.get(usize::from(slot)).map_or(0, |held| held[tier as usize].len())
+    }
+
+    /// How much of `hashes` each worker holds, by slot. Slots beyond the result hold nothing.
+    pub fn lookup(&self, hashes: &[BlockHash]) -> Vec<Depths> {
+        let mut depths = vec![Depths::default(); self.inventories.len()];
+        let words = self.inventories.len().div_ceil(64);
+        let in_use = self.holders.iter().rposition(|holders| !holders.is_empty()).map_or(0, |last| last + 1);
+        // For each tier, a bit for each worker whose run of blocks is unbroken so far.
+        let mut unbroken = vec![vec![0u64; words]; in_use];
+        let mut present = vec![0u64; words];
+        // One step beyond the end, where nobody holds anything and every run ends.
+        for depth in 0..=hashes.len() {
+            present.fill(0);
+            let mut any_unbroken = 0;
+            for (tier, unbroken) in unbroken.iter_mut().enumerate() {
+                if let Some(holders) = hashes.get(depth).and_then(|hash| self.holders[tier].get(&hash.short())) {
+                    holders.mark(&mut present);
+                }
+                if depth == 0 {
+                    unbroken.copy_from_slice(&present);
+                }
+                for (word, (unbroken, present)) in unbroken.iter_mut().zip(&present).enumerate() {
+                    let mut ended = *unbroken & !present;
+                    *unbroken &= present;
+                    any_unbroken |= *unbroken;
+                    while ended != 0 {
+                        // Farther tiers reach at least as far, and overwrite this if they go on.
+                        depths[word * 64 + ended.trailing_zeros() as usize][tier..].fill(depth as u32);
+                        ended &= ended - 1;
+                    }
+                }
+            }
+            if any_unbroken == 0 {
+                break;
+            }
+        }
+        depths
+    }
+}
+
+fn remove_holder(holders: &mut HashMap<u64, Holders>, key: u64, slot: Slot) {
+    if let Entry::Occupied(mut entry) = holders.entry(key)
+        && entry.get_mut().remove(slot) == 0
+    {
+        entry.remove();
+    }
+}
+
+fn bit(slot: Slot) -> (usize, u64) {
+    (usize::from(slot) / 64, 1 << (slot % 64))
+}
+
+impl Holders {
+    fn add(&mut self, slot: Slot) {
+        match self {
+            Self::Few(count, slots) if usize::from(*count) < FEW => {
+                slots[usize::from(*count)] = slot;
+                *count += 1;
+            }
+            Self::Few(_, slots) => {
+                let slots = *slots;
+                *self = Self::Many(Box::default());
+                slots.into_iter().chain([slot]).for_each(|slot| self.add(slot));
+            }
+            Self::Many(words) => {
+                let (word, mask) = bit(slot);
+                let length = words.len().max(word + 1);
+                words.resize(length, 0);
+                words[word] |= mask;
+            }
+        }
+    }
+
+    /// `slot` must be a holder. Returns how many are left.
+    fn remove(&mut self, slot: Slot) -> usize {
+        match self {
+            Self::Few(count, slots) => {
+                let place = slots.iter().position(|holder| *holder == slot).expect("the inventory lists this holder");
+                *count -= 1;
+                slots[place] = slots[usize::from(*count)];
+                usize::from(*count)
+            }
+            Self::Many(words) => {
+                let (word, mask) = bit(slot);
+                words[word] &= !mask;
+                words.iter().map(|word| word.count_ones() as usize).sum()
+            }
+        }
+    }
+
+    fn mark(&self, present: &mut [u64]) {
+        match self {
+            Self::Few(count, slots) => {
+                slots[..usize::from(*count)]
+                    .iter()
+                    .map(|slot| bit(*slot))
+                    .for_each(|(word, mask)| present[word] |= mask);
+            }
+            Self::Many(words) => present.iter_mut().zip(words.iter()).for_each(|(present, word)| *present |= word),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lookups_match_a_naive_model_under_random_changes() {
+        let hashes = BlockHash([0; 16]).chain(&[1; 5], 1);
+        for (seed, slots) in [(1, 3), (2, 12), (3, 150)] {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut index, mut model) = (Index::default(), HashSet::new());
+            for _ in 0..3000 {
+                let (slot, tier, block) =
+                    (random.u16(..slots), Tier::ALL[random.usize(..TIERS)], random.usize(..hashes.len()));
+                match random.u8(..50) {
+                    0 => {
+                        index.forget(slot);
+                        model.retain(|(holder, _, _)| *holder != slot);
+                    }
+                    1..20 => {
+                        index.remove(slot, tier, hashes[block]);
+                        model.remove(&(slot, tier, block));
+                    }
+                    _ => {
+                        index.insert(slot, tier, hashes[block]);
+                        model.insert((slot, tier, block));
+                    }
+                }
+                let depths = index.lookup(&hashes);
+                for slot in [slot, random.u16(..slots)] {
+                    let holds = |farthest: usize, block| {
+                        Tier::ALL[..=farthest].iter().any(|tier| model.contains(&(slot, *tier, block)))
+                    };
+                    let expected =
+                        [0, 1, 2].map(|tier| (0..hashes.len()).take_while(|block| holds(tier, *block)).count() as u32);
+                    assert_eq!(depths.get(usize::from(slot)).copied().unwrap_or_default(), expected);
+                }
+            }
+            (0..slots).for_each(|slot| index.forget(slot));
+            assert!(index.holders.iter().all(|holders| holders.capacity() == 0), "memory outlived the workers");
+        }
+    }
+}

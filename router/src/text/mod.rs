@@ -1,0 +1,105 @@
+//! Turns messages into token ids and ids into text, with the files that a worker supplied.
+
+mod decoder;
+mod template;
+mod vocabulary;
+
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use baton_protocol::wire::TextFiles;
+use hashbrown::HashMap;
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::Tokenizer;
+
+pub use self::decoder::TextDecoder;
+pub use self::template::ChatTemplate;
+use self::vocabulary::Vocabulary;
+
+pub struct TextModel {
+    tokenizer: Tokenizer,
+    pub vocabulary: Vocabulary,
+    /// If it cannot be used, why not. Completions work without it.
+    pub template: Result<ChatTemplate, String>,
+    pub end_tokens: Vec<u32>,
+    pub defaults: SamplingDefaults,
+}
+
+/// From the model's `generation_config.json`.
+#[derive(Default, Deserialize)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f32>,
+}
+
+impl TextModel {
+    fn new(files: &TextFiles) -> Result<Self> {
+        let parse = |text: &str, name: &str| match text {
+            "" => Ok(Value::Null),
+            _ => serde_json::from_str::<Value>(text).with_context(|| format!("cannot parse {name}")),
+        };
+        let tokenizer_config = parse(&files.tokenizer_config_json, "tokenizer_config.json")?;
+        let generation_config = parse(&files.generation_config_json, "generation_config.json")?;
+        let config = parse(&files.config_json, "config.json")?;
+        let mut tokenizer = Tokenizer::from_bytes(&files.tokenizer_json)
+            .map_err(|error| anyhow!("cannot parse tokenizer.json: {error}"))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+
+        let declared = [&generation_config["eos_token_id"], &config["eos_token_id"]].into_iter();
+        let mut end_tokens: Vec<u32> = declared
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
+            .filter_map(|id| id.as_u64()?.try_into().ok())
+            .chain(token_text(&tokenizer_config["eos_token"]).and_then(|token| tokenizer.token_to_id(token)))
+            .collect();
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        Ok(Self {
+            vocabulary: Vocabulary::new(&tokenizer),
+            template: ChatTemplate::new(&files.chat_template_jinja, &tokenizer_config),
+            end_tokens,
+            defaults: SamplingDefaults::deserialize(generation_config).unwrap_or_default(),
+            tokenizer,
+        })
+    }
+
+    /// A chat template writes its own special tokens, so it is encoded without `add_special_tokens`.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
+        let encoding = self.tokenizer.encode_fast(text, add_special_tokens).map_err(|error| error.to_string())?;
+        Ok(encoding.get_ids().to_vec())
+    }
+}
+
+/// `tokenizer_config.json` gives a special token as a string or as an object.
+fn token_text(token: &Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
+}
+
+/// Loads each set of files once, and keeps it for as long as a worker or a request uses it.
+#[derive(Default)]
+pub struct TextModels(parking_lot::Mutex<HashMap<Vec<u8>, Arc<Entry>>>);
+
+type Entry = tokio::sync::Mutex<Weak<TextModel>>;
+
+impl TextModels {
+    pub async fn get(&self, digest: &[u8], fetch: impl Future<Output = Result<TextFiles>>) -> Result<Arc<TextModel>> {
+        let entry = {
+            let mut entries = self.0.lock();
+            entries.retain(|_, entry| {
+                Arc::strong_count(entry) > 1 || entry.try_lock().is_ok_and(|model| model.strong_count() > 0)
+            });
+            entries.entry_ref(digest).or_default().clone()
+        };
+        let mut loaded = entry.lock().await;
+        if let Some(model) = loaded.upgrade() {
+            return Ok(model);
+        }
+        let files = fetch.await?;
+        ensure!(files.digest() == digest, "its files do not match their digest");
+        let model = Arc::new(tokio::task::spawn_blocking(move || TextModel::new(&files)).await??);
+        *loaded = Arc::downgrade(&model);
+        Ok(model)
+    }
+}
