@@ -1,0 +1,45 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "baton.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+spec:
+  # One operator at a time. Serving goes on while there is none.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {{- include "baton.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "baton.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "baton.name" . }}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: {{ include "baton.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - operator
+            - --image={{ include "baton.image" . }}
+            - --image-pull-policy={{ .Values.image.pullPolicy }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+      {{- with get $.Values $field }}
+      {{ $field }}: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}

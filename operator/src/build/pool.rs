@@ -1,0 +1,89 @@
+//! A WorkerPool's children.
+
+use baton_crds::names::{
+    MODEL_ANNOTATION, POOL_LABEL, POOL_SUFFIX, ROLE_ANNOTATION, SERVES_LABEL, TRANSFER_PORT, WORKER_PORT,
+};
+use baton_crds::{SecretKeyRef, Status, WorkerPool};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{Container, Workload, config};
+
+const MODEL_CACHE_FOLDER: &str = "/var/cache/baton/models";
+/// Routers retry a new worker once a second, and then need its snapshot and perhaps its tokenizer.
+const SECONDS_FOR_ROUTERS_TO_CONNECT: u32 = 3;
+
+impl Workload for WorkerPool {
+    const POD_LABEL: &'static str = POOL_LABEL;
+
+    fn deployment_name(&self) -> String {
+        self.name_any() + POOL_SUFFIX
+    }
+
+    fn scaling(&self) -> Value {
+        json!({
+            "replicas": self.spec.replicas,
+            "minReadySeconds": SECONDS_FOR_ROUTERS_TO_CONNECT,
+            "strategy": {"rollingUpdate": self.spec.rollout},
+        })
+    }
+
+    fn container(&self) -> Container<'_> {
+        Container {
+            name: "worker",
+            config: config(self.spec.for_process()),
+            image: self.spec.image.as_deref(),
+            needs_cuda: self.spec.gpus > 0,
+            overrides: self.spec.pod_template.as_ref(),
+        }
+    }
+
+    fn pod_spec(&self) -> Value {
+        let mut env = vec![
+            json!({"name": "BATON_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}),
+            json!({"name": "HF_HOME", "value": MODEL_CACHE_FOLDER}),
+        ];
+        env.extend(self.spec.model.token_secret_ref.as_ref().map(|secret| from_secret("HF_TOKEN", secret)));
+        let model_cache = match &self.spec.model.cache_claim_name {
+            Some(claim) => json!({"name": "baton-model-cache", "persistentVolumeClaim": {"claimName": claim}}),
+            None => json!({"name": "baton-model-cache", "emptyDir": {}}),
+        };
+        let mut container = json!({
+            "name": "worker",
+            "env": env,
+            "ports": [{"name": "grpc", "containerPort": WORKER_PORT}, {"name": "transfer", "containerPort": TRANSFER_PORT}],
+            // The port opens when the engine is ready. No liveness probe: a download may take any time.
+            "readinessProbe": {"tcpSocket": {"port": "grpc"}, "periodSeconds": 2},
+            "volumeMounts": [{"name": "baton-model-cache", "mountPath": MODEL_CACHE_FOLDER}],
+        });
+        if self.spec.gpus > 0 {
+            container["resources"] = json!({"limits": {"nvidia.com/gpu": self.spec.gpus.to_string()}});
+        }
+        json!({"automountServiceAccountToken": false, "containers": [container], "volumes": [model_cache]})
+    }
+
+    fn other_children(&self) -> Vec<Value> {
+        let metadata = json!({
+            "name": self.deployment_name(),
+            "labels": {SERVES_LABEL: self.spec.router},
+            "annotations": {MODEL_ANNOTATION: self.spec.model.name, ROLE_ANNOTATION: self.spec.role},
+        });
+        vec![json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {
+            "clusterIP": "None",
+            "selector": {POOL_LABEL: self.name_any()},
+            "ports": [{"name": "grpc", "port": WORKER_PORT, "targetPort": "grpc"}],
+        }})]
+    }
+
+    fn status(&self) -> Option<&Status> {
+        self.status.as_ref()
+    }
+
+    fn router(&self) -> Option<&str> {
+        Some(&self.spec.router)
+    }
+}
+
+fn from_secret(variable: &str, secret: &SecretKeyRef) -> Value {
+    json!({"name": variable, "valueFrom": {"secretKeyRef": secret}})
+}
