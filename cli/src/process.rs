@@ -1,0 +1,185 @@
+//! The commands that pods run, and that `baton up` runs as its children.
+//!
+//! A supervised child prints its addresses as one line of JSON, and exits when its standard input
+//! closes, so that none outlives a parent that was killed. A router reads its membership there too.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use baton_crds::names::{ADMIN_PORT, SERVING_PORT, TRANSFER_PORT, WORKER_PORT};
+use baton_protocol::FleetToken;
+use baton_router::discovery::{Membership, kubernetes};
+use clap::Args;
+use serde::de::DeserializeOwned;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::logging;
+
+#[derive(Args)]
+pub struct OperatorArguments {
+    /// The image that router and worker pods run by default
+    #[arg(long, env = "BATON_IMAGE")]
+    image: String,
+    /// Their pull policy
+    #[arg(long, env = "BATON_IMAGE_PULL_POLICY", default_value = "IfNotPresent")]
+    image_pull_policy: String,
+}
+
+#[derive(Args)]
+struct Common {
+    /// The resource's spec, as JSON
+    #[arg(long, env = "BATON_SPEC")]
+    spec: String,
+    /// This replica's name
+    #[arg(long, env = "BATON_ID")]
+    id: String,
+    /// The address to listen on
+    #[arg(long, env = "BATON_HOST", default_value = "127.0.0.1")]
+    host: IpAddr,
+    /// A file that holds the fleet token
+    #[arg(long, env = "BATON_FLEET_TOKEN_FILE")]
+    fleet_token_file: PathBuf,
+    /// Run as a child of `baton up`
+    #[arg(long, hide = true)]
+    supervised: bool,
+}
+
+#[derive(Args)]
+pub struct RouterArguments {
+    #[command(flatten)]
+    common: Common,
+    /// The Router whose pools to serve, in this pod's namespace
+    #[arg(long, env = "BATON_ROUTER", required_unless_present = "supervised")]
+    router: Option<String>,
+    /// The serving port
+    #[arg(long, default_value_t = SERVING_PORT)]
+    port: u16,
+    /// The port for health, metrics and inspection
+    #[arg(long, default_value_t = ADMIN_PORT)]
+    admin_port: u16,
+    /// A folder with one file a tenant, which holds its key
+    #[arg(long, env = "BATON_API_KEYS")]
+    api_keys: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct WorkerArguments {
+    #[command(flatten)]
+    common: Common,
+    /// The gRPC port
+    #[arg(long, default_value_t = WORKER_PORT)]
+    port: u16,
+    /// The port that serves KV blocks to other workers
+    #[arg(long, default_value_t = TRANSFER_PORT)]
+    transfer_port: u16,
+    /// The node that this worker runs on
+    #[arg(long, env = "BATON_NODE", default_value = "")]
+    node: String,
+    /// Its zone. By default, routers take it from discovery
+    #[arg(long, env = "BATON_ZONE", default_value = "")]
+    zone: String,
+}
+
+impl Common {
+    fn start<Spec: DeserializeOwned>(&self) -> Result<(Spec, FleetToken)> {
+        logging::start(&self.id);
+        let spec = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.spec));
+        Ok((spec.context("cannot use the spec")?, FleetToken::from_file(self.fleet_token_file.clone())?))
+    }
+
+    /// In a pod, a server listens on every address of the pod's family, so that port forwarding reaches it.
+    fn address(&self, port: u16) -> SocketAddr {
+        match self.host {
+            host if host.is_loopback() => (host, port).into(),
+            IpAddr::V4(_) => ([0u8; 4], port).into(),
+            IpAddr::V6(_) => ([0u8; 16], port).into(),
+        }
+    }
+
+    fn announce(&self, addresses: &[SocketAddr]) {
+        if self.supervised {
+            println!("{}", serde_json::json!(addresses));
+        }
+    }
+}
+
+/// Listens from the call on, not from the first poll.
+pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+fn follow_parent(on_line: impl FnMut(String) + Send + 'static) {
+    std::thread::spawn(|| {
+        std::io::stdin().lines().map_while(Result::ok).for_each(on_line);
+        std::process::exit(0);
+    });
+}
+
+async fn cluster() -> Result<kube::Client> {
+    kube::Client::try_default().await.context("cannot find a cluster; to run without one, use `baton up`")
+}
+
+pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
+    logging::start("operator");
+    let images = baton_operator::Images { default: arguments.image, pull_policy: arguments.image_pull_policy };
+    tokio::select! {
+        () = baton_operator::run(cluster().await?, images) => {}
+        () = shutdown_signal()? => {}
+    }
+    Ok(())
+}
+
+pub async fn run_router(arguments: RouterArguments) -> Result<()> {
+    let RouterArguments { common, router, port, admin_port, api_keys } = arguments;
+    let (spec, token) = common.start()?;
+    let shutdown = shutdown_signal()?;
+    let membership = match router.filter(|_| !common.supervised) {
+        Some(router) => kubernetes::follow(cluster().await?, &router),
+        None => {
+            let (sender, receiver) = watch::channel(None);
+            follow_parent(move |line| match serde_json::from_str::<Membership>(&line) {
+                Ok(membership) => drop(sender.send_replace(Some(membership))),
+                Err(error) => tracing::warn!(%error, "cannot read the membership"),
+            });
+            receiver
+        }
+    };
+    let router = baton_router::Router::start(baton_router::Options {
+        replica: common.id.clone(),
+        spec,
+        listen: common.address(port),
+        admin_listen: common.address(admin_port),
+        token,
+        open_admin: common.supervised,
+        api_keys,
+        membership,
+    })
+    .await?;
+    common.announce(&router.addresses()?);
+    router.serve(shutdown).await
+}
+
+pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
+    let WorkerArguments { common, port, transfer_port, node, zone } = arguments;
+    let (spec, token) = common.start()?;
+    let mut shutdown = Box::pin(shutdown_signal()?);
+    if common.supervised {
+        follow_parent(drop);
+    }
+    let (listen, transfer_listen) = (common.address(port), common.address(transfer_port));
+    let hub = baton_worker::download::Hub::from_env();
+    let worker = tokio::select! {
+        worker = baton_worker::Worker::start(baton_worker::Options { spec, listen, transfer_listen, token, hub, node, zone }) => worker?,
+        () = &mut shutdown => return Ok(()),
+    };
+    common.announce(&[worker.address()?]);
+    worker.serve(shutdown).await
+}

@@ -1,0 +1,73 @@
+//! Child processes that end with their test.
+
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+
+use crate::PATIENCE;
+
+/// The `baton` that was built beside the running test or benchmark.
+pub fn baton() -> Command {
+    let path: PathBuf = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("baton");
+    assert!(path.exists(), "{} is missing; run `cargo build` in the same profile", path.display());
+    let mut command = Command::new(path);
+    command.kill_on_drop(true);
+    command
+}
+
+/// Only for processes that the test started, itself or through `baton up`.
+pub fn signal(pid: u64, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// Killed on drop. Its log is shown if the test fails.
+pub struct Process {
+    pub child: Child,
+    pub pid: u64,
+    output: Lines<BufReader<ChildStdout>>,
+    log: tempfile::NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let stderr = std::fs::File::options().append(true).open(&log).unwrap();
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr).kill_on_drop(true).spawn().unwrap();
+        let output = BufReader::new(child.stdout.take().unwrap()).lines();
+        Self { pid: child.id().unwrap().into(), child, output, log }
+    }
+
+    /// The next line of standard output that starts with `prefix`.
+    pub async fn line(&mut self, prefix: &str) -> String {
+        loop {
+            let line =
+                tokio::time::timeout(PATIENCE, self.output.next_line()).await.expect("the process printed nothing");
+            let line = line.unwrap().expect("the process exited");
+            if line.starts_with(prefix) {
+                return line;
+            }
+        }
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        // `wait` would close standard input, which by itself ends a supervised process.
+        let _input = self.child.stdin.take();
+        tokio::time::timeout(PATIENCE, self.child.wait()).await.expect("the process did not exit").unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("---- log of process {} ----\n{}", self.pid, self.log());
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! A stack under `baton up`.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::{Api, Process, baton, merged};
+
+pub fn router(spec: Value) -> Value {
+    json!({"apiVersion": baton_crds::API_VERSION, "kind": "Router", "metadata": {"name": "chat"}, "spec": spec})
+}
+
+/// A pool of the Router `chat` that serves the folder `model` under the name `m`.
+pub fn pool(name: &str, model: impl AsRef<Path>, changes: Value) -> Value {
+    let spec = merged(json!({"router": "chat", "model": {"name": "m", "path": model.as_ref()}}), changes);
+    json!({"apiVersion": baton_crds::API_VERSION, "kind": "WorkerPool", "metadata": {"name": name}, "spec": spec})
+}
+
+pub struct Up {
+    pub process: Process,
+    pub api: Api,
+    _scratch: tempfile::TempDir,
+}
+
+impl Up {
+    /// Returns once every worker can be routed to. With no manifests it runs the quickstart.
+    pub async fn start(manifests: &[Value]) -> Self {
+        let (mut process, scratch) = Self::spawn(manifests);
+        let greeting = process.line("Baton is serving").await;
+        let urls: Vec<_> = greeting.split([' ', ')']).filter(|word| word.starts_with("http://")).collect();
+        Self { api: Api::new(urls[0], urls[1]), process, _scratch: scratch }
+    }
+
+    /// The log of a `baton up` that must fail.
+    pub async fn refusal(manifests: &[Value]) -> String {
+        let (mut process, _scratch) = Self::spawn(manifests);
+        assert_eq!(process.exit().await.code(), Some(1));
+        process.log()
+    }
+
+    fn spawn(manifests: &[Value]) -> (Process, tempfile::TempDir) {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut command = baton();
+        command.args(["up", "--port", "0", "--admin-port", "0"]).env("TMPDIR", scratch.path());
+        if !manifests.is_empty() {
+            let file = scratch.path().join("stack.yaml");
+            std::fs::write(&file, manifests.iter().map(|manifest| format!("---\n{manifest}\n")).collect::<String>())
+                .unwrap();
+            command.arg("-f").arg(file);
+        }
+        (Process::spawn(&mut command), scratch)
+    }
+}
+
+impl std::ops::Deref for Up {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
