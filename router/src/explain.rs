@@ -1,6 +1,7 @@
 //! Why a request went where it did, and what became of each prompt token. No prompt text is kept.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use baton_protocol::wire::Output;
 use parking_lot::Mutex;
@@ -17,6 +18,8 @@ pub(crate) struct Decision {
     /// The longest prefix that any candidate held, and the longest that the router has seen evicted, in tokens.
     pub longest_held: u32,
     pub evicted_prefix: u32,
+    /// Choosing and booking, with the wait for the lock and without hashing.
+    pub took: Duration,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -35,6 +38,7 @@ pub struct Explanation {
     pub model: String,
     pub prompt_tokens: u32,
     pub basis: String,
+    pub placement_microseconds: f64,
     /// Cheapest first. The first was chosen.
     pub candidates: Vec<Considered>,
     pub tokens: Outcomes,
@@ -119,7 +123,8 @@ pub(crate) fn new_request_id(replica: &str) -> String {
 
 pub fn replica_of(request_id: &str) -> Option<&str> {
     let (replica, suffix) = request_id.rsplit_once('-')?;
-    (suffix.len() == 16 && u64::from_str_radix(suffix, 16).is_ok()).then_some(replica)
+    let is_a_name = replica.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    (is_a_name && suffix.len() == 16 && u64::from_str_radix(suffix, 16).is_ok()).then_some(replica)
 }
 
 #[cfg(test)]
@@ -137,7 +142,8 @@ mod tests {
             seconds: 0.0,
             cost: Cost::default(),
         };
-        let decision = Decision { basis: "", considered: vec![chosen], longest_held, evicted_prefix };
+        let decision =
+            Decision { basis: "", considered: vec![chosen], longest_held, evicted_prefix, took: Duration::ZERO };
         Outcomes::of(
             100,
             &decision,

@@ -51,6 +51,7 @@ impl Generation {
             model: order.revision.model.clone(),
             prompt_tokens,
             basis: dispatch.decision.basis.to_owned(),
+            placement_microseconds: dispatch.decision.took.as_secs_f64() * 1e6,
             candidates: std::mem::take(&mut dispatch.decision.considered),
             tokens,
         });

@@ -20,7 +20,14 @@ pub type Depths = [u32; TIERS];
 pub struct Index {
     holders: [HashMap<u64, Holders>; TIERS],
     /// By slot, so that a worker can be forgotten without a pass over everyone's blocks.
-    inventories: Vec<[HashSet<u64>; TIERS]>,
+    inventories: Vec<[Inventory; TIERS]>,
+}
+
+#[derive(Default)]
+struct Inventory {
+    keys: HashSet<u64>,
+    /// The XOR of the keys, as workers report it.
+    digest: u64,
 }
 
 enum Holders {
@@ -35,20 +42,26 @@ impl Index {
         if self.inventories.len() <= usize::from(slot) {
             self.inventories.resize_with(usize::from(slot) + 1, Default::default);
         }
-        if self.inventories[usize::from(slot)][tier as usize].insert(hash.short()) {
+        let inventory = &mut self.inventories[usize::from(slot)][tier as usize];
+        if inventory.keys.insert(hash.short()) {
+            inventory.digest ^= hash.short();
             self.holders[tier as usize].entry(hash.short()).or_insert(Holders::Few(0, [0; FEW])).add(slot);
         }
     }
 
     pub fn remove(&mut self, slot: Slot, tier: Tier, hash: BlockHash) {
-        if self.inventories.get_mut(usize::from(slot)).is_some_and(|held| held[tier as usize].remove(&hash.short())) {
+        let Some(inventory) = self.inventories.get_mut(usize::from(slot)).map(|held| &mut held[tier as usize]) else {
+            return;
+        };
+        if inventory.keys.remove(&hash.short()) {
+            inventory.digest ^= hash.short();
             remove_holder(&mut self.holders[tier as usize], hash.short(), slot);
         }
     }
 
     pub fn forget(&mut self, slot: Slot) {
         let Some(inventory) = self.inventories.get_mut(usize::from(slot)) else { return };
-        for (holders, keys) in self.holders.iter_mut().zip(std::mem::take(inventory)) {
+        for (holders, Inventory { keys, .. }) in self.holders.iter_mut().zip(std::mem::take(inventory)) {
             keys.into_iter().for_each(|key| remove_holder(holders, key, slot));
             if holders.len() < holders.capacity() / 4 {
                 holders.shrink_to_fit();
@@ -57,7 +70,11 @@ impl Index {
     }
 
     pub fn count(&self, slot: Slot, tier: Tier) -> usize {
-        self.inventories.get(usize::from(slot)).map_or(0, |held| held[tier as usize].len())
+        self.inventories.get(usize::from(slot)).map_or(0, |held| held[tier as usize].keys.len())
+    }
+
+    pub fn digests(&self, slot: Slot) -> [u64; TIERS] {
+        self.inventories.get(usize::from(slot)).map_or([0; TIERS], |held| held.each_ref().map(|tier| tier.digest))
     }
 
     /// How much of `hashes` each worker holds, by slot. Slots beyond the result hold nothing.

@@ -35,6 +35,7 @@ struct Shared {
 struct Inner {
     sequence: u64,
     inventory: [HashSet<BlockHash>; Tier::ALL.len()],
+    digests: [u64; Tier::ALL.len()],
     unsent: Vec<BlockChange>,
     accepted: Vec<u64>,
     load: Load,
@@ -127,6 +128,7 @@ impl Shared {
             blocks: std::mem::take(&mut inner.unsent),
             accepted: std::mem::take(&mut inner.accepted),
             load: Some(inner.load),
+            inventory_digests: inner.digests.to_vec(),
         };
         // Having no subscriber is no error.
         let _ = self.updates.send(StateUpdate { sequence: inner.sequence, update: Some(Update::Changes(changes)) });
@@ -140,8 +142,11 @@ impl Inner {
             Change::Stored(hash) => (hash, false, inventory.insert(hash)),
             Change::Removed(hash) => (hash, true, inventory.remove(&hash)),
         };
+        if !is_news {
+            return;
+        }
+        self.digests[tier as usize] ^= hash.short();
         match self.unsent.last_mut() {
-            _ if !is_news => {}
             Some(run) if run.tier() == tier && run.removed == removed => run.hashes.extend(hash.0),
             _ => self.unsent.push(BlockChange { tier: tier.into(), removed, hashes: hash.0.to_vec() }),
         }

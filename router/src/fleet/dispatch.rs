@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use baton_protocol::BlockHash;
 use baton_protocol::wire::start::Work;
@@ -11,10 +12,8 @@ use super::session::{Call, Session};
 use super::{Fleet, Revision, State, Worker};
 use crate::explain::{Considered, Decision};
 use crate::index::Slot;
-use crate::placement::{self, Candidate, Job, Plan, Pressure};
+use crate::placement::{self, Candidate, Job, LEASE, Plan, Pressure};
 
-/// A decode worker that is short of blocks has this long to come for the prefill's.
-const LEASE_MILLIS: u32 = 10_000;
 const PLANS_EXPLAINED: usize = 8;
 
 /// A request, or what is left of one.
@@ -74,9 +73,11 @@ struct Booked {
 
 impl Fleet {
     pub fn dispatch(self: &Arc<Self>, order: &Order) -> Result<Dispatch, Unplaced> {
-        let mut chains = Chains::new();
+        let (mut chains, mut took) = (Chains::new(), Duration::ZERO);
         let Booked { decode, prefill, mut peer, mut decision } = loop {
+            let started = Instant::now();
             let step = self.choose_and_book(&mut self.state.lock(), order, &chains)?;
+            took += started.elapsed();
             match step {
                 Step::Booked(booked) => break *booked,
                 Step::Hash(block_size) => {
@@ -90,7 +91,7 @@ impl Fleet {
             }
         };
         let evicted = chains.iter().map(|(block_size, hashes)| self.evictions.known_prefix(hashes) * block_size);
-        decision.evicted_prefix = evicted.max().unwrap_or(0) as u32;
+        (decision.evicted_prefix, decision.took) = (evicted.max().unwrap_or(0) as u32, took);
 
         let start = |(slot, mut call): (Slot, Call), work, peer| {
             let (request_id, prompt, scope) =
@@ -99,8 +100,8 @@ impl Fleet {
             Assignment { call, fleet: self.clone(), slot }
         };
         let (prefill, source) = prefill.unzip();
-        let prefill =
-            prefill.map(|call| start(call, Work::Prefill(Prefill { lease_millis: LEASE_MILLIS }), peer.take()));
+        let prefill = prefill
+            .map(|call| start(call, Work::Prefill(Prefill { lease_millis: LEASE.as_millis() as u32 }), peer.take()));
         let decode = start(decode, Work::Decode(Decode { prefill: source, ..order.decode.clone() }), peer);
         Ok(Dispatch { decode, prefill, decision })
     }
@@ -108,34 +109,34 @@ impl Fleet {
     fn choose_and_book(&self, state: &mut State, order: &Order, chains: &Chains) -> Result<Step, Unplaced> {
         let job = Job {
             prompt_tokens: order.prompt.len() as u32,
-            max_output_tokens: order.decode.max_tokens,
+            output_tokens: order.decode.max_tokens,
             disaggregation: self.disaggregation,
             pulls: true,
         };
-        let mut workers: Vec<_> = state.workers().filter(|(_, worker)| worker.can_take(order)).collect();
+        let able = state.workers().filter(|(_, worker)| worker.can_take(order));
+        let has_choice =
+            placement::has_choice(job.disaggregation, able.clone().map(|(_, worker)| (worker.role, worker.identity)));
+        let chains = if has_choice { &chains[..] } else { &[] };
+        let depths: Vec<_> =
+            chains.iter().map(|(block_size, hashes)| (*block_size, state.index.lookup(hashes))).collect();
+        let lookups = depths.len() as u64;
+        let (mut workers, mut candidates) = (Vec::new(), Vec::with_capacity(state.workers.len()));
+        for (slot, worker) in able {
+            let mut candidate = worker.candidate();
+            if let Some(size) = worker.block_size.filter(|_| has_choice) {
+                let Some((_, depths)) = depths.iter().find(|(hashed, _)| *hashed == size) else {
+                    return Ok(Step::Hash(size));
+                };
+                candidate.cached =
+                    depths.get(usize::from(slot)).map_or([0; 3], |held| held.map(|blocks| blocks * size as u32));
+            }
+            workers.push((slot, worker));
+            candidates.push(candidate);
+        }
         // Ties go to the first candidate. Routers that agreed on that one would all send to it at once.
         let first = fastrand::usize(..workers.len().max(1));
         workers.rotate_left(first);
-        let mut candidates: Vec<_> = workers.iter().map(|(_, worker)| worker.candidate()).collect();
-        let mut lookups = 0;
-        if placement::has_choice(job.disaggregation, &candidates) {
-            let mut sizes = workers.iter().filter_map(|(_, worker)| worker.block_size);
-            if let Some(size) = sizes.find(|size| chains.iter().all(|(hashed, _)| hashed != size)) {
-                return Ok(Step::Hash(size));
-            }
-            for (block_size, hashes) in chains {
-                let depths = state.index.lookup(hashes);
-                lookups += 1;
-                for ((slot, _), candidate) in workers
-                    .iter()
-                    .zip(&mut candidates)
-                    .filter(|((_, worker), _)| worker.block_size == Some(*block_size))
-                {
-                    let blocks = depths.get(usize::from(*slot)).copied().unwrap_or_default();
-                    candidate.cached = blocks.map(|blocks| blocks * *block_size as u32);
-                }
-            }
-        }
+        candidates.rotate_left(first);
         let plans = placement::place(&job, &candidates, PLANS_EXPLAINED);
         let plan = *plans.first().ok_or(Unplaced::NoWorker)?;
         let reserve = |index: usize| {
@@ -233,5 +234,6 @@ fn decision(
         considered: considered.collect(),
         longest_held: candidates.iter().map(|worker| worker.cached[2]).max().unwrap_or(0),
         evicted_prefix: 0,
+        took: Duration::ZERO,
     }
 }

@@ -160,22 +160,25 @@ impl Member {
     async fn mirror(&self, client: Client, mut subscription: Subscription) -> Result<Infallible> {
         loop {
             let StateUpdate { sequence, update } = next(&mut subscription.updates).await?;
-            match update {
+            let is_sound = match update {
                 Some(Update::Snapshot(part)) if sequence == subscription.cursor.0 => {
                     self.fleet.apply_blocks(&mut self.fleet.state.lock(), self.slot, &part);
+                    true
                 }
                 Some(Update::Changes(changes)) => match subscription.cursor.advance(sequence) {
                     Verdict::Next => self.fleet.apply_changes(self.slot, changes),
-                    Verdict::Repeat => {}
-                    Verdict::Gap => {
-                        tracing::debug!(slot = self.slot, sequence, "missed a change; taking a new snapshot");
-                        let fresh = Subscription::open(client.clone()).await?;
-                        ensure!(fresh.hello == subscription.hello, "it has restarted");
-                        self.fleet.state.lock().index.forget(self.slot);
-                        subscription = fresh;
-                    }
+                    Verdict::Repeat => true,
+                    Verdict::Gap => false,
                 },
-                _ => {}
+                _ => true,
+            };
+            if !is_sound {
+                tracing::debug!(slot = self.slot, sequence, "missed a change; taking a new snapshot");
+                tokio::time::sleep(FIRST_RETRY).await;
+                let fresh = Subscription::open(client.clone()).await?;
+                ensure!(fresh.hello == subscription.hello, "it has restarted");
+                self.fleet.state.lock().index.forget(self.slot);
+                subscription = fresh;
             }
         }
     }

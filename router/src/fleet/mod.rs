@@ -84,7 +84,7 @@ impl Worker {
 }
 
 impl State {
-    fn workers(&self) -> impl Iterator<Item = (Slot, &Worker)> {
+    fn workers(&self) -> impl Iterator<Item = (Slot, &Worker)> + Clone {
         (0..).zip(&self.workers).filter_map(|(slot, worker)| Some((slot, worker.as_ref()?)))
     }
 }
@@ -207,17 +207,20 @@ impl Fleet {
         }
     }
 
-    fn apply_changes(&self, slot: Slot, changes: Changes) {
+    /// Returns whether the index now agrees with the worker.
+    fn apply_changes(&self, slot: Slot, changes: Changes) -> bool {
         let mut state = self.state.lock();
         changes.blocks.iter().for_each(|change| self.apply_blocks(&mut state, slot, change));
+        let agrees = state.index.digests(slot).iter().zip(&changes.inventory_digests).all(|(ours, its)| ours == its);
         let worker = state.workers[usize::from(slot)].as_mut().expect("a link holds its slot");
         worker.load = changes.load.unwrap_or_default();
         worker.ledger.report(&worker.load, worker.block_size.unwrap_or(0), &changes.accepted);
-        if !std::mem::replace(&mut worker.synced, true) {
+        if agrees && !std::mem::replace(&mut worker.synced, true) {
             let endpoint = worker.endpoint.clone();
             tracing::info!(worker = endpoint.id, role = ?worker.role, model = worker.revision.model, "worker joined");
             self.note_outcome(&mut state, &endpoint, String::new());
         }
+        agrees
     }
 }
 

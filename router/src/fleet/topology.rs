@@ -63,6 +63,7 @@ fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
         "held_blocks": load.held_blocks,
         "capacity_blocks": load.capacity_blocks,
         "cached_blocks": {"device": cached(Tier::Device), "host": cached(Tier::Host), "disk": cached(Tier::Disk)},
+        "index_digests": state.index.digests(slot).map(|digest| format!("{digest:016x}")),
         "rates": worker.ledger.rates(),
         "totals": load.totals.unwrap_or_default(),
     })

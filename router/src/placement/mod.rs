@@ -5,17 +5,24 @@ mod load;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use baton_crds::Disaggregation;
 use baton_protocol::wire::{Rates, Role};
 use serde::{Deserialize, Serialize};
 
 pub use self::load::{Ledger, Pressure};
 
+/// A decode worker that is short of blocks has this long to come for its prefill's.
+pub const LEASE: Duration = Duration::from_secs(10);
+
 /// Each second of prefill costs one more, in the wait of requests that arrive behind it and in the
 /// blocks that its copy of the prefix evicts.
 const RECOMPUTE_SURCHARGE: f64 = 1.0;
+/// A pulled prefix is a second copy too. This share of its prefill time stands for the blocks that it evicts.
+const COPY_SURCHARGE: f64 = 0.5;
 /// What a second spread over an answer counts for, beside a second before the first token.
-const DECODE_WEIGHT: f64 = 0.25;
+const DECODE_WEIGHT: f64 = 0.05;
 /// How much longer than measured a transfer takes within a node, within a zone and between zones.
 const DISTANCE_FACTORS: [f64; 3] = [0.5, 1.0, 4.0];
 /// Decode workers that are tried with every prefill worker. Trying all pairs would be quadratic.
@@ -24,7 +31,8 @@ const DECODE_SHORTLIST: usize = 4;
 #[derive(Debug, Clone, Copy)]
 pub struct Job {
     pub prompt_tokens: u32,
-    pub max_output_tokens: u32,
+    /// The most that the answer may have.
+    pub output_tokens: u32,
     pub disaggregation: Disaggregation,
     /// Whether a worker may pull a prefix from a peer.
     pub pulls: bool,
@@ -80,6 +88,7 @@ impl Cost {
 /// The `keep` cheapest plans, cheapest first, and none if no candidate can decode. Ties go to the
 /// earlier candidate.
 pub fn place(job: &Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
+    let job = &Job { output_tokens: usual_output_tokens(candidates).min(job.output_tokens), ..*job };
     let sources = Sources::new(job, candidates);
     let with_role = |prefills: bool| {
         (0..candidates.len()).filter(move |index| (candidates[*index].role == Role::Prefill) == prefills)
@@ -135,17 +144,29 @@ pub fn place(job: &Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
     plans.into_items().collect()
 }
 
-/// Whether [`place`] has anything to weigh. If not, the router hashes nothing and looks nothing up.
-pub fn has_choice(disaggregation: Disaggregation, candidates: &[Candidate]) -> bool {
-    let decodes = || candidates.iter().filter(|worker| worker.role != Role::Prefill);
-    let prefills =
-        || candidates.iter().filter(|worker| worker.role == Role::Prefill && disaggregation != Disaggregation::Never);
-    let pairs = decodes().flat_map(|decode| prefills().filter(move |prefill| prefill.identity == decode.identity));
-    match (pairs.take(2).count(), disaggregation) {
-        (0, _) => decodes().nth(1).is_some(),
-        (1, Disaggregation::Always) => false,
+/// Whether [`place`] has anything to weigh among workers of these roles and identities. If not, the router
+/// hashes nothing and looks nothing up.
+pub fn has_choice(disaggregation: Disaggregation, workers: impl Iterator<Item = (Role, u64)> + Clone) -> bool {
+    let decodes = workers.clone().filter(|(role, _)| *role != Role::Prefill);
+    let several_decodes = decodes.clone().nth(1).is_some();
+    if disaggregation == Disaggregation::Never || (several_decodes && disaggregation == Disaggregation::Auto) {
+        return several_decodes;
+    }
+    let prefills = workers.filter(|(role, _)| *role == Role::Prefill);
+    let pairs = prefills.flat_map(|(_, identity)| decodes.clone().filter(move |(_, other)| *other == identity));
+    match pairs.take(2).count() {
+        0 => several_decodes,
+        1 => disaggregation == Disaggregation::Auto,
         _ => true,
     }
+}
+
+/// One figure for all workers. An answer is as long wherever it is generated, and each worker's own mean is noisy.
+fn usual_output_tokens(candidates: &[Candidate]) -> u32 {
+    let decodes = candidates.iter().filter(|worker| worker.role != Role::Prefill);
+    let (sum, count) =
+        decodes.fold((0.0, 0.0), |(sum, count), worker| (sum + worker.rates.mean_output_tokens, count + 1.0));
+    (sum / count) as u32
 }
 
 struct PromptWork {
@@ -165,8 +186,12 @@ fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
             found = reach;
         }
     }
-    let pull =
-        sources.best_for(worker, found).filter(|(_, reach, seconds)| *seconds < f64::from(reach - found) * recompute);
+    let pull = sources
+        .best_for(worker, found)
+        .filter(|(_, reach, seconds)| *seconds < f64::from(reach - found) * rates.token_seconds)
+        .map(|(peer, reach, seconds)| {
+            (peer, reach, seconds + f64::from(reach - found) * rates.token_seconds * COPY_SURCHARGE)
+        });
     if let Some((_, reach, seconds)) = pull {
         (found, load) = (reach, load + seconds);
     }
@@ -200,8 +225,7 @@ fn step_seconds(worker: &Candidate) -> f64 {
 /// The answer's own steps, and what it adds to the steps of everything that it shares them with.
 fn decode_seconds(job: &Job, worker: &Candidate) -> f64 {
     let added = worker.rates.token_seconds + f64::from(job.prompt_tokens) * worker.rates.context_token_seconds;
-    let steps = worker.rates.mean_output_tokens.min(f64::from(job.max_output_tokens));
-    steps * (step_seconds(worker) + added * f64::from(worker.pressure.decodes + 1))
+    f64::from(job.output_tokens) * (step_seconds(worker) + added * f64::from(worker.pressure.decodes + 1))
 }
 
 /// A full worker frees all of its blocks in about the time of one answer.
@@ -210,7 +234,7 @@ fn wait_for_blocks(job: &Job, worker: &Candidate) -> f64 {
     match (held_tokens + u64::from(job.prompt_tokens)).saturating_sub(capacity_tokens) {
         _ if capacity_tokens == 0 => 0.0,
         0 => 0.0,
-        lacking => lacking as f64 / capacity_tokens as f64 * worker.rates.mean_output_tokens * step_seconds(worker),
+        lacking => lacking as f64 / capacity_tokens as f64 * f64::from(job.output_tokens) * step_seconds(worker),
     }
 }
 

@@ -11,8 +11,7 @@ const RATES: Rates = Rates {
     transfer_token_seconds: 2.5e-6,
     mean_output_tokens: 200.0,
 };
-const JOB: Job =
-    Job { prompt_tokens: 8000, max_output_tokens: 500, disaggregation: Disaggregation::Auto, pulls: false };
+const JOB: Job = Job { prompt_tokens: 8000, output_tokens: 500, disaggregation: Disaggregation::Auto, pulls: false };
 
 fn worker(role: Role, cached: u32) -> Candidate<'static> {
     Candidate { role, rates: &RATES, pressure: Pressure::default(), cached: [cached; 3], identity: 0, node: 0, zone: 0 }
@@ -127,7 +126,7 @@ fn there_is_a_choice_exactly_when_several_plans_exist() {
             })
             .collect();
         assert_eq!(
-            has_choice(disaggregation, &candidates),
+            has_choice(disaggregation, candidates.iter().map(|worker| (worker.role, worker.identity))),
             place(&Job { disaggregation, ..JOB }, &candidates, 2).len() > 1
         );
     }
