@@ -1,7 +1,11 @@
 //! `baton`, the one binary.
 
+mod admin;
+mod input;
 mod logging;
 mod process;
+mod simulate;
+mod table;
 mod up;
 
 use clap::Parser;
@@ -12,6 +16,10 @@ use clap::Parser;
 enum Command {
     /// Run manifests on this machine, without a cluster
     Up(up::Arguments),
+    /// Show why a request went where it did, and what became of each prompt token
+    Explain(admin::explain::Arguments),
+    /// Replay a trace against simulated workers, under Baton's placement or a peer's
+    Simulate(simulate::Arguments),
     /// Reconcile Routers and WorkerPools (what the operator's pod runs)
     Operator(process::OperatorArguments),
     /// Serve the OpenAI API (what a Router's pods run)
@@ -24,6 +32,8 @@ enum Command {
 async fn main() {
     let outcome = match Command::parse() {
         Command::Up(arguments) => up::run(arguments).await,
+        Command::Explain(arguments) => admin::explain::run(arguments).await,
+        Command::Simulate(arguments) => simulate::run(arguments),
         Command::Operator(arguments) => process::run_operator(arguments).await,
         Command::Router(arguments) => process::run_router(arguments).await,
         Command::Worker(arguments) => process::run_worker(arguments).await,
@@ -34,9 +44,4 @@ async fn main() {
     }
     // Returning would wait for threads that never end, such as the engine's.
     std::process::exit(outcome.is_err().into());
-}
-
-/// For routers, which are never behind the proxy that the environment may name.
-fn local_client() -> anyhow::Result<reqwest::Client> {
-    Ok(baton_worker::download::http_client().no_proxy().timeout(std::time::Duration::from_secs(60)).build()?)
 }

@@ -1,5 +1,7 @@
 //! A client for a router's two ports.
 
+use std::time::Instant;
+
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
@@ -67,6 +69,25 @@ impl Api {
         let reply = self.try_ask(request).await;
         assert!(reply.status == 200 && reply.finish_reason().is_some(), "{} {}", reply.status, reply.raw);
         reply
+    }
+
+    /// When each token of a streamed request arrived.
+    pub async fn token_times(&self, request: Value) -> Vec<Instant> {
+        let (mut response, mut unread, mut times) = (self.begin(request).await, Vec::new(), Vec::new());
+        assert_eq!(response.status(), 200);
+        while let Some(chunk) = response.chunk().await.unwrap() {
+            unread.extend(chunk);
+            while let Some(end) = unread.windows(2).position(|pair| pair == b"\n\n") {
+                let event: Value = serde_json::from_slice(&unread["data: ".len()..end]).unwrap_or_default();
+                times.extend(vec![Instant::now(); event["choices"][0]["token_ids"].as_array().map_or(0, Vec::len)]);
+                unread.drain(..end + 2);
+            }
+        }
+        times
+    }
+
+    pub async fn explain(&self, reply: &Reply) -> Value {
+        self.admin(&format!("/explain/{}", reply.header("x-request-id").unwrap())).await.parts.remove(0)
     }
 
     pub async fn topology(&self) -> Value {

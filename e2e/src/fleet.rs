@@ -3,8 +3,10 @@
 
 use std::net::SocketAddr;
 
-use baton_protocol::FleetToken;
+use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::worker_client::WorkerClient;
+use baton_protocol::wire::{Tier, WatchRequest};
+use baton_protocol::{BlockHash, FleetToken};
 use baton_router::discovery::{Endpoint, Membership, Pool};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -54,6 +56,10 @@ impl Fleet {
         Worker { process, address: addresses[0] }
     }
 
+    pub async fn workers(&self, pool: &Value, count: usize) -> Vec<Worker> {
+        futures::future::join_all((0..count).map(|_| self.worker(pool, 0))).await
+    }
+
     /// A ready router for the model `m`. It names the workers `w0`, `w1` and so on.
     pub async fn router(&self, spec: Value, workers: &[SocketAddr]) -> (Process, Api) {
         let (mut process, addresses) = self.start(&["router", "--port", "0", "--admin-port", "0"], &spec).await;
@@ -81,6 +87,21 @@ impl Fleet {
 }
 
 impl Worker {
+    /// What `index_digests` in `/topology` must be, worked out from a snapshot.
+    pub async fn inventory_digests(&self) -> Value {
+        let mut updates = self.client(Fleet::token()).await.watch(WatchRequest {}).await.unwrap().into_inner();
+        let mut digests = [0; Tier::ALL.len()];
+        loop {
+            match updates.message().await.unwrap().unwrap().update.unwrap() {
+                Update::Hello(_) => {}
+                Update::Snapshot(part) => {
+                    BlockHash::unpack(&part.hashes).for_each(|hash| digests[part.tier as usize] ^= hash.short())
+                }
+                Update::Changes(_) => return json!(digests.map(|digest| format!("{digest:016x}"))),
+            }
+        }
+    }
+
     pub async fn client(&self, token: FleetToken) -> Client {
         let channel = Channel::from_shared(format!("http://{}", self.address)).unwrap().connect().await.unwrap();
         WorkerClient::with_interceptor(channel, token).max_decoding_message_size(baton_protocol::MAX_MESSAGE_BYTES)

@@ -5,6 +5,7 @@ mod fleet;
 pub mod hand_over;
 mod models;
 mod process;
+mod proxy;
 mod up;
 
 use std::time::{Duration, Instant};
@@ -12,7 +13,8 @@ use std::time::{Duration, Instant};
 pub use api::{Api, Reply};
 pub use fleet::{Fleet, Worker};
 pub use models::{SMOLLM2, TinyModel, smollm2_folder};
-pub use process::{Process, baton, signal};
+pub use process::{Process, baton, run, signal};
+pub use proxy::{proxy, serve_worker};
 pub use rustix::process::Signal;
 use serde_json::Value;
 pub use up::{Up, pool, router};
@@ -43,4 +45,9 @@ pub fn merged(mut base: Value, changes: Value) -> Value {
         }
         other => other,
     }
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }

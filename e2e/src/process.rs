@@ -18,6 +18,13 @@ pub fn baton() -> Command {
     command
 }
 
+/// Standard output, or standard error if the command fails.
+pub async fn run(command: &mut Command) -> Result<String, String> {
+    let output = tokio::time::timeout(PATIENCE, command.output()).await.expect("the command did not end").unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
 /// Only for processes that the test started, itself or through `baton up`.
 pub fn signal(pid: u64, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();

@@ -121,6 +121,10 @@ async fn serves() {
     assert!(run(&format!("{admin}/metrics")).await.contains("baton_responses_total{code=\"200\"} 1"));
     assert!(attempt(&format!("{admin}/topology"), "").await.is_err(), "the topology needs the fleet token");
 
+    let explain = ["explain", answer["id"].as_str().unwrap(), "--namespace", NAMESPACE];
+    let explanation = baton_e2e::run(baton_e2e::baton().args(explain)).await.unwrap();
+    assert!(explanation.contains("* chat-decode-") && explanation.contains(" chat-prefill-"), "{explanation}");
+
     let table = run("kubectl get baton").await.split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(table.contains("NAME ROUTER ROLE MODEL DESIRED AVAILABLE READY REASON AGE"), "{table}");
     assert!(table.contains(&format!("chat-prefill chat Prefill {SMOLLM2} 1 1 True RolledOut")), "{table}");

@@ -1,7 +1,6 @@
 //! Reads the manifests that a cluster would be given.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -11,6 +10,8 @@ use kube::ResourceExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+use crate::input::read_text;
 
 const QUICKSTART: &str = include_str!("../../../examples/quickstart.yaml");
 
@@ -65,25 +66,6 @@ fn files_of(source: &Path) -> std::io::Result<Vec<PathBuf>> {
     });
     files.sort();
     Ok(files)
-}
-
-/// Windows PowerShell writes UTF-16 when output is redirected, and kubectl reads that.
-fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    if path == Path::new("-") {
-        std::io::stdin().read_to_end(&mut bytes)?;
-    } else {
-        bytes = std::fs::read(path)?;
-    }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    Ok(text.context("it is neither UTF-8 nor UTF-16 text")?.trim_start_matches('\u{feff}').to_owned())
 }
 
 impl Found {

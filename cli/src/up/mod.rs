@@ -133,7 +133,7 @@ async fn greet(stack: &Stack, mut ports: watch::Receiver<[u16; 2]>) -> Result<()
         return Ok(());
     }
     let [url, admin_url] = ports.borrow().map(|port| format!("http://127.0.0.1:{port}"));
-    let client = crate::local_client()?;
+    let client = crate::admin::local_client()?;
     while !client.get(format!("{admin_url}/readyz")).send().await.is_ok_and(|response| response.status().is_success()) {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }

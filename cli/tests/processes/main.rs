@@ -2,6 +2,8 @@
 
 mod api;
 mod paths;
+mod placement;
+mod simulate;
 mod up;
 
 use baton_e2e::{TinyModel, Up, merged, pool, router};

@@ -25,7 +25,7 @@ impl Timing {
         Self {
             step_time: StepTime {
                 step: 0.009 / speedup,
-                token: 1.0 / 40_000.0 / speedup,
+                token: 1.0 / 46_000.0 / speedup,
                 context_token: 20e-9 / speedup,
             },
             transfer_token_seconds: 1.0 / 400_000.0 / speedup,

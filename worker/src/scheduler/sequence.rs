@@ -61,6 +61,10 @@ impl Sequence {
         }
     }
 
+    pub fn ticket(&self) -> u64 {
+        self.ticket
+    }
+
     pub(super) fn remaining(&self) -> usize {
         self.tokens.len() - self.computed
     }

@@ -1,0 +1,133 @@
+//! Placement among 1,000 workers and 10 million blocks.
+
+use std::time::{Duration, Instant};
+
+use baton_e2e::{Fleet, TinyModel, serve_worker};
+use baton_protocol::wire::command::Action;
+use baton_protocol::wire::state_update::Update;
+use baton_protocol::wire::{self, Tier, worker_server};
+use baton_protocol::{BlockHash, HEARTBEAT};
+use baton_router::index::Index;
+use futures::stream::{self, BoxStream, StreamExt};
+use serde_json::json;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::workload::*;
+
+fn hashes(prompt: &[u32]) -> Vec<BlockHash> {
+    BlockHash::root(&[], &Default::default()).chain(prompt, BLOCK_SIZE)
+}
+
+fn inventory(worker: usize) -> Vec<BlockHash> {
+    (0..PROMPTS_A_WORKER).flat_map(|number| hashes(&prompt(worker, number))).collect()
+}
+
+/// The index alone, which is what Dynamo's crate can be compared with.
+pub fn index() {
+    let before = resident_bytes(std::process::id().into());
+    let mut index = Index::default();
+    for worker in 0..WORKERS {
+        inventory(worker).into_iter().for_each(|hash| index.insert(worker as u16, Tier::Device, hash));
+    }
+    let bytes = resident_bytes(std::process::id().into()) - before;
+    let time = |prompt: Vec<u32>| {
+        let (hashes, started) = (hashes(&prompt), Instant::now());
+        let depths = index.lookup(&hashes);
+        let took = started.elapsed();
+        assert!(depths.iter().any(|depths| depths[0] as usize == hashes.len()));
+        took.as_secs_f64() * 1e6
+    };
+    report("Baton's index, lookup alone", queries().map(time).collect(), bytes);
+}
+
+/// A real router, whose workers are stand-ins that report an inventory and answer at once.
+pub async fn router() {
+    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let text_files = baton_worker::download::read_text_files(model.as_ref()).unwrap();
+    let mut addresses = Vec::new();
+    for number in 0..WORKERS {
+        addresses.push(serve_worker(StandIn { number, text_files: text_files.clone() }).await);
+    }
+    let (process, api) = fleet.router(json!({}), &addresses).await;
+    let bytes = resident_bytes(process.pid);
+    let mut microseconds = Vec::new();
+    for prompt in queries() {
+        let explanation = api.explain(&api.ask(json!({"prompt": prompt, "max_tokens": 1})).await).await;
+        assert_eq!(explanation["candidates"][0]["expected_reuse"], PROMPT_TOKENS - BLOCK_SIZE);
+        microseconds.push(explanation["placement_microseconds"].as_f64().unwrap());
+    }
+    report("Baton's router, lookup, scoring and booking, with the whole process's memory", microseconds, bytes);
+}
+
+struct StandIn {
+    number: usize,
+    text_files: wire::TextFiles,
+}
+
+#[tonic::async_trait]
+impl worker_server::Worker for StandIn {
+    type WatchStream = BoxStream<'static, Result<wire::StateUpdate, Status>>;
+    type GenerateStream = BoxStream<'static, Result<wire::OutputBatch, Status>>;
+
+    async fn watch(&self, _: Request<wire::WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+        let text_digest = self.text_files.digest().to_vec();
+        let hello = Update::Hello(wire::Hello {
+            model: Some(wire::Model {
+                name: "m".into(),
+                text_digest,
+                vocab_size: 257,
+                max_tokens: 8192,
+                ..Default::default()
+            }),
+            cache_groups: vec![wire::CacheGroup {
+                kind: "full_attention".into(),
+                block_size: BLOCK_SIZE as u32,
+                window: None,
+            }],
+            ..Default::default()
+        });
+        let hashes = inventory(self.number).iter().flat_map(|hash| hash.0).collect();
+        let opening = [hello, Update::Snapshot(wire::BlockChange { hashes, ..Default::default() })];
+        let rates = wire::Rates {
+            step_seconds: 0.01,
+            token_seconds: 25e-6,
+            transfer_token_seconds: 2.5e-6,
+            mean_output_tokens: 200.0,
+            context_token_seconds: 20e-9,
+            ..Default::default()
+        };
+        let heartbeats = stream::iter(1..).then(move |sequence| async move {
+            // Spread over the second, as in a fleet.
+            tokio::time::sleep(HEARTBEAT - Duration::from_millis(fastrand::u64(..200))).await;
+            let decodes = fastrand::u32(..16);
+            let load = wire::Load {
+                rates: Some(rates),
+                decodes,
+                decode_tokens: u64::from(decodes) * 4000,
+                ..Default::default()
+            };
+            (sequence, Update::Changes(wire::Changes { load: Some(load), ..Default::default() }))
+        });
+        let updates = stream::iter(opening.map(|update| (0, update))).chain(heartbeats);
+        Ok(Response::new(
+            updates.map(|(sequence, update)| Ok(wire::StateUpdate { sequence, update: Some(update) })).boxed(),
+        ))
+    }
+
+    async fn get_text_files(&self, _: Request<wire::TextFilesRequest>) -> Result<Response<wire::TextFiles>, Status> {
+        Ok(Response::new(self.text_files.clone()))
+    }
+
+    async fn generate(
+        &self,
+        request: Request<Streaming<wire::Command>>,
+    ) -> Result<Response<Self::GenerateStream>, Status> {
+        let answer = async |command: Result<wire::Command, Status>| {
+            let ticket = command.ok().filter(|command| matches!(command.action, Some(Action::Start(_))))?.ticket;
+            let output =
+                wire::Output { ticket, tokens: vec![0], finish: wire::Finish::Length.into(), ..Default::default() };
+            Some(Ok(wire::OutputBatch { outputs: vec![output] }))
+        };
+        Ok(Response::new(request.into_inner().filter_map(answer).boxed()))
+    }
+}

@@ -1,0 +1,118 @@
+//! Reaches an admin port: directly, or through the API server's pod proxy.
+
+use anyhow::{Context, Result, bail};
+use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET};
+use baton_router::TOKEN_HEADER;
+use http::{Method, StatusCode};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::config::{Config, KubeConfigOptions};
+use serde_json::Value;
+
+const LOCAL_HINT: &str = "for `baton up`, pass --url http://127.0.0.1:9000";
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A router's admin port, such as http://127.0.0.1:9000. Without it, the kubeconfig is used
+    #[arg(long, env = "BATON_URL")]
+    url: Option<String>,
+    /// With --url: the fleet token, which a router in a cluster asks for
+    #[arg(long, env = "BATON_FLEET_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// The router's namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// The kubeconfig's context
+    #[arg(long)]
+    context: Option<String>,
+}
+
+pub struct Connection {
+    route: Route,
+    token: Option<String>,
+}
+
+enum Route {
+    Url(String),
+    Pod { client: kube::Client, name: String },
+}
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub body: Value,
+}
+
+impl Target {
+    /// Connects to the URL, or else to the pod that `choose_pod` names.
+    pub async fn connect(self, choose_pod: impl AsyncFnOnce(&kube::Client) -> Result<String>) -> Result<Connection> {
+        if let Some(url) = self.url {
+            let scheme = if url.contains("://") { "" } else { "http://" };
+            let route = Route::Url(format!("{scheme}{}", url.trim_end_matches('/')));
+            return Ok(Connection { route, token: self.token });
+        }
+        let mut config = match self.context {
+            Some(context) => {
+                let options = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
+                Config::from_kubeconfig(&options).await.context("cannot use the kubeconfig")?
+            }
+            None => {
+                Config::infer().await.ok().with_context(|| format!("there is no usable kubeconfig; {LOCAL_HINT}"))?
+            }
+        };
+        config.default_namespace = self.namespace.unwrap_or(config.default_namespace);
+        let client = kube::Client::try_from(config)?;
+        let token = fleet_token(&client).await?;
+        Ok(Connection { route: Route::Pod { name: choose_pod(&client).await?, client }, token: Some(token) })
+    }
+}
+
+async fn fleet_token(client: &kube::Client) -> Result<String> {
+    let namespace = client.default_namespace();
+    let secret = Api::<Secret>::default_namespaced(client.clone()).get_opt(FLEET_TOKEN_SECRET).await;
+    let secret = secret.with_context(|| format!("cannot read the fleet token from the cluster ({LOCAL_HINT})"))?;
+    let token = secret.and_then(|secret| secret.data?.remove(FLEET_TOKEN_KEY));
+    let token =
+        token.with_context(|| format!("the namespace {namespace} runs no Baton; try --namespace, or {LOCAL_HINT}"))?;
+    Ok(String::from_utf8(token.0)?)
+}
+
+impl Connection {
+    pub async fn get(&self, path: &str) -> Result<Value> {
+        self.send(Method::GET, path).await?.success()
+    }
+
+    pub async fn send(&self, method: Method, path: &str) -> Result<Reply> {
+        let mut request = http::Request::builder().method(method);
+        if let Some(token) = &self.token {
+            request = request.header(TOKEN_HEADER, format!("Bearer {}", token.trim()));
+        }
+        let (place, status, bytes) = match &self.route {
+            Route::Url(url) => {
+                let request = request.uri(format!("{url}{path}")).body("").with_context(|| format!("bad URL {url}"))?;
+                let response = super::local_client()?.execute(request.try_into()?).await;
+                let response = response.with_context(|| format!("cannot reach {url}"))?;
+                (url, response.status(), response.bytes().await?)
+            }
+            Route::Pod { client, name } => {
+                let proxy = format!("/api/v1/namespaces/{}/pods/{name}:{ADMIN_PORT}/proxy", client.default_namespace());
+                let response = client.send(request.uri(proxy + path).body(Vec::new().into())?).await?;
+                (name, response.status(), response.into_body().collect_bytes().await?)
+            }
+        };
+        match serde_json::from_slice::<Value>(&bytes) {
+            Ok(body) if body["error"]["code"] != "unknown_url" => Ok(Reply { status, body }),
+            _ => bail!("{place} answered {status}, and is not a router's admin port (usually {ADMIN_PORT})"),
+        }
+    }
+}
+
+impl Reply {
+    /// The body, or the router's or the API server's error.
+    pub fn success(self) -> Result<Value> {
+        match self.body["error"]["message"].as_str().or(self.body["message"].as_str()) {
+            _ if self.status.is_success() => Ok(self.body),
+            Some(message) => bail!("{message}"),
+            None => bail!("the router answered {}", self.status),
+        }
+    }
+}

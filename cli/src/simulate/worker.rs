@@ -1,0 +1,107 @@
+//! A worker on the virtual clock: the real scheduler and block pool, driven as the live step loop drives them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use baton_blocks::{BlockPool, Change};
+use baton_protocol::wire::{Load, Output, Rates, Role, Tier};
+use baton_router::index::{Index, Slot};
+use baton_router::placement::Ledger;
+use baton_worker::Timing;
+use baton_worker::scheduler::{Fetch, Request, Scheduler, Settings};
+use parking_lot::Mutex;
+
+use super::Setup;
+
+pub enum Command {
+    Submit(Request),
+    Cancel(u64),
+    Fetched(Fetch),
+}
+
+pub struct Worker {
+    pub role: Role,
+    pub pool: BlockPool,
+    /// What a router would know of its load.
+    pub ledger: Ledger,
+    /// Commands wait here for the end of the step under way.
+    pub inbox: Vec<Command>,
+    scheduler: Scheduler,
+    timing: Timing,
+    block_size: usize,
+    load: Load,
+    is_stepping: bool,
+    /// When the transfers that it has started will have ended.
+    link_free_at: Duration,
+}
+
+impl Worker {
+    pub fn new(slot: Slot, setup: &Setup, index: Arc<Mutex<Index>>) -> Result<Self> {
+        let listener = move |change| match change {
+            Change::Stored(hash) => index.lock().insert(slot, Tier::Device, hash),
+            Change::Removed(hash) => index.lock().remove(slot, Tier::Device, hash),
+        };
+        let pool = BlockPool::new(setup.cache_blocks(), 0, listener).context("cannot allocate the caches")?;
+        let (timing, block_size) = (Timing::new(setup.engine_speedup), setup.block_size as usize);
+        let settings = Settings { block_size, chunk_tokens: Timing::CHUNK_TOKENS, step_time: timing.step_time };
+        let rates = Rates { transfer_token_seconds: timing.transfer_token_seconds, ..Rates::default() };
+        let mut worker = Self {
+            role: if slot < setup.prefill_workers { Role::Prefill } else { Role::Both },
+            scheduler: Scheduler::new(pool.clone(), settings),
+            pool,
+            ledger: Ledger::default(),
+            inbox: Vec::new(),
+            timing,
+            block_size,
+            load: Load { rates: Some(rates), ..Load::default() },
+            is_stepping: false,
+            link_free_at: Duration::ZERO,
+        };
+        worker.report(&[]);
+        Ok(worker)
+    }
+
+    /// Unless a step is under way, takes its commands and plans. Gives the end of the step that it began, and
+    /// the fetches that it asks for.
+    pub fn begin_step(&mut self, now: Duration) -> (Option<Duration>, Vec<Fetch>) {
+        if self.is_stepping {
+            return (None, Vec::new());
+        }
+        let mut accepted = Vec::new();
+        for command in self.inbox.drain(..) {
+            match command {
+                Command::Submit(request) => {
+                    accepted.push(request.ticket);
+                    self.scheduler.submit(request);
+                }
+                Command::Cancel(ticket) => self.scheduler.cancel(ticket),
+                Command::Fetched(fetch) => self.scheduler.fetched(fetch),
+            }
+        }
+        let shape = self.scheduler.plan(now);
+        self.is_stepping = shape.is_some();
+        self.report(&accepted);
+        let end = shape.map(|shape| now + Duration::from_secs_f64(self.timing.step_time.seconds(shape)));
+        (end, self.scheduler.take_fetches())
+    }
+
+    pub fn end_step(&mut self, now: Duration, token_of: impl Fn(u64) -> u32) -> Vec<Output> {
+        self.is_stepping = false;
+        let sampling = self.scheduler.batch().filter(|sequence| sequence.sampling().is_some());
+        let sampled: Vec<_> = sampling.map(|sequence| token_of(sequence.ticket())).collect();
+        self.scheduler.complete(&sampled, now)
+    }
+
+    /// When `blocks` will have arrived. A worker receives one transfer at a time.
+    pub fn receive(&mut self, now: Duration, blocks: usize) -> Duration {
+        let seconds = (blocks * self.block_size) as f64 * self.timing.transfer_token_seconds;
+        self.link_free_at = self.link_free_at.max(now) + Duration::from_secs_f64(seconds);
+        self.link_free_at
+    }
+
+    fn report(&mut self, accepted: &[u64]) {
+        self.scheduler.report(&mut self.load);
+        self.ledger.report(&self.load, self.block_size, accepted);
+    }
+}

@@ -1,0 +1,63 @@
+//! Stands between a router and a worker, and can alter the worker's state stream.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use baton_protocol::wire::worker_server::{self, WorkerServer};
+use baton_protocol::wire::{Command, OutputBatch, StateUpdate, TextFiles, TextFilesRequest, WatchRequest};
+use futures::stream::{self, BoxStream, StreamExt};
+use tokio::net::TcpListener;
+use tonic::transport::server::{Server, TcpIncoming};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::fleet::Client;
+use crate::{Fleet, Worker};
+
+/// Serves `worker` on a free port for as long as the test runs.
+pub async fn serve_worker(worker: impl worker_server::Worker) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    tokio::spawn(Server::builder().serve_with_incoming(WorkerServer::new(worker), incoming));
+    address
+}
+
+/// `edit` gets each update and those that it has held back on the same stream, and gives the updates to send.
+pub async fn proxy(
+    worker: &Worker,
+    edit: impl Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync + 'static,
+) -> SocketAddr {
+    serve_worker(Proxy { client: worker.client(Fleet::token()).await, edit: Arc::new(edit) }).await
+}
+
+struct Proxy<F> {
+    client: Client,
+    edit: Arc<F>,
+}
+
+#[tonic::async_trait]
+impl<F> worker_server::Worker for Proxy<F>
+where
+    F: Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync + 'static,
+{
+    type WatchStream = BoxStream<'static, Result<StateUpdate, Status>>;
+    type GenerateStream = Streaming<OutputBatch>;
+
+    async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+        let updates = self.client.clone().watch(WatchRequest {}).await?.into_inner();
+        let (edit, mut held) = (self.edit.clone(), Vec::new());
+        let edited = updates
+            .filter_map(async |update| update.ok())
+            .flat_map(move |update| stream::iter(edit(update, &mut held)));
+        Ok(Response::new(edited.map(Ok).boxed()))
+    }
+
+    async fn get_text_files(&self, _: Request<TextFilesRequest>) -> Result<Response<TextFiles>, Status> {
+        self.client.clone().get_text_files(TextFilesRequest {}).await
+    }
+
+    async fn generate(&self, request: Request<Streaming<Command>>) -> Result<Response<Self::GenerateStream>, Status> {
+        let commands = tokio_stream::StreamExt::map_while(request.into_inner(), Result::ok);
+        self.client.clone().generate(commands).await
+    }
+}
