@@ -16,8 +16,12 @@ use clap::Parser;
 enum Command {
     /// Run manifests on this machine, without a cluster
     Up(up::Arguments),
+    /// Show a router's pools and workers, and how full their caches are
+    Status(admin::status::Arguments),
     /// Show why a request went where it did, and what became of each prompt token
     Explain(admin::explain::Arguments),
+    /// Drop cached KV blocks, on all workers or some
+    Clear(admin::clear::Arguments),
     /// Replay a trace against simulated workers, under Baton's placement or a peer's
     Simulate(simulate::Arguments),
     /// Reconcile Routers and WorkerPools (what the operator's pod runs)
@@ -26,13 +30,20 @@ enum Command {
     Router(process::RouterArguments),
     /// Run a model (what a WorkerPool's pods run)
     Worker(process::WorkerArguments),
+    /// Make a node's folder ready for a disk tier (what a worker pod's init container runs)
+    #[command(hide = true)]
+    PrepareFolder(process::FolderArguments),
 }
 
 #[tokio::main]
 async fn main() {
+    baton_worker::choose_tls_provider();
     let outcome = match Command::parse() {
         Command::Up(arguments) => up::run(arguments).await,
         Command::Explain(arguments) => admin::explain::run(arguments).await,
+        Command::Status(arguments) => admin::status::run(arguments).await,
+        Command::Clear(arguments) => admin::clear::run(arguments).await,
+        Command::PrepareFolder(arguments) => process::prepare_folder(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Operator(arguments) => process::run_operator(arguments).await,
         Command::Router(arguments) => process::run_router(arguments).await,

@@ -4,10 +4,11 @@
 //! closes, so that none outlives a parent that was killed. A router reads its membership there too.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use baton_crds::names::{ADMIN_PORT, SERVING_PORT, TRANSFER_PORT, WORKER_PORT};
+use baton_crds::names::{ADMIN_PORT, POOL_PASSWORD_VARIABLE, SERVING_PORT, TRANSFER_PORT, WORKER_PORT};
 use baton_protocol::FleetToken;
 use baton_router::discovery::{Membership, kubernetes};
 use clap::Args;
@@ -80,6 +81,14 @@ pub struct WorkerArguments {
     /// Its zone. By default, routers take it from discovery
     #[arg(long, env = "BATON_ZONE", default_value = "")]
     zone: String,
+}
+
+#[derive(Args)]
+pub struct FolderArguments {
+    folder: PathBuf,
+    /// The user and group that workers run as
+    #[arg(long)]
+    owner: u32,
 }
 
 impl Common {
@@ -176,10 +185,27 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
     }
     let (listen, transfer_listen) = (common.address(port), common.address(transfer_port));
     let hub = baton_worker::download::Hub::from_env();
+    let pool_password = std::env::var(POOL_PASSWORD_VARIABLE).ok();
+    // A Secret made from a file often ends in a line break.
+    let pool_password = pool_password.map(|password| password.trim_end_matches(['\r', '\n']).to_owned());
+    let options = baton_worker::Options { spec, listen, transfer_listen, token, hub, pool_password, node, zone };
     let worker = tokio::select! {
-        worker = baton_worker::Worker::start(baton_worker::Options { spec, listen, transfer_listen, token, hub, node, zone }) => worker?,
+        worker = baton_worker::Worker::start(options) => worker?,
         () = &mut shutdown => return Ok(()),
     };
     common.announce(&[worker.address()?]);
     worker.serve(shutdown).await
+}
+
+/// A node's folder belongs to root. Workers get one subfolder, and the rest stays as it is.
+pub fn prepare_folder(FolderArguments { folder, owner }: FolderArguments) -> Result<()> {
+    let folder = folder.join(baton_blocks::tiers::DISK_SUBFOLDER);
+    let prepare = || {
+        if !folder.exists() {
+            std::fs::create_dir_all(&folder)?;
+            std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o770))?;
+        }
+        std::os::unix::fs::lchown(&folder, Some(owner), Some(owner))
+    };
+    prepare().with_context(|| format!("cannot prepare {} for kvCache.disk", folder.display()))
 }

@@ -21,3 +21,6 @@ pub const SERVING_PORT: u16 = 8000;
 pub const ADMIN_PORT: u16 = 9000;
 pub const WORKER_PORT: u16 = 7000;
 pub const TRANSFER_PORT: u16 = 7001;
+
+/// Gives a worker the password of its shared pool.
+pub const POOL_PASSWORD_VARIABLE: &str = "BATON_POOL_PASSWORD";

@@ -172,7 +172,7 @@ impl Default for KvCache {
 pub struct DiskTier {
     /// The most that one worker stores.
     pub size: ByteSize,
-    /// A folder on the node. Without it, an emptyDir.
+    /// A folder on the node, which workers may share. Without it, an emptyDir.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<PathBuf>,
 }
@@ -180,7 +180,7 @@ pub struct DiskTier {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct PoolTier {
-    /// `redis://host:port`, or `rediss://` for TLS.
+    /// `redis://host:port`, or `rediss://` for TLS. For a cluster, any one of its nodes.
     pub url: String,
     /// The server's password.
     #[serde(skip_serializing_if = "Option::is_none")]

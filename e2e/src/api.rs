@@ -52,6 +52,10 @@ impl Api {
         Reply::read(self.send(self.client.get(format!("{}{path}", self.admin_url))).await).await
     }
 
+    pub async fn clear(&self, query: &str) -> Reply {
+        Reply::read(self.send(self.client.post(format!("{}/clear_kv_blocks{query}", self.admin_url))).await).await
+    }
+
     /// Sends a chat or a completion, as its fields imply, and returns when the headers have come. By default
     /// it is greedy, asks the model `m` and returns token ids.
     pub async fn begin(&self, request: Value) -> reqwest::Response {
@@ -114,6 +118,11 @@ impl Api {
             (seen >= requests && workers.iter().all(quiet)).then_some(workers)
         })
         .await
+    }
+
+    /// One of the workers' totals, summed.
+    pub async fn total_at_rest(&self, requests: u64, total: &str) -> u64 {
+        self.at_rest(requests).await.iter().map(|worker| worker["totals"][total].as_u64().unwrap()).sum()
     }
 }
 

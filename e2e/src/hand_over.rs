@@ -9,29 +9,43 @@ use baton_protocol::wire::start::Work;
 use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::{self, Command, Decode, Finish, Prefill, Source, Start, WatchRequest};
 use futures::{StreamExt, stream};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Fleet, Worker, pool};
+use crate::{Fleet, Worker, merged, pool};
 
 /// A prefill worker and a decode worker.
 pub struct Pair {
     pub prefill: Worker,
     pub decode: Worker,
     pub identity: Identity,
+    pub lease_millis: u32,
+    pub fleet: Fleet,
     transfer_port: u16,
-    _fleet: Fleet,
 }
 
 impl Pair {
     pub async fn start(model: &Path) -> Self {
+        Self::with(model, json!({})).await
+    }
+
+    pub async fn with(model: &Path, changes: Value) -> Self {
         let fleet = Fleet::default();
-        let prefill = fleet.worker(&pool("p", model, json!({"role": "Prefill"})), 0).await;
-        let decode = fleet.worker(&pool("d", model, json!({"role": "Decode"})), 0).await;
+        let with_role = |role| pool("w", model, merged(json!({"role": role}), changes.clone()));
+        let (prefill, decode) =
+            (fleet.worker(&with_role("Prefill"), 0).await, fleet.worker(&with_role("Decode"), 0).await);
         let mut updates = prefill.client(Fleet::token()).await.watch(WatchRequest {}).await.unwrap().into_inner();
         let Some(Update::Hello(hello)) = updates.message().await.unwrap().unwrap().update else { panic!("no hello") };
         let identity = Identity::new(&hello.model.unwrap().weights_digest, &hello.cache_identity.unwrap());
-        Self { prefill, decode, identity, transfer_port: hello.transfer_port as u16, _fleet: fleet }
+        Self { prefill, decode, identity, transfer_port: hello.transfer_port as u16, lease_millis: 60_000, fleet }
+    }
+
+    /// Returns when the prefill worker has computed a prompt that nobody pulls.
+    pub async fn prefill_alone(&self, prompt: &[u32]) {
+        let work = Some(Work::Prefill(Prefill { lease_millis: self.lease_millis }));
+        let mut batches =
+            open(&self.prefill, fastrand::u64(1..), Start { prompt: prompt.to_vec(), work, ..Start::default() }).await;
+        assert_eq!(batches.message().await.unwrap().unwrap().outputs[0].finish(), Finish::Prefilled);
     }
 
     /// The greedy answer, when the decode worker pulls through `relay`, which gets its connection and one
@@ -47,7 +61,8 @@ impl Pair {
         let scope = Some(wire::CacheScope { salt: lease.to_string(), ..Default::default() });
         let start =
             |work| Start { prompt: prompt.to_vec(), scope: scope.clone(), work: Some(work), ..Start::default() };
-        let _lease = open(&self.prefill, lease, start(Work::Prefill(Prefill { lease_millis: 60_000 }))).await;
+        let _lease =
+            open(&self.prefill, lease, start(Work::Prefill(Prefill { lease_millis: self.lease_millis }))).await;
         let source = Source { address: listener.local_addr().unwrap().to_string(), lease, blocks: 0 };
         let decode = Decode { max_tokens, prefill: Some(source), ..Decode::default() };
         let mut batches = open(&self.decode, lease, start(Work::Decode(decode))).await;

@@ -1,6 +1,7 @@
 //! Runs real Baton processes on loopback, for tests and benchmarks. It panics where a product would report.
 
 mod api;
+mod damage;
 mod fleet;
 pub mod hand_over;
 mod models;
@@ -11,6 +12,7 @@ mod up;
 use std::time::{Duration, Instant};
 
 pub use api::{Api, Reply};
+pub use damage::Damage;
 pub use fleet::{Fleet, Worker};
 pub use models::{SMOLLM2, TinyModel, smollm2_folder};
 pub use process::{Process, baton, run, signal};
@@ -50,4 +52,9 @@ pub fn merged(mut base: Value, changes: Value) -> Value {
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
+}
+
+/// For a server that must come back on the same port, or cannot choose its own.
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

@@ -27,7 +27,16 @@ impl TinyModel {
     }
 
     pub fn with_context(seed: u64, context: u32) -> Self {
-        let (vocab, hidden, kv, intermediate, layers) = (257, 64, 32, 96, 2);
+        Self::build(seed, context, 96)
+    }
+
+    /// As with real models, its blocks take much longer to compute than to load.
+    pub fn heavy(seed: u64) -> Self {
+        Self::build(seed, 8192, 8192)
+    }
+
+    fn build(seed: u64, context: u32, intermediate: usize) -> Self {
+        let (vocab, hidden, kv, layers) = (257, 64, 32, 2);
         let model = Self(tempfile::tempdir().unwrap());
         model.write("config.json", json!({
             "architectures": ["LlamaForCausalLM"], "vocab_size": vocab, "hidden_size": hidden, "intermediate_size": intermediate,
@@ -60,7 +69,9 @@ impl TinyModel {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut fill = |shape: &[usize]| -> Vec<u8> {
             let centre = if shape.len() == 1 { 1.0 } else { 0.0 };
-            (0..shape.iter().product()).flat_map(|_| (centre + (random.f32() - 0.5) * 0.7).to_le_bytes()).collect()
+            // A wide layer's many inputs must not drown out attention.
+            let spread = 0.7 * (96.0 / shape[shape.len() - 1] as f32).sqrt().min(1.0);
+            (0..shape.iter().product()).flat_map(|_| (centre + (random.f32() - 0.5) * spread).to_le_bytes()).collect()
         };
         let data: Vec<_> = shapes.iter().map(|(_, shape)| fill(shape)).collect();
         let tensors = shapes

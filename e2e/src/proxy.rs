@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_protocol::wire::worker_server::{self, WorkerServer};
-use baton_protocol::wire::{Command, OutputBatch, StateUpdate, TextFiles, TextFilesRequest, WatchRequest};
+use baton_protocol::wire::{
+    ClearRequest, Cleared, Command, OutputBatch, StateUpdate, TextFiles, TextFilesRequest, WatchRequest,
+};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::net::TcpListener;
 use tonic::transport::server::{Server, TcpIncoming};
@@ -54,6 +56,10 @@ where
 
     async fn get_text_files(&self, _: Request<TextFilesRequest>) -> Result<Response<TextFiles>, Status> {
         self.client.clone().get_text_files(TextFilesRequest {}).await
+    }
+
+    async fn clear(&self, request: Request<ClearRequest>) -> Result<Response<Cleared>, Status> {
+        self.client.clone().clear(request.into_inner()).await
     }
 
     async fn generate(&self, request: Request<Streaming<Command>>) -> Result<Response<Self::GenerateStream>, Status> {

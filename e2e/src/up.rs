@@ -4,7 +4,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{Api, Process, baton, merged};
+use tokio::process::Command;
+
+use crate::{Api, Process, Signal, baton, merged, signal};
 
 pub fn router(spec: Value) -> Value {
     json!({"apiVersion": baton_crds::API_VERSION, "kind": "Router", "metadata": {"name": "chat"}, "spec": spec})
@@ -25,7 +27,11 @@ pub struct Up {
 impl Up {
     /// Returns once every worker can be routed to. With no manifests it runs the quickstart.
     pub async fn start(manifests: &[Value]) -> Self {
-        let (mut process, scratch) = Self::spawn(manifests);
+        Self::start_with(manifests, |_| {}).await
+    }
+
+    pub async fn start_with(manifests: &[Value], configure: impl FnOnce(&mut Command)) -> Self {
+        let (mut process, scratch) = Self::spawn(manifests, configure);
         let greeting = process.line("Baton is serving").await;
         let urls: Vec<_> = greeting.split([' ', ')']).filter(|word| word.starts_with("http://")).collect();
         Self { api: Api::new(urls[0], urls[1]), process, _scratch: scratch }
@@ -33,15 +39,29 @@ impl Up {
 
     /// The log of a `baton up` that must fail.
     pub async fn refusal(manifests: &[Value]) -> String {
-        let (mut process, _scratch) = Self::spawn(manifests);
+        let (mut process, _scratch) = Self::spawn(manifests, |_| {});
         assert_eq!(process.exit().await.code(), Some(1));
         process.log()
     }
 
-    fn spawn(manifests: &[Value]) -> (Process, tempfile::TempDir) {
+    /// Returns when its children have exited.
+    pub async fn stop(mut self) {
+        signal(self.process.pid, Signal::TERM);
+        self.process.exit().await;
+    }
+
+    /// Kills a worker, and gives its successor's entry in `/topology`.
+    pub async fn kill_and_await(&self, id: &str) -> Value {
+        let pid = self.worker_when(id, |_| true).await["pid"].as_u64().unwrap();
+        signal(pid, Signal::KILL);
+        self.worker_when(id, |worker| worker["pid"] != pid && worker["state"] == "Ready").await
+    }
+
+    fn spawn(manifests: &[Value], configure: impl FnOnce(&mut Command)) -> (Process, tempfile::TempDir) {
         let scratch = tempfile::tempdir().unwrap();
         let mut command = baton();
         command.args(["up", "--port", "0", "--admin-port", "0"]).env("TMPDIR", scratch.path());
+        configure(&mut command);
         if !manifests.is_empty() {
             let file = scratch.path().join("stack.yaml");
             std::fs::write(&file, manifests.iter().map(|manifest| format!("---\n{manifest}\n")).collect::<String>())

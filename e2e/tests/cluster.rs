@@ -100,6 +100,7 @@ async fn the_quickstart_installs_serves_scales_and_leaves_nothing_behind() {
 
     serves().await;
     scales().await;
+    keeps_blocks_on_a_node_and_clears_them().await;
     refuses_nonsense().await;
     reports_the_cause_of_trouble().await;
 
@@ -153,6 +154,44 @@ async fn scales() {
         answer["usage"]["prompt_tokens_details"]["cached_tokens"], 32,
         "a new decode pod gets the prefill pod's cached blocks"
     );
+}
+
+async fn keeps_blocks_on_a_node_and_clears_them() {
+    const PREFILLERS: &str = "serving.baton.dev/pool=chat-prefill";
+    let node = get(&format!("pods -l {PREFILLERS}")).await["items"][0]["spec"]["nodeName"].take();
+    let on_node = json!({
+        "kvCache": {"disk": {"size": "64Mi", "path": format!("{}-blocks", setting("BATON_E2E_MODEL"))}},
+        "podTemplate": {"spec": {"nodeName": node}},
+    });
+    for (pool, spec) in [("chat-prefill", on_node), ("chat-decode", json!({"kvCache": {"disk": {"size": "64Mi"}}}))] {
+        run(&format!("kubectl patch workerpool {pool} --type merge -p {}", json!({"spec": spec}))).await;
+        await_reason(&format!("workerpool/{pool}"), "RolledOut").await;
+    }
+    let baton = async |words: &str| {
+        baton_e2e::run(baton_e2e::baton().args(words.split(' ')).args(["--namespace", NAMESPACE])).await
+    };
+    let await_two_with = async |disk_blocks: u64| {
+        eventually(&format!("both workers have {disk_blocks} blocks on disk"), async || {
+            let topology: Value = serde_json::from_str(&baton("status chat --json").await.unwrap()).unwrap();
+            let workers = topology["workers"].as_array().unwrap();
+            let has_them =
+                |worker: &Value| worker["state"] == "Ready" && worker["cached_blocks"]["disk"] == disk_blocks;
+            (workers.len() == 2 && workers.iter().all(has_them) && topology["unreachable"] == json!([])).then_some(())
+        })
+        .await
+    };
+    await_two_with(0).await;
+    ask_through_the_service().await.unwrap();
+    await_two_with(2).await;
+    for replicas in [0, 1] {
+        run(&format!("kubectl scale workerpool chat-prefill --replicas {replicas}")).await;
+        let pods = async || get(&format!("pods -l {PREFILLERS}")).await["items"].as_array().unwrap().len();
+        eventually("the pool has scaled", async || (pods().await == replicas).then_some(())).await;
+    }
+    await_two_with(2).await;
+    assert_eq!(baton("clear").await.unwrap().matches(" cleared\n").count(), 2);
+    assert_eq!(ask_through_the_service().await.unwrap()["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
+    assert!(baton("status absent").await.unwrap_err().contains("{\"chat\"}"));
 }
 
 async fn refuses_nonsense() {

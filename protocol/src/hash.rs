@@ -64,6 +64,11 @@ impl Identity {
         ))
     }
 
+    /// Enough of it to name files and keys by.
+    pub fn name(&self) -> String {
+        format!("{:032x}", u128::from_be_bytes(truncate(self.0)))
+    }
+
     pub fn key(&self, hash: BlockHash) -> StorageKey {
         StorageKey(truncate(blake3::keyed_hash(&self.0, &hash.0).into()))
     }

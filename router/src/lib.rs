@@ -32,6 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use crate::admin::TOKEN_HEADER;
 use crate::discovery::Membership;
+pub use crate::fleet::Cleared;
 
 /// Inside Kubernetes' default grace period of 30 s, with the pod's pre-stop pause.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);

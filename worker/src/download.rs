@@ -207,13 +207,8 @@ impl Hub {
     }
 }
 
-/// Starts an HTTP client, with TLS from `ring`, which kube uses too and which builds in seconds.
 pub fn http_client() -> reqwest::ClientBuilder {
-    #[allow(
-        deprecated,
-        reason = "it lacks post-quantum key exchange, which the default provider needs a long C build for"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    crate::choose_tls_provider();
     reqwest::Client::builder()
 }
 
@@ -240,7 +235,7 @@ fn weight_files(folder: &Path, engine: EngineKind, exists: impl Fn(&str) -> bool
 }
 
 /// What a router needs in order to tokenise for the model in `folder`.
-pub(crate) fn read_text_files(folder: &Path) -> Result<TextFiles> {
+pub fn read_text_files(folder: &Path) -> Result<TextFiles> {
     let [config, tokenizer, tokenizer_config, template, generation_config] = TEXT_FILES.map(|file| {
         let path = folder.join(file);
         match std::fs::read_to_string(&path) {

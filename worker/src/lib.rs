@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use baton_crds::{Role, WorkerPoolSpec};
-use baton_protocol::{FleetToken, Identity, wire};
+use baton_protocol::{FleetToken, wire};
 use tokio::net::TcpListener;
 
 pub use crate::engine::simulated::Timing;
@@ -30,12 +30,23 @@ use crate::state::State;
 /// Inside Kubernetes' default grace period of 30 s.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
+/// All TLS comes from `ring`, which kube uses too and which builds in seconds.
+pub fn choose_tls_provider() {
+    #[allow(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, which the default provider needs a long C build for"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
 pub struct Options {
     pub spec: WorkerPoolSpec,
     pub listen: SocketAddr,
     pub transfer_listen: SocketAddr,
     pub token: FleetToken,
     pub hub: download::Hub,
+    /// From `kvCache.pool.passwordSecretRef`.
+    pub pool_password: Option<String>,
     pub node: String,
     pub zone: String,
 }
@@ -55,17 +66,23 @@ impl Worker {
         let folder = options.hub.model_folder(&spec).await?;
         let text_files = download::read_text_files(&folder)?;
         let state = State::start();
-        let loaded = engine::load(&spec, &folder, &state).await?;
+        let loaded = engine::load(&spec, options.pool_password.as_deref(), &folder, &state).await?;
 
         let bind =
             async |address| TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
         let (listener, transfer_listener) = (bind(options.listen).await?, bind(options.transfer_listen).await?);
         let description = loaded.description.clone();
-        let identity = Identity::new(&description.weights_digest, &description.cache_identity);
-        let store =
-            store::Store::new(loaded.pool.clone(), identity, token.clone(), state.clone(), description.block_size);
-        let outputs = outputs::Outputs::default();
-        let (commands, engine) = loaded.start(store.clone(), state.clone(), outputs.clone());
+        let store = store::Store::new(store::Parts {
+            device: loaded.pool.clone(),
+            tiers: loaded.tiers.clone(),
+            identity: description.identity(),
+            token: token.clone(),
+            state: state.clone(),
+            block_size: description.block_size,
+            leases: Default::default(),
+        });
+        let (outputs, commands) = (outputs::Outputs::default(), loaded.commands.clone());
+        let engine = loaded.start(store.clone(), state.clone(), outputs.clone());
         let hello = wire::Hello {
             incarnation: fastrand::u64(1..),
             role: match spec.role {

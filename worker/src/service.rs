@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use baton_blocks::tiers::Level;
 use baton_protocol::wire::worker_server::{Worker, WorkerServer};
 use baton_protocol::wire::{self, command::Action, start::Work};
 use baton_protocol::{BlockHash, FleetToken, MAX_MESSAGE_BYTES};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::net::TcpListener;
+use tokio::sync::oneshot;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Response, Status, Streaming};
@@ -151,5 +153,16 @@ impl Worker for Service {
         let session = tokio::spawn(self.clone().run_session(request.into_inner(), outbox.clone()));
         let batches = stream::unfold(outbox, async |outbox| Some((Ok(outbox.next_batch().await), outbox)));
         Ok(Response::new(batches.take_until(session).boxed()))
+    }
+
+    async fn clear(&self, request: tonic::Request<wire::ClearRequest>) -> Reply<wire::Cleared> {
+        let wire::ClearRequest { device, host, disk, pool } = request.into_inner();
+        let levels: Vec<_> = Level::ALL.into_iter().filter(|level| [host, disk, pool][*level as usize]).collect();
+        let (clearing, (done, engine_is_done)) = (self.0.store.tiers().begin_clear(), oneshot::channel());
+        self.0.commands.send(Command::Clear { device, done }).await;
+        engine_is_done.await.map_err(|_| Status::unavailable("the engine has stopped"))?;
+        clearing.clear(&levels).await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        tracing::info!(device, host, disk, pool, "cleared");
+        Ok(Response::new(wire::Cleared { sequence: self.0.state.publish_now() }))
     }
 }

@@ -1,17 +1,12 @@
 //! Refuses, by name, a setting that this worker cannot honour.
 
 use anyhow::{Result, ensure};
+use baton_blocks::tiers::Server;
 use baton_crds::{EngineKind, WorkerPoolSpec};
 
 pub fn check_settings(spec: &WorkerPoolSpec) -> Result<()> {
     let WorkerPoolSpec { engine, kv_cache, .. } = spec;
-    for (field, is_set) in [
-        ("engine.kind: VLLM", engine.kind == EngineKind::Vllm),
-        ("gpus", spec.gpus > 0),
-        ("kvCache.host", kv_cache.host.is_some()),
-        ("kvCache.disk", kv_cache.disk.is_some()),
-        ("kvCache.pool", kv_cache.pool.is_some()),
-    ] {
+    for (field, is_set) in [("engine.kind: VLLM", engine.kind == EngineKind::Vllm), ("gpus", spec.gpus > 0)] {
         ensure!(!is_set, "{field} is not supported by this version of Baton");
     }
     for (field, is_set, owner) in [
@@ -27,5 +22,5 @@ pub fn check_settings(spec: &WorkerPoolSpec) -> Result<()> {
             "engine.{field} is a setting of the {owner_name} engine, but engine.kind is {kind_name}"
         );
     }
-    Ok(())
+    kv_cache.pool.iter().try_for_each(|pool| Server::new(&pool.url, None).map(drop))
 }

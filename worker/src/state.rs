@@ -39,7 +39,10 @@ struct Inner {
     unsent: Vec<BlockChange>,
     accepted: Vec<u64>,
     load: Load,
+    refresh: Option<Refresh>,
 }
+
+type Refresh = Box<dyn Fn(&mut Load) + Send>;
 
 impl State {
     pub fn start() -> Self {
@@ -60,16 +63,24 @@ impl State {
         state
     }
 
-    /// For a pool to report its changes to.
-    pub fn listener(&self, tier: Tier) -> impl FnMut(Change) + Send + 'static {
-        let shared = self.0.clone();
-        move |change| {
-            if let Change::Removed(hash) = change {
-                shared.evictions.record(hash);
-            }
-            shared.inner.lock().record(tier, change);
-            shared.changed.notify_one();
+    pub fn record(&self, tier: Tier, change: Change) {
+        if let Change::Removed(hash) = change {
+            self.0.evictions.record(hash);
         }
+        self.0.inner.lock().record(tier, change);
+        self.0.changed.notify_one();
+    }
+
+    /// For figures that change without anyone's saying so. `refresh` runs under the state's lock.
+    pub fn before_publishing(&self, refresh: impl Fn(&mut Load) + Send + 'static) {
+        self.0.inner.lock().refresh = Some(Box::new(refresh));
+    }
+
+    /// Sends what has gathered, and gives its number.
+    pub fn publish_now(&self) -> u64 {
+        let mut inner = self.0.inner.lock();
+        self.0.publish(&mut inner);
+        inner.sequence
     }
 
     /// Edits the load, which from now on counts the `accepted` tickets.
@@ -124,10 +135,11 @@ impl State {
 impl Shared {
     fn publish(&self, inner: &mut Inner) {
         inner.sequence += 1;
+        inner.refresh.iter().for_each(|refresh| refresh(&mut inner.load));
         let changes = Changes {
             blocks: std::mem::take(&mut inner.unsent),
             accepted: std::mem::take(&mut inner.accepted),
-            load: Some(inner.load),
+            load: Some(inner.load.clone()),
             inventory_digests: inner.digests.to_vec(),
         };
         // Having no subscriber is no error.

@@ -118,6 +118,10 @@ impl worker_server::Worker for StandIn {
         Ok(Response::new(self.text_files.clone()))
     }
 
+    async fn clear(&self, _: Request<wire::ClearRequest>) -> Result<Response<wire::Cleared>, Status> {
+        Err(Status::unimplemented("a stand-in has a fixed inventory"))
+    }
+
     async fn generate(
         &self,
         request: Request<Streaming<wire::Command>>,

@@ -1,12 +1,15 @@
 //! Reaches an admin port: directly, or through the API server's pod proxy.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail};
-use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET};
+use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET, ROUTER_LABEL};
 use baton_router::TOKEN_HEADER;
 use http::{Method, StatusCode};
-use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use kube::api::ListParams;
 use kube::config::{Config, KubeConfigOptions};
+use kube::{Api, ResourceExt};
 use serde_json::Value;
 
 const LOCAL_HINT: &str = "for `baton up`, pass --url http://127.0.0.1:9000";
@@ -25,6 +28,15 @@ pub struct Target {
     /// The kubeconfig's context
     #[arg(long)]
     context: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct NamedTarget {
+    /// The Router in the cluster. It may be left out if the namespace has only one
+    #[arg(conflicts_with = "url")]
+    router: Option<String>,
+    #[command(flatten)]
+    target: Target,
 }
 
 pub struct Connection {
@@ -66,6 +78,29 @@ impl Target {
     }
 }
 
+impl NamedTarget {
+    pub async fn connect(self) -> Result<Connection> {
+        self.target.connect(async |client| ready_pod(client, self.router.as_deref()).await).await
+    }
+}
+
+/// Any replica will do, since each follows all workers.
+async fn ready_pod(client: &kube::Client, router: Option<&str>) -> Result<String> {
+    let namespace = client.default_namespace();
+    let pods = Api::<Pod>::default_namespaced(client.clone()).list(&ListParams::default().labels(ROUTER_LABEL)).await?;
+    let routers: BTreeSet<&str> = pods.iter().map(|pod| pod.labels()[ROUTER_LABEL].as_str()).collect();
+    let router = router.or(routers.first().copied().filter(|_| routers.len() == 1));
+    let router = router.filter(|router| routers.contains(router));
+    let router =
+        router.with_context(|| format!("name one of the Routers that have pods in {namespace}: {routers:?}"))?;
+    let is_ready = |pod: &&Pod| {
+        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        pod.metadata.deletion_timestamp.is_none() && conditions.any(|is| is.type_ == "Ready" && is.status == "True")
+    };
+    let pod = pods.iter().filter(is_ready).find(|pod| pod.labels()[ROUTER_LABEL] == router);
+    pod.map(Pod::name_any).with_context(|| format!("the Router {router} has no ready pod"))
+}
+
 async fn fleet_token(client: &kube::Client) -> Result<String> {
     let namespace = client.default_namespace();
     let secret = Api::<Secret>::default_namespaced(client.clone()).get_opt(FLEET_TOKEN_SECRET).await;
@@ -78,24 +113,29 @@ async fn fleet_token(client: &kube::Client) -> Result<String> {
 
 impl Connection {
     pub async fn get(&self, path: &str) -> Result<Value> {
-        self.send(Method::GET, path).await?.success()
+        self.send(Method::GET, path, Vec::new()).await?.success()
     }
 
-    pub async fn send(&self, method: Method, path: &str) -> Result<Reply> {
+    pub async fn post(&self, path: &str, body: &Value) -> Result<Reply> {
+        self.send(Method::POST, path, body.to_string().into()).await
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Reply> {
         let mut request = http::Request::builder().method(method);
         if let Some(token) = &self.token {
             request = request.header(TOKEN_HEADER, format!("Bearer {}", token.trim()));
         }
         let (place, status, bytes) = match &self.route {
             Route::Url(url) => {
-                let request = request.uri(format!("{url}{path}")).body("").with_context(|| format!("bad URL {url}"))?;
+                let request =
+                    request.uri(format!("{url}{path}")).body(body).with_context(|| format!("bad URL {url}"))?;
                 let response = super::local_client()?.execute(request.try_into()?).await;
                 let response = response.with_context(|| format!("cannot reach {url}"))?;
                 (url, response.status(), response.bytes().await?)
             }
             Route::Pod { client, name } => {
                 let proxy = format!("/api/v1/namespaces/{}/pods/{name}:{ADMIN_PORT}/proxy", client.default_namespace());
-                let response = client.send(request.uri(proxy + path).body(Vec::new().into())?).await?;
+                let response = client.send(request.uri(proxy + path).body(body.into())?).await?;
                 (name, response.status(), response.into_body().collect_bytes().await?)
             }
         };

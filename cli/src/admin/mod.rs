@@ -1,7 +1,9 @@
 //! The commands that talk to a router's admin port.
 
+pub mod clear;
 mod connection;
 pub mod explain;
+pub mod status;
 
 use std::time::Duration;
 

@@ -277,10 +277,10 @@ impl Replay<'_> {
     ) {
         let block_size = self.setup.block_size as usize;
         let sent = self.workers[sender].pool.lookup(&fetch.hashes[..until]);
-        let blocks = sent.len().saturating_sub(fetch.present);
-        let reused = sent.len().min(fresh_from).min(fetch.reusable).saturating_sub(fetch.present);
+        let blocks = sent.len().saturating_sub(fetch.present());
+        let reused = sent.len().min(fresh_from).min(fetch.reusable).saturating_sub(fetch.present());
         fetch.reuse.peer += (reused * block_size) as u32;
-        fetch.present += blocks;
+        fetch.mark_filled(blocks);
         let last_chunk = blocks.min(Timing::CHUNK_TOKENS.div_ceil(block_size));
         self.workers[receiver].receive(since, blocks - last_chunk);
         let arrival = self.workers[receiver].receive(self.now, last_chunk);

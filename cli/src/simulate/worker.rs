@@ -48,7 +48,7 @@ impl Worker {
         let rates = Rates { transfer_token_seconds: timing.transfer_token_seconds, ..Rates::default() };
         let mut worker = Self {
             role: if slot < setup.prefill_workers { Role::Prefill } else { Role::Both },
-            scheduler: Scheduler::new(pool.clone(), settings),
+            scheduler: Scheduler::new(pool.clone(), Default::default(), settings),
             pool,
             ledger: Ledger::default(),
             inbox: Vec::new(),

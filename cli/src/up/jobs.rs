@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use baton_crds::names::POOL_PASSWORD_VARIABLE;
 use baton_crds::{RouterSpec, WorkerPoolSpec};
 use baton_router::discovery::{Endpoint, Membership};
 use serde_json::json;
@@ -50,6 +51,7 @@ pub struct WorkerJob {
     pub name: String,
     pub pool: String,
     pub spec: WorkerPoolSpec,
+    pub pool_password: Option<String>,
     pub token_file: PathBuf,
     pub membership: watch::Sender<Membership>,
 }
@@ -61,6 +63,7 @@ impl Job for WorkerJob {
 
     fn configure(&self, command: &mut Command) {
         command.args(["worker", "--port", "0", "--transfer-port", "0"]);
+        command.envs(self.pool_password.as_ref().map(|password| (POOL_PASSWORD_VARIABLE, password)));
         command.env("BATON_SPEC", json!(self.spec).to_string()).env("BATON_FLEET_TOKEN_FILE", &self.token_file);
     }
 

@@ -41,10 +41,10 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     crate::logging::start("up");
     let stack = Stack::read(&arguments.files)?;
     let shutdown = crate::process::shutdown_signal()?;
-    let secrets = tempfile::Builder::new().prefix("baton-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
+    let scratch = tempfile::Builder::new().prefix("baton-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
     let (mut children, stopping) = (JoinSet::new(), CancellationToken::new());
     let serve = async {
-        let ports = start(&stack, &arguments, secrets.path(), &mut children, &stopping).await?;
+        let ports = start(&stack, &arguments, scratch.path(), &mut children, &stopping).await?;
         tokio::select! {
             Some(failed) = children.join_next() => failed?,
             Err(error) = greet(&stack, ports) => Err(error),
@@ -63,16 +63,17 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 async fn start(
     stack: &Stack,
     arguments: &Arguments,
-    secrets: &Path,
+    scratch: &Path,
     children: &mut JoinSet<Result<()>>,
     stopping: &CancellationToken,
 ) -> Result<watch::Receiver<[u16; 2]>> {
-    let token_file = secrets.join("fleet-token");
+    let token_file = scratch.join("fleet-token");
     std::fs::write(&token_file, FleetToken::generate()?)?;
-    let api_keys = write_api_keys(stack, secrets)?;
-    let mut specs = Vec::new();
+    let api_keys = write_api_keys(stack, scratch)?;
+    let mut setups = Vec::new();
     for pool in &stack.pools {
-        specs.push(worker_spec(stack, pool).await.with_context(|| format!("WorkerPool {}", pool.name_any()))?);
+        setups
+            .push(worker_setup(stack, pool, scratch).await.with_context(|| format!("WorkerPool {}", pool.name_any()))?);
     }
 
     let pools = stack.pools.iter().map(|pool| Pool {
@@ -87,12 +88,13 @@ async fn start(
     let router =
         RouterJob { name, spec, token_file: token_file.clone(), api_keys, ports, membership: membership.subscribe() };
     children.spawn(supervise(router, stopping.clone()));
-    for (pool, spec) in stack.pools.iter().zip(specs) {
+    for (pool, (spec, pool_password)) in stack.pools.iter().zip(setups) {
         for replica in 0..pool.spec.replicas {
             let worker = WorkerJob {
                 name: format!("{}-{replica}", pool.name_any()),
                 pool: pool.name_any(),
                 spec: spec.clone(),
+                pool_password: pool_password.clone(),
                 token_file: token_file.clone(),
                 membership: membership.clone(),
             };
@@ -102,9 +104,9 @@ async fn start(
     Ok(bound_ports)
 }
 
-fn write_api_keys(stack: &Stack, secrets: &Path) -> Result<Option<PathBuf>> {
+fn write_api_keys(stack: &Stack, scratch: &Path) -> Result<Option<PathBuf>> {
     let Some(reference) = &stack.router.spec.api_keys_secret_ref else { return Ok(None) };
-    let folder = secrets.join("api-keys");
+    let folder = scratch.join("api-keys");
     std::fs::create_dir(&folder)?;
     for (tenant, key) in stack.secret(&reference.name).context("spec.apiKeysSecretRef")? {
         std::fs::write(folder.join(tenant), key)?;
@@ -112,10 +114,18 @@ fn write_api_keys(stack: &Stack, secrets: &Path) -> Result<Option<PathBuf>> {
     Ok(Some(folder))
 }
 
-/// Downloads the model here, once and with one progress bar, and points the workers at the folder.
-async fn worker_spec(stack: &Stack, pool: &WorkerPool) -> Result<WorkerPoolSpec> {
+/// Downloads the model here, once and with one progress bar, and points the workers at the folder. Also gives the
+/// shared pool's password.
+async fn worker_setup(stack: &Stack, pool: &WorkerPool, scratch: &Path) -> Result<(WorkerPoolSpec, Option<String>)> {
     let mut spec = pool.spec.for_process();
     baton_worker::check_settings(&spec)?;
+    let password = spec.kv_cache.pool.as_ref().and_then(|pool| pool.password_secret_ref.as_ref());
+    let password = password.map(|reference| stack.secret_text(reference)).transpose();
+    let password = password.context("spec.kvCache.pool.passwordSecretRef")?;
+    if let Some(disk) = &mut spec.kv_cache.disk {
+        // Like an emptyDir, it outlasts a worker's restart, but not the run.
+        disk.path.get_or_insert_with(|| scratch.to_owned());
+    }
     let mut hub = Hub::from_env();
     if let Some(reference) = &spec.model.token_secret_ref {
         hub.token = Some(stack.secret_text(reference).context("spec.model.tokenSecretRef")?);
@@ -123,7 +133,7 @@ async fn worker_spec(stack: &Stack, pool: &WorkerPool) -> Result<WorkerPoolSpec>
     if pool.spec.replicas > 0 {
         spec.model.path = Some(hub.model_folder(&spec).await?);
     }
-    Ok(spec)
+    Ok((spec, password))
 }
 
 /// Prints how to use the stack, once it is ready.

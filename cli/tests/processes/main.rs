@@ -4,6 +4,7 @@ mod api;
 mod paths;
 mod placement;
 mod simulate;
+mod tiers;
 mod up;
 
 use baton_e2e::{TinyModel, Up, merged, pool, router};

@@ -87,9 +87,8 @@ async fn a_prefill_workers_hit_counts_as_reuse_for_a_new_decode_worker() {
     let model = TinyModel::new(1);
     let stack = split(&model, json!({})).await;
     stack.ask(TinyModel::request(1, 100, 1)).await;
-    let pid = stack.at_rest(2).await[0]["pid"].as_u64().unwrap();
-    signal(pid, Signal::KILL);
-    stack.worker_when("decode-0", |worker| worker["pid"] != pid && worker["state"] == "Ready").await;
+    stack.at_rest(2).await;
+    stack.kill_and_await("decode-0").await;
     assert_eq!(stack.ask(TinyModel::request(1, 150, 1)).await.cached_tokens(), 96);
 }
 

@@ -52,27 +52,24 @@ async fn when_the_chosen_of_two_workers_fails_the_other_is_taken_without_a_looku
 
 #[tokio::test]
 async fn pools_with_different_block_sizes_work_side_by_side() {
-    let model = TinyModel::new(1);
-    let with_size = |name, size: u32| pool(name, &model, json!({"kvCache": {"blockSize": size}}));
-    let stack = Up::start(&[router(json!({})), with_size("a", 16), with_size("b", 48)]).await;
-    // Each prompt is placed by the index, whichever pool it first went to.
-    let busy = stack.begin(streamed(TinyModel::request(99, 10, 8000))).await;
-    let mut first = vec![stack.ask(TinyModel::request(0, 900, 1)).await];
-    let other = if first[0].worker() == "a-0" { "b-0" } else { "a-0" };
-    assert_eq!(busy.headers()["x-baton-decode-worker"], other);
-    drop(busy);
-    stack.at_rest(2).await;
-    let busy = stack.begin(streamed(TinyModel::request(0, 900, 7000))).await;
-    first.push(stack.ask(TinyModel::request(1, 900, 1)).await);
-    drop(busy);
-    stack.at_rest(4).await;
-    assert_ne!(first[0].worker(), first[1].worker());
-    for (family, first) in (0..).zip(&first) {
-        let again = stack.ask(TinyModel::request(family, 900, 1)).await;
-        let expected = if first.worker() == "a-0" { 896 } else { 864 };
-        assert_eq!((again.worker(), again.cached_tokens()), (first.worker(), expected));
-        assert_eq!(stack.explain(&again).await["candidates"][0]["expected_reuse"], expected);
+    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let mut workers = Vec::new();
+    for size in [16, 48] {
+        let worker = fleet.worker(&pool("w", &model, json!({"kvCache": {"blockSize": size}})), 0).await;
+        fleet.router(json!({}), &[worker.address]).await.1.ask(TinyModel::request(1, 900, 1)).await;
+        workers.push(worker);
     }
+    let (_router, api) = fleet.router(json!({}), &[workers[0].address, workers[1].address]).await;
+    let reply = api.ask(TinyModel::request(1, 900, 1)).await;
+    let expected = json!({"w0": 896, "w1": 864});
+    let mut plans = api.explain(&reply).await["candidates"].take();
+    let found = plans
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .map(|plan| (plan["decode"].as_str().unwrap().to_owned(), plan["expected_reuse"].take()));
+    assert_eq!(found.collect::<Value>(), expected);
+    assert_eq!(reply.cached_tokens(), expected[reply.worker()]);
 }
 
 #[tokio::test]

@@ -63,6 +63,12 @@ async fn what_cannot_be_honoured_stops_it_with_the_name() {
         (json!({"model": {"tokenSecretRef": {"name": "hub", "key": "token"}}}), "no Secret named hub"),
         (json!({"kvCache": {"blockSize": 15}}), "kvCache.blockSize is 15"),
         (json!({"kvCache": {"device": "1Ki"}}), "kvCache.device is 1Ki, but one block of this model takes 4Ki"),
+        (json!({"kvCache": {"host": "1Ki"}}), "kvCache.host is 1Ki, but one block"),
+        (
+            json!({"kvCache": {"disk": {"size": "1Mi", "path": "/dev/null/x"}}}),
+            "cannot use /dev/null/x for kvCache.disk",
+        ),
+        (json!({"kvCache": {"pool": {"url": "valkey:6379"}}}), "kvCache.pool.url must be redis://"),
         (json!({"engine": {"args": ["--x"]}}), "engine.args"),
         (json!({"gpus": 1}), "gpus"),
     ] {

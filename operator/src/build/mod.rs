@@ -121,6 +121,9 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
         "volumes": [{"name": "baton-fleet-token", "secret": {"secretName": FLEET_TOKEN_SECRET}}],
     }});
     merge(&mut template, json!({"spec": resource.pod_spec()}));
+    for init in template["spec"].get_mut("initContainers").and_then(Value::as_array_mut).into_iter().flatten() {
+        merge(init, json!({"image": image, "imagePullPolicy": pull_policy}));
+    }
     merge(&mut template, json!(container.overrides.cloned().unwrap_or_default()));
     // Last, because the Deployment and the Service select by it.
     merge(&mut template, json!({"metadata": {"labels": {K::POD_LABEL: resource.name_any()}}}));

@@ -1,15 +1,17 @@
 //! A WorkerPool's children.
 
 use baton_crds::names::{
-    MODEL_ANNOTATION, POOL_LABEL, POOL_SUFFIX, ROLE_ANNOTATION, SERVES_LABEL, TRANSFER_PORT, WORKER_PORT,
+    MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE, POOL_SUFFIX, ROLE_ANNOTATION, SERVES_LABEL, TRANSFER_PORT,
+    WORKER_PORT,
 };
-use baton_crds::{SecretKeyRef, Status, WorkerPool};
+use baton_crds::{DiskTier, SecretKeyRef, Status, WorkerPool};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Container, Workload, config};
+use super::{Container, USER, Workload, config, merge};
 
 const MODEL_CACHE_FOLDER: &str = "/var/cache/baton/models";
+const DISK_FOLDER: &str = "/var/cache/baton/blocks";
 /// Routers retry a new worker once a second, and then need its snapshot and perhaps its tokenizer.
 const SECONDS_FOR_ROUTERS_TO_CONNECT: u32 = 3;
 
@@ -29,9 +31,11 @@ impl Workload for WorkerPool {
     }
 
     fn container(&self) -> Container<'_> {
+        let mut spec = self.spec.for_process();
+        spec.kv_cache.disk.iter_mut().for_each(|disk| disk.path = Some(DISK_FOLDER.into()));
         Container {
             name: "worker",
-            config: config(self.spec.for_process()),
+            config: config(spec),
             image: self.spec.image.as_deref(),
             needs_cuda: self.spec.gpus > 0,
             overrides: self.spec.pod_template.as_ref(),
@@ -44,6 +48,8 @@ impl Workload for WorkerPool {
             json!({"name": "HF_HOME", "value": MODEL_CACHE_FOLDER}),
         ];
         env.extend(self.spec.model.token_secret_ref.as_ref().map(|secret| from_secret("HF_TOKEN", secret)));
+        let pool_password = self.spec.kv_cache.pool.as_ref().and_then(|pool| pool.password_secret_ref.as_ref());
+        env.extend(pool_password.map(|secret| from_secret(POOL_PASSWORD_VARIABLE, secret)));
         let model_cache = match &self.spec.model.cache_claim_name {
             Some(claim) => json!({"name": "baton-model-cache", "persistentVolumeClaim": {"claimName": claim}}),
             None => json!({"name": "baton-model-cache", "emptyDir": {}}),
@@ -59,7 +65,10 @@ impl Workload for WorkerPool {
         if self.spec.gpus > 0 {
             container["resources"] = json!({"limits": {"nvidia.com/gpu": self.spec.gpus.to_string()}});
         }
-        json!({"automountServiceAccountToken": false, "containers": [container], "volumes": [model_cache]})
+        let mut pod =
+            json!({"automountServiceAccountToken": false, "containers": [container], "volumes": [model_cache]});
+        self.spec.kv_cache.disk.iter().for_each(|disk| merge(&mut pod, disk_tier(disk)));
+        pod
     }
 
     fn other_children(&self) -> Vec<Value> {
@@ -82,6 +91,28 @@ impl Workload for WorkerPool {
     fn router(&self) -> Option<&str> {
         Some(&self.spec.router)
     }
+}
+
+fn disk_tier(disk: &DiskTier) -> Value {
+    let mounts = json!([{"name": "baton-disk-tier", "mountPath": DISK_FOLDER}]);
+    let mut pod = json!({"containers": [{"name": "worker", "volumeMounts": mounts}]});
+    let Some(path) = &disk.path else {
+        pod["volumes"] = json!([{"name": "baton-disk-tier", "emptyDir": {}}]);
+        return pod;
+    };
+    pod["volumes"] = json!([{"name": "baton-disk-tier", "hostPath": {"path": path, "type": "DirectoryOrCreate"}}]);
+    // The kubelet gives a node's folder to root, whatever the pod's fsGroup.
+    pod["initContainers"] = json!([{
+        "name": "prepare-disk-tier",
+        "args": ["prepare-folder", DISK_FOLDER, "--owner", USER.to_string()],
+        "securityContext": {
+            "runAsNonRoot": false, "runAsUser": 0, "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"], "add": ["CHOWN", "DAC_OVERRIDE"]},
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": mounts,
+    }]);
+    pod
 }
 
 fn from_secret(variable: &str, secret: &SecretKeyRef) -> Value {

@@ -157,7 +157,7 @@ impl Fleet {
                 }
                 None => None,
             },
-            peer: plan.peer.map(|index| workers[index].1.source(0, candidates[index].cached[0])),
+            peer: plan.peer.map(|index| workers[index].1.source(0, candidates[index].cached[2])),
             decision: decision(&job, &plans, &workers, &candidates, lookups > 0),
         };
         state.index_lookups += lookups;

@@ -146,7 +146,7 @@ impl Member {
             identity,
             node,
             zone,
-            synced: false,
+            mirrored: None,
             ledger: Ledger::default(),
             session,
             load: Default::default(),
@@ -166,7 +166,7 @@ impl Member {
                     true
                 }
                 Some(Update::Changes(changes)) => match subscription.cursor.advance(sequence) {
-                    Verdict::Next => self.fleet.apply_changes(self.slot, changes),
+                    Verdict::Next => self.fleet.apply_changes(self.slot, sequence, changes),
                     Verdict::Repeat => true,
                     Verdict::Gap => false,
                 },

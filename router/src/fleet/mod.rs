@@ -1,6 +1,7 @@
 //! The router's picture of its workers. One lock covers workers, index and booked load, so choosing
 //! and booking are one step, and a worker that has left is never booked.
 
+mod clear;
 mod cursor;
 mod dispatch;
 mod link;
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::clear::{Cleared, Selection};
 pub use self::dispatch::{Dispatch, Order, Unplaced};
 use self::session::Session;
 use crate::discovery::{Endpoint, Membership, Pool};
@@ -68,8 +70,8 @@ struct Worker {
     identity: u64,
     node: u64,
     zone: u64,
-    /// Whether its first snapshot is complete.
-    synced: bool,
+    /// The number of the last change after which the index agreed with it. `None` until its first snapshot is whole.
+    mirrored: Option<u64>,
     ledger: Ledger,
     session: Arc<Session>,
     load: wire::Load,
@@ -79,7 +81,7 @@ struct Worker {
 
 impl Worker {
     fn is_routable(&self) -> bool {
-        self.synced && !self.load.draining
+        self.mirrored.is_some() && !self.load.draining
     }
 }
 
@@ -208,14 +210,14 @@ impl Fleet {
     }
 
     /// Returns whether the index now agrees with the worker.
-    fn apply_changes(&self, slot: Slot, changes: Changes) -> bool {
+    fn apply_changes(&self, slot: Slot, sequence: u64, changes: Changes) -> bool {
         let mut state = self.state.lock();
         changes.blocks.iter().for_each(|change| self.apply_blocks(&mut state, slot, change));
         let agrees = state.index.digests(slot).iter().zip(&changes.inventory_digests).all(|(ours, its)| ours == its);
         let worker = state.workers[usize::from(slot)].as_mut().expect("a link holds its slot");
         worker.load = changes.load.unwrap_or_default();
         worker.ledger.report(&worker.load, worker.block_size.unwrap_or(0), &changes.accepted);
-        if agrees && !std::mem::replace(&mut worker.synced, true) {
+        if agrees && worker.mirrored.replace(sequence).is_none() {
             let endpoint = worker.endpoint.clone();
             tracing::info!(worker = endpoint.id, role = ?worker.role, model = worker.revision.model, "worker joined");
             self.note_outcome(&mut state, &endpoint, String::new());

@@ -20,6 +20,7 @@ const COMMAND_QUEUE: usize = 8192;
 
 pub struct Session {
     pub worker_id: String,
+    pub(super) client: Client,
     commands: mpsc::Sender<Command>,
     mailboxes: Mutex<HashMap<u64, Arc<Mailbox>>>,
 }
@@ -46,7 +47,7 @@ impl Session {
         let (commands, queue) = mpsc::channel(COMMAND_QUEUE);
         let outputs =
             client.generate(ReceiverStream::new(queue)).await.context("cannot open a request stream")?.into_inner();
-        Ok((Arc::new(Self { worker_id: worker_id.to_owned(), commands, mailboxes: Mutex::default() }), outputs))
+        Ok((Arc::new(Self { worker_id: worker_id.to_owned(), client, commands, mailboxes: Mutex::default() }), outputs))
     }
 
     pub(super) async fn relay(&self, mut batches: Streaming<OutputBatch>) -> Result<Infallible> {

@@ -42,12 +42,18 @@ fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
         }
         described
     });
+    let tiers = load.tiers.iter().map(|tier| {
+        let problem = Some(&tier.problem).filter(|problem| !problem.is_empty());
+        let state = if problem.is_some() { "Degraded" } else { "Ready" };
+        let capacity = Some(tier.capacity_blocks).filter(|blocks| *blocks > 0);
+        (&tier.name, json!({"state": state, "problem": problem, "capacity_blocks": capacity}))
+    });
     let cached = |tier| state.index.count(slot, tier);
     json!({
         "id": endpoint.id,
         "pool": endpoint.pool,
         "role": format!("{:?}", worker.role),
-        "state": if load.draining { "Draining" } else if worker.synced { "Ready" } else { "Syncing" },
+        "state": if load.draining { "Draining" } else if worker.mirrored.is_some() { "Ready" } else { "Syncing" },
         "pid": hello.pid,
         "address": endpoint.address,
         "model": worker.revision.model,
@@ -63,6 +69,7 @@ fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
         "held_blocks": load.held_blocks,
         "capacity_blocks": load.capacity_blocks,
         "cached_blocks": {"device": cached(Tier::Device), "host": cached(Tier::Host), "disk": cached(Tier::Disk)},
+        "tiers": tiers.collect::<Value>(),
         "index_digests": state.index.digests(slot).map(|digest| format!("{digest:016x}")),
         "rates": worker.ledger.rates(),
         "totals": load.totals.unwrap_or_default(),

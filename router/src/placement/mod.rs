@@ -175,17 +175,23 @@ struct PromptWork {
     cost: Cost,
 }
 
-/// What it takes for `worker` to have the whole prompt's KV.
-fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
-    let Candidate { rates, pressure, cached: [device, host, disk], .. } = *worker;
-    let recompute = rates.token_seconds * (1.0 + RECOMPUTE_SURCHARGE);
+/// How many leading tokens `worker` would take from its own tiers, and the seconds to load them.
+fn own_prefix(worker: &Candidate) -> (u32, f64) {
+    let Candidate { rates, cached: [device, host, disk], .. } = *worker;
     let (mut found, mut load) = (device, 0.0);
     for (reach, token_seconds) in [(host, rates.host_token_seconds), (disk, rates.disk_token_seconds)] {
-        if reach > found && token_seconds < recompute {
+        if reach > found && token_seconds < rates.token_seconds {
             load += f64::from(reach - found) * token_seconds;
             found = reach;
         }
     }
+    (found, load)
+}
+
+/// What it takes for `worker` to have the whole prompt's KV.
+fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
+    let Candidate { rates, pressure, .. } = worker;
+    let (mut found, mut load) = own_prefix(worker);
     let pull = sources
         .best_for(worker, found)
         .filter(|(_, reach, seconds)| *seconds < f64::from(reach - found) * rates.token_seconds)
@@ -200,16 +206,22 @@ fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
     PromptWork {
         peer: pull.map(|(peer, ..)| peer),
         uncached_tokens,
-        cost: Cost { queue, prefill: f64::from(uncached_tokens) * recompute, load, ..Cost::default() },
+        cost: Cost {
+            queue,
+            prefill: f64::from(uncached_tokens) * rates.token_seconds * (1.0 + RECOMPUTE_SURCHARGE),
+            load,
+            ..Cost::default()
+        },
     }
 }
 
 /// What it takes for `worker` to decode from a hand-over, before the distance is known.
 fn receiving_cost(job: &Job, worker: &Candidate) -> Cost {
     let stalled_by_prompts = worker.pressure.queued_prefill_tokens as f64 * worker.rates.token_seconds;
+    let (found, load) = own_prefix(worker);
     Cost {
-        queue: wait_for_blocks(job, worker),
-        transfer: f64::from(job.prompt_tokens - worker.cached[0]) * worker.rates.transfer_token_seconds,
+        queue: wait_for_blocks(job, worker) + load,
+        transfer: f64::from(job.prompt_tokens - found) * worker.rates.transfer_token_seconds,
         decode: DECODE_WEIGHT * (decode_seconds(job, worker) + stalled_by_prompts),
         ..Cost::default()
     }
@@ -243,38 +255,39 @@ fn distance(from: &Candidate, to: &Candidate) -> f64 {
 }
 
 /// The peers worth pulling from: the one with the longest prefix, for each identity and zone.
-struct Sources<'a> {
-    candidates: &'a [Candidate<'a>],
-    longest: Vec<usize>,
+struct Sources<'a>(Vec<Source<'a>>);
+
+struct Source<'a> {
+    index: usize,
+    peer: &'a Candidate<'a>,
+    reach: u32,
+    /// For the peer to load its prefix from its own tiers.
+    load: f64,
 }
 
 impl<'a> Sources<'a> {
     fn new(job: &Job, candidates: &'a [Candidate<'a>]) -> Self {
-        let mut longest: Vec<usize> = Vec::new();
-        for (index, worker) in candidates.iter().enumerate().filter(|(_, worker)| job.pulls && worker.cached[0] > 0) {
-            match longest
-                .iter_mut()
-                .find(|best| (candidates[**best].identity, candidates[**best].zone) == (worker.identity, worker.zone))
-            {
-                Some(best) if candidates[*best].cached[0] < worker.cached[0] => *best = index,
+        let mut longest: Vec<Source> = Vec::new();
+        for (index, peer) in candidates.iter().enumerate().filter(|(_, peer)| job.pulls && peer.cached[2] > 0) {
+            let (reach, load) = own_prefix(peer);
+            let source = Source { index, peer, reach, load };
+            match longest.iter_mut().find(|best| (best.peer.identity, best.peer.zone) == (peer.identity, peer.zone)) {
+                Some(best) if (best.reach, load) < (reach, best.load) => *best = source,
                 Some(_) => {}
-                None => longest.push(index),
+                None => longest.push(source),
             }
         }
-        Self { candidates, longest }
+        Self(longest)
     }
 
     /// The peer that saves `worker` the most, how far its prefix reaches, and the pull's seconds.
     fn best_for(&self, worker: &Candidate, found: u32) -> Option<(usize, u32, f64)> {
-        let pulls = self.longest.iter().map(|index| (*index, &self.candidates[*index]));
-        let pulls = pulls.filter(|(_, peer)| peer.identity == worker.identity && peer.cached[0] > found).map(
-            |(index, peer)| {
-                let moving =
-                    f64::from(peer.cached[0] - found) * worker.rates.transfer_token_seconds * distance(peer, worker);
-                // The request misses a step while it pulls.
-                (index, peer.cached[0], moving + worker.rates.step_seconds)
-            },
-        );
+        let useful = self.0.iter().filter(|source| source.peer.identity == worker.identity && source.reach > found);
+        let pulls = useful.map(|Source { index, peer, reach, load }| {
+            let moving = f64::from(reach - found) * worker.rates.transfer_token_seconds * distance(peer, worker);
+            // The request misses a step while it pulls.
+            (*index, *reach, load + moving + worker.rates.step_seconds)
+        });
         let saving = |(_, reach, seconds): &(usize, u32, f64)| f64::from(*reach) * worker.rates.token_seconds - seconds;
         pulls.max_by(|a, b| saving(a).total_cmp(&saving(b)))
     }

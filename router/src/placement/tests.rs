@@ -78,6 +78,8 @@ fn an_idle_worker_pulls_from_a_busy_peer_of_the_same_identity() {
     assert_eq!((plan.decode, plan.peer, plan.uncached_tokens), (1, Some(0), 1000));
     assert_eq!(best(Job { pulls: true, ..JOB }, &[busy, Candidate { identity: 1, ..both(0) }]).peer, None);
     assert_eq!(best(JOB, &[busy, both(0)]).peer, None);
+    let on_disk = Candidate { cached: [0, 0, 7000], ..busy };
+    assert_eq!(best(Job { pulls: true, ..JOB }, &[on_disk, both(0)]).peer, Some(0));
 }
 
 #[test]

@@ -102,6 +102,29 @@ impl BlockPool {
         hashes.iter().take_while(|hash| state.by_hash.contains_key(*hash)).count()
     }
 
+    /// Those of `hashes` that the pool has, gaps or not.
+    pub(crate) fn hold(&self, hashes: &[BlockHash]) -> Chain {
+        hashes.iter().filter_map(|hash| self.get(*hash)).collect()
+    }
+
+    pub(crate) fn contains(&self, hash: BlockHash) -> bool {
+        self.count_prefix(&[hash]) == 1
+    }
+
+    /// No lookup finds the block again. Those who hold it can still read it.
+    pub(crate) fn forget(&self, hash: BlockHash) {
+        let mut state = self.0.state.lock();
+        if let Some(slot) = state.by_hash.get(&hash).copied() {
+            state.forget(slot);
+        }
+    }
+
+    /// Forgets every block.
+    pub fn clear(&self) {
+        let mut state = self.0.state.lock();
+        (0..self.0.capacity).rev().for_each(|slot| state.forget(slot));
+    }
+
     fn guard(&self, slot: usize) -> Guard {
         Guard { pool: self.clone(), slot }
     }
@@ -145,6 +168,14 @@ impl State {
             self.unname(slot);
             self.free.push(slot);
         }
+    }
+
+    fn forget(&mut self, slot: usize) {
+        if self.slots[slot].cached && self.slots[slot].references == 0 {
+            self.unlink(slot);
+            self.free.push(slot);
+        }
+        self.unname(slot);
     }
 
     fn unname(&mut self, slot: usize) {
@@ -202,6 +233,11 @@ impl OpenBlock {
         self.name(hash, false)
     }
 
+    /// Makes the block read-only, for its holder alone.
+    pub fn seal_private(self) -> SealedBlock {
+        SealedBlock(self.0)
+    }
+
     fn name(self, hash: BlockHash, cached: bool) -> SealedBlock {
         let mut state = self.0.pool.0.state.lock();
         if let Some(twin) = state.acquire(hash) {
@@ -237,6 +273,12 @@ pub struct Chain(Vec<SealedBlock>);
 impl Chain {
     pub fn push(&mut self, block: SealedBlock) {
         self.0.push(block);
+    }
+}
+
+impl FromIterator<SealedBlock> for Chain {
+    fn from_iter<I: IntoIterator<Item = SealedBlock>>(blocks: I) -> Self {
+        Self(blocks.into_iter().collect())
     }
 }
 

@@ -10,7 +10,7 @@ use baton_model::{Config, CpuModel, Isa, KvLayout, Sampling, SequenceChunk};
 use baton_protocol::wire::CacheIdentity;
 
 use super::step_loop::Executor;
-use super::{Description, Model};
+use super::{BlockBytes, Description, Model};
 use crate::scheduler::{Sequence, StepShape, StepTime};
 
 /// The kernels reach their full speed well below this, and running decodes wait for one chunk.
@@ -42,8 +42,7 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
             vocab_size,
             max_tokens,
         },
-        block_bytes: layout.block_bytes(),
-        has_kv_memory: true,
+        block_bytes: BlockBytes { counted: layout.block_bytes(), stored: layout.block_bytes() },
         chunk_tokens: CHUNK_TOKENS,
         step_time: native.measure(block_size)?,
         transfer_token_seconds: (layout.block_bytes() / block_size) as f64 / TRANSFER_BYTES_A_SECOND,

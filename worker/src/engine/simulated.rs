@@ -8,7 +8,7 @@ use baton_crds::WorkerPoolSpec;
 use baton_protocol::wire::{CacheIdentity, TextFiles};
 
 use super::step_loop::Executor;
-use super::{Description, Model};
+use super::{BlockBytes, Description, Model};
 use crate::scheduler::{Sequence, StepShape, StepTime};
 
 /// A model of about eight billion parameters on one current data-centre GPU.
@@ -66,8 +66,7 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
             max_tokens: size("max_position_embeddings")?,
         },
         executor: Box::new(Simulated { step_time: timing.step_time, vocab_size, overslept: Duration::ZERO }),
-        block_bytes: token_bytes * block_size,
-        has_kv_memory: false,
+        block_bytes: BlockBytes { counted: token_bytes * block_size, stored: 0 },
         chunk_tokens: Timing::CHUNK_TOKENS,
         step_time: timing.step_time,
         transfer_token_seconds: timing.transfer_token_seconds,

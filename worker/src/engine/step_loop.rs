@@ -78,6 +78,10 @@ impl StepLoop {
                 self.scheduler.fetched(*fetch);
             }
             Command::Wake => {}
+            Command::Clear { device, done } => {
+                self.scheduler.clear(device);
+                let _ = done.send(());
+            }
         }
     }
 

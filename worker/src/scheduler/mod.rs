@@ -7,6 +7,7 @@
 //!    └────── preempted ──────┘
 //! ```
 
+mod fetch;
 mod sequence;
 mod step_time;
 #[cfg(test)]
@@ -15,11 +16,13 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use baton_blocks::{BlockPool, OpenBlock};
+use baton_blocks::BlockPool;
+use baton_blocks::tiers::Tiers;
 use baton_protocol::BlockHash;
 use baton_protocol::wire::start::Work;
 use baton_protocol::wire::{Finish, Load, Output, Reuse, Source, Totals};
 
+pub use self::fetch::Fetch;
 pub use self::sequence::Sequence;
 pub use self::step_time::{StepShape, StepTime};
 use crate::store::Lease;
@@ -27,6 +30,8 @@ use crate::store::Lease;
 const MAX_RUNNING: usize = 256;
 /// Assumed until answers have been seen.
 const FIRST_OUTPUT_GUESS: f64 = 128.0;
+/// How long copies to the lower tiers may keep a waiting request from their blocks. They never hold up a running one.
+const OFFLOAD_PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Request {
     pub ticket: u64,
@@ -37,30 +42,6 @@ pub struct Request {
     pub work: Work,
     pub peer: Option<Source>,
     pub lease: Option<Lease>,
-}
-
-/// Blocks to fill from elsewhere. It must come back through [`Scheduler::fetched`], whatever happens.
-pub struct Fetch {
-    pub ticket: u64,
-    /// The names of all of the request's blocks, a partial last one included.
-    pub hashes: Vec<BlockHash>,
-    /// How many of them a cache may supply. Only a prefill worker supplies the rest.
-    pub reusable: usize,
-    /// How many are on the device. Whoever fills a block adds one.
-    pub present: usize,
-    /// The request's last blocks, from the first that was missing.
-    blocks: VecDeque<OpenBlock>,
-    pub peer: Option<Source>,
-    pub prefill: Option<Source>,
-    pub reuse: Reuse,
-}
-
-impl Fetch {
-    /// The memory of the first block that is still missing.
-    pub fn next_block(&mut self) -> &mut [u8] {
-        let index = self.present + self.blocks.len() - self.hashes.len();
-        self.blocks[index].bytes_mut()
-    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -74,6 +55,7 @@ pub struct Settings {
 pub struct Scheduler {
     settings: Settings,
     pool: BlockPool,
+    tiers: Tiers,
     waiting: VecDeque<Sequence>,
     fetching: Vec<Sequence>,
     /// Oldest first.
@@ -86,10 +68,11 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(pool: BlockPool, settings: Settings) -> Self {
+    pub fn new(pool: BlockPool, tiers: Tiers, settings: Settings) -> Self {
         Self {
             settings,
             pool,
+            tiers,
             waiting: VecDeque::new(),
             fetching: Vec::new(),
             running: Vec::new(),
@@ -104,7 +87,9 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request) {
         self.totals.requests += 1;
         let mut sequence = Sequence::new(request, self.totals.requests, self.settings.block_size);
-        sequence.cached_on_arrival = self.pool.count_prefix(sequence.reusable_hashes());
+        let on_device = self.pool.count_prefix(sequence.reusable_hashes());
+        let below = self.tiers.count_prefix(&sequence.reusable_hashes()[on_device..]);
+        (sequence.cached_on_arrival, sequence.is_stored) = (on_device + below, below > 0);
         self.waiting.push_back(sequence);
     }
 
@@ -114,6 +99,21 @@ impl Scheduler {
         self.fetching.retain(|sequence| sequence.ticket != ticket);
         self.running.retain(|sequence| sequence.ticket != ticket);
         self.leased.retain(|(sequence, _)| sequence.ticket != ticket);
+    }
+
+    /// Requests under way offload nothing more. With `device`, its cache is emptied, and they add nothing to it.
+    pub fn clear(&mut self, device: bool) {
+        if device {
+            self.pool.clear();
+            // A prefill's blocks could no longer be found. Its decode worker computes them instead.
+            self.waiting.retain(Sequence::generates);
+            self.fetching.retain(Sequence::generates);
+            self.running.retain(Sequence::generates);
+            self.leased.clear();
+        }
+        for sequence in self.waiting.iter_mut().chain(&mut self.fetching).chain(&mut self.running) {
+            sequence.withhold(device);
+        }
     }
 
     /// Whether nothing can change until the next command.
@@ -155,6 +155,7 @@ impl Scheduler {
             let (start, end) = (sequence.computed, sequence.computed + std::mem::take(&mut sequence.scheduled));
             self.totals.prefilled_tokens += end.min(sequence.prompt_length).saturating_sub(start) as u64;
             sequence.advance_to(end);
+            sequence.offload(&self.tiers);
             let finish = match (sequence.remaining(), sequence.generates()) {
                 (0, true) => {
                     let token = sampled.next().expect("the engine samples for every sequence that asks");
@@ -195,11 +196,12 @@ impl Scheduler {
     pub fn fetched(&mut self, fetch: Fetch) {
         let Some(index) = self.fetching.iter().position(|sequence| sequence.ticket == fetch.ticket) else { return };
         let mut sequence = self.fetching.swap_remove(index);
-        sequence.open = fetch.blocks;
+        let present = fetch.present();
+        sequence.open = fetch.filled.into_iter().chain(fetch.empty).collect();
         if let Some(reuse) = sequence.growing_reuse() {
             *reuse = Reuse { device: reuse.device, ..fetch.reuse };
         }
-        sequence.advance_to((fetch.present * self.settings.block_size).min(sequence.tokens.len() - 1));
+        sequence.advance_to((present * self.settings.block_size).min(sequence.tokens.len() - 1));
         self.run(sequence);
     }
 
@@ -241,7 +243,9 @@ impl Scheduler {
                 index += 1;
             } else if let Some(blocks) = self.pool.allocate(missing) {
                 sequence.open.extend(blocks);
-            } else if let Some(mut youngest) = self.running.pop() {
+            } else if !self.tiers.release_device_blocks(Duration::ZERO)
+                && let Some(mut youngest) = self.running.pop()
+            {
                 youngest.release();
                 self.totals.preemptions += 1;
                 self.waiting.push_front(youngest);
@@ -256,15 +260,18 @@ impl Scheduler {
         while self.running.len() + self.fetching.len() < MAX_RUNNING
             && let Some(sequence) = self.waiting.get_mut(index)
         {
-            if budget == 0 && sequence.peer.is_none() && sequence.prefill_source().is_none() {
+            if budget == 0 && !sequence.is_stored && sequence.peer.is_none() && sequence.prefill_source().is_none() {
                 index += 1;
                 continue;
             }
             if !sequence.reserve(&self.pool) {
+                if self.tiers.release_device_blocks(OFFLOAD_PATIENCE) {
+                    continue;
+                }
                 return;
             }
             let mut sequence = self.waiting.remove(index).expect("it was just looked at");
-            if let Some(fetch) = fetch_for(&mut sequence) {
+            if let Some(fetch) = Fetch::of(&mut sequence, &self.tiers) {
                 self.fetches.push(fetch);
                 self.fetching.push(sequence);
             } else {
@@ -296,21 +303,4 @@ fn schedule(sequence: &mut Sequence, pool: &BlockPool, budget: &mut usize) {
     if let Some(lease) = sequence.lease.as_ref().filter(|_| sequence.scheduled > 0) {
         lease.computing_from(sequence.sealed.len());
     }
-}
-
-fn fetch_for(sequence: &mut Sequence) -> Option<Fetch> {
-    let (present, reusable) = (sequence.sealed.len(), sequence.reusable_hashes().len());
-    let peer = sequence.peer.clone().filter(|peer| present < reusable.min(peer.blocks as usize));
-    // With all complete blocks cached here, the rest is sooner computed than waited for.
-    let prefill = sequence.prefill_source().filter(|_| present < reusable || present == 0).cloned();
-    (peer.is_some() || prefill.is_some()).then(|| Fetch {
-        ticket: sequence.ticket,
-        hashes: sequence.hashes.iter().copied().chain(sequence.partial_hash()).collect(),
-        reusable,
-        present,
-        blocks: std::mem::take(&mut sequence.open),
-        peer,
-        prefill,
-        reuse: Reuse::default(),
-    })
 }

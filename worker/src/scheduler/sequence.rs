@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use baton_blocks::tiers::Tiers;
 use baton_blocks::{BlockPool, Chain, OpenBlock};
 use baton_protocol::BlockHash;
 use baton_protocol::wire::start::Work;
@@ -35,6 +36,12 @@ pub struct Sequence {
     preempted: bool,
     /// In blocks. It estimates the work of a request that has not started.
     pub(super) cached_on_arrival: usize,
+    /// Whether some of those were below the device.
+    pub(super) is_stored: bool,
+    /// Leading blocks that have been offered to the lower tiers. It never goes back, even on preemption.
+    offloaded: usize,
+    /// After a clear, its blocks are not for others.
+    is_private: bool,
 }
 
 impl Sequence {
@@ -58,6 +65,9 @@ impl Sequence {
             reuse: Some(Reuse::default()),
             preempted: false,
             cached_on_arrival: 0,
+            is_stored: false,
+            offloaded: 0,
+            is_private: false,
         }
     }
 
@@ -93,7 +103,7 @@ impl Sequence {
         if let Work::Decode(decode) = &mut self.work {
             decode.prefill = None;
         }
-        (self.peer, self.cached_on_arrival) = (None, 0);
+        (self.peer, self.cached_on_arrival, self.is_stored) = (None, 0, false);
     }
 
     /// The blocks that a cache may supply. The last token is always computed, for its logits.
@@ -155,8 +165,27 @@ impl Sequence {
         self.computed = computed;
         while self.sealed.len() < computed / self.block_size {
             let block = self.open.pop_front().expect("computed tokens have blocks");
-            self.sealed.push(block.seal(self.hashes[self.sealed.len()]));
+            self.sealed.push(if self.is_private {
+                block.seal_private()
+            } else {
+                block.seal(self.hashes[self.sealed.len()])
+            });
         }
+    }
+
+    /// Offers each complete block of the prompt once. Generated blocks wait until a later prompt contains them.
+    pub(super) fn offload(&mut self, tiers: &Tiers) {
+        let complete = self.sealed.len().min(self.prompt_length / self.block_size);
+        if complete > self.offloaded {
+            tiers.offload(&self.hashes, &self.sealed[..complete], self.offloaded);
+            self.offloaded = complete;
+        }
+    }
+
+    /// Keeps its blocks out of the lower tiers, and perhaps out of the device's cache.
+    pub(super) fn withhold(&mut self, from_device: bool) {
+        self.offloaded = usize::MAX;
+        self.is_private |= from_device;
     }
 
     /// Ends a prefill: the partial last block becomes visible to the pull too.

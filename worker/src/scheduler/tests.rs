@@ -36,7 +36,11 @@ impl Rig {
     fn new(capacity: usize, chunk_tokens: usize) -> Self {
         let pool = BlockPool::new(capacity, BLOCK_SIZE, |_| {}).unwrap();
         let step_time = StepTime { step: 1.0, token: 1.0, context_token: 1.0 };
-        let scheduler = Scheduler::new(pool.clone(), Settings { block_size: BLOCK_SIZE, chunk_tokens, step_time });
+        let scheduler = Scheduler::new(
+            pool.clone(),
+            Tiers::default(),
+            Settings { block_size: BLOCK_SIZE, chunk_tokens, step_time },
+        );
         Self { scheduler, pool, answers: HashMap::new(), now: Duration::ZERO }
     }
 
@@ -158,14 +162,31 @@ fn a_hand_over_leaves_one_token_to_compute_and_a_broken_one_leaves_the_rest() {
         let mut fetch = rig.scheduler.take_fetches().remove(0);
         for index in 0..delivered {
             let block = prefill.pool.get(fetch.hashes[index]).unwrap();
-            fetch.next_block().copy_from_slice(block.bytes());
-            fetch.present += 1;
+            fetch.empty[0].bytes_mut().copy_from_slice(block.bytes());
+            fetch.mark_filled(1);
         }
         rig.scheduler.fetched(fetch);
         rig.run();
         assert_eq!(rig.answers[&2].tokens, expected(&prompt(length), 5));
         assert_eq!(rig.load().totals.unwrap().prefilled_tokens, computed);
     }
+}
+
+#[test]
+fn requests_under_way_at_a_clear_finish_and_leave_nothing_reusable() {
+    let mut rig = Rig::new(32, 8);
+    rig.submit(1, &prompt(30), decode(9));
+    rig.submit(2, &prompt(20), decode(9));
+    rig.step();
+    rig.scheduler.clear(true);
+    rig.run();
+    rig.submit(3, &prompt(30), decode(9));
+    rig.run();
+    assert_eq!(
+        [1, 2].map(|ticket| rig.answers[&ticket].tokens.clone()),
+        [30, 20].map(|length| expected(&prompt(length), 9))
+    );
+    assert_eq!((rig.answers[&3].reuse, rig.pool.held()), (Some(Reuse::default()), 0));
 }
 
 #[test]

@@ -1,7 +1,8 @@
-//! Fills a request's blocks from wherever they are. Any failure leaves the rest to be computed.
+//! Fills a request's blocks from wherever they are, nearest first. Any failure leaves the rest to be computed.
 
 use std::time::Duration;
 
+use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{Origin, Pull, Receiver, SILENCE_LIMIT, TransferError};
 use baton_protocol::wire::Source;
 use tokio::net::TcpStream;
@@ -9,27 +10,51 @@ use tokio::net::TcpStream;
 use super::Store;
 use crate::scheduler::Fetch;
 
+/// A pull from a peer's cache ends when it has taken this much longer than computing would have.
+const PEER_PATIENCE: Duration = Duration::from_millis(250);
+
 impl Store {
     pub async fn fill(&self, fetch: &mut Fetch) {
+        self.load(fetch, Level::Disk).await;
         if let Some(peer) = fetch.peer.take() {
-            self.pull(fetch, &peer, fetch.reusable.min(peer.blocks as usize)).await;
+            let until = fetch.reusable.min(peer.blocks as usize);
+            let deadline = self.recompute_time() * until.saturating_sub(fetch.present()) as u32 + PEER_PATIENCE;
+            if tokio::time::timeout(deadline, self.pull(fetch, &peer, until)).await.is_err() {
+                tracing::warn!(from = peer.address, "computing the blocks that a pull did not bring in time");
+            }
         }
-        if let Some(prefill) = fetch.prefill.take() {
-            self.pull(fetch, &prefill, fetch.hashes.len()).await;
+        // A prefill worker looks in the shared pool itself.
+        match fetch.prefill.take() {
+            Some(prefill) if fetch.needs_prefill() => self.pull(fetch, &prefill, fetch.hashes.len()).await,
+            _ => self.load(fetch, Level::Pool).await,
+        }
+    }
+
+    async fn load(&self, fetch: &mut Fetch, farthest: Level) {
+        let (prompt, present) = (&fetch.hashes[..fetch.reusable], fetch.present());
+        for (level, block) in
+            self.0.tiers.load(prompt, present, &mut fetch.empty, farthest, self.recompute_time()).await
+        {
+            fetch.filled.push(block);
+            *match level {
+                Level::Host => &mut fetch.reuse.host,
+                Level::Disk => &mut fetch.reuse.disk,
+                Level::Pool => &mut fetch.reuse.pool,
+            } += self.0.block_size as u32;
         }
     }
 
     async fn pull(&self, fetch: &mut Fetch, source: &Source, until: usize) {
-        if fetch.present >= until {
+        let until = until.min(fetch.present() + fetch.empty.len());
+        if fetch.present() >= until {
             return;
         }
         match self.try_pull(fetch, source, until).await {
             Ok(()) => {}
             Err(TransferError::Missing) => tracing::debug!(from = source.address, "some blocks were no longer there"),
             Err(error) => {
-                self.0
-                    .state
-                    .count(|totals| totals.rejected_blocks += u64::from(matches!(error, TransferError::Corrupt)));
+                let is_damage = matches!(error, TransferError::Corrupt);
+                self.0.state.count(|totals| totals.rejected_blocks += u64::from(is_damage));
                 tracing::warn!(from = source.address, %error, "computing the blocks that a pull did not bring");
             }
         }
@@ -38,14 +63,14 @@ impl Store {
     async fn try_pull(&self, fetch: &mut Fetch, source: &Source, until: usize) -> Result<(), TransferError> {
         let stream = tokio::time::timeout(SILENCE_LIMIT, TcpStream::connect(&source.address)).await??;
         stream.set_nodelay(true)?;
-        let pull = Pull { lease: source.lease, hashes: fetch.hashes[..until].to_vec(), skip: fetch.present };
+        let pull = Pull { lease: source.lease, hashes: fetch.hashes[..until].to_vec(), skip: fetch.present() };
         let mut receiver = Receiver::request(stream, &self.0.token, self.0.identity, &pull).await?;
         for hash in &pull.hashes[pull.skip..] {
-            let origin = receiver.receive(*hash, fetch.next_block()).await?;
-            if origin == Origin::Reused && fetch.present < fetch.reusable {
+            let origin = receiver.receive(*hash, fetch.empty[0].bytes_mut()).await?;
+            if origin == Origin::Reused && fetch.present() < fetch.reusable {
                 fetch.reuse.peer += self.0.block_size as u32;
             }
-            fetch.present += 1;
+            fetch.mark_filled(1);
             self.0.state.count(|totals| totals.received_blocks += 1);
         }
         let tokens = ((until - pull.skip) * self.0.block_size) as f64;
@@ -54,9 +79,8 @@ impl Store {
             let seconds = self.0.state.with_rates(|rates| rates.transfer_token_seconds) * tokens;
             tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
         } else {
-            self.0
-                .state
-                .with_rates(|rates| blend(&mut rates.transfer_token_seconds, receiver.busy.as_secs_f64() / tokens));
+            let measured = receiver.busy.as_secs_f64() / tokens;
+            self.0.state.with_rates(|rates| blend(&mut rates.transfer_token_seconds, measured));
         }
         Ok(())
     }

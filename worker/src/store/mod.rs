@@ -1,35 +1,48 @@
-//! Moves KV blocks between the device pool and other workers.
+//! Moves KV blocks between the device pool, the tiers below it and other workers.
 
 mod fetch;
 mod leases;
 mod serve;
+pub mod tiers;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_blocks::BlockPool;
+use baton_blocks::tiers::Tiers;
 use baton_protocol::{FleetToken, Identity};
 
 pub use self::leases::{Lease, Leases};
 use crate::state::State;
 
 #[derive(Clone)]
-pub struct Store(Arc<Shared>);
+pub struct Store(Arc<Parts>);
 
-struct Shared {
-    device: BlockPool,
-    identity: Identity,
-    token: FleetToken,
-    state: State,
-    block_size: usize,
-    leases: Leases,
+pub struct Parts {
+    pub device: BlockPool,
+    pub tiers: Tiers,
+    pub identity: Identity,
+    pub token: FleetToken,
+    pub state: State,
+    pub block_size: usize,
+    pub leases: Leases,
 }
 
 impl Store {
-    pub fn new(device: BlockPool, identity: Identity, token: FleetToken, state: State, block_size: usize) -> Self {
-        Self(Arc::new(Shared { device, identity, token, state, block_size, leases: Leases::default() }))
+    pub fn new(parts: Parts) -> Self {
+        Self(Arc::new(parts))
     }
 
     pub fn leases(&self) -> &Leases {
         &self.0.leases
+    }
+
+    pub fn tiers(&self) -> &Tiers {
+        &self.0.tiers
+    }
+
+    /// Of one block, as measured.
+    fn recompute_time(&self) -> Duration {
+        Duration::from_secs_f64(self.0.state.with_rates(|rates| rates.token_seconds) * self.0.block_size as f64)
     }
 }

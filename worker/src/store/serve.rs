@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_blocks::BlockPool;
+use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{KEEP_ALIVE, Origin, Pull, Sender, TransferError};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -12,6 +14,8 @@ use super::Store;
 use crate::engine::{Command, Commands};
 
 const MAX_CONNECTIONS: usize = 1024;
+/// For each pull that reaches below the device.
+const SCRATCH_BYTES: usize = 2 << 20;
 /// How long a pull waits for its prefill request to arrive.
 const LEASE_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -61,7 +65,7 @@ impl Store {
                         Ok(changed) => more_may_come = changed.is_ok(),
                         Err(_) => sender.keep_alive().await?,
                     },
-                    (None, _) => return sender.end().await,
+                    (None, _) => return self.send_stored(sender, pull, index).await,
                 }
             };
             let origin = match &progress {
@@ -72,6 +76,31 @@ impl Store {
             };
             sender.send(origin, *hash, block.bytes()).await?;
             held.push(block);
+        }
+        Ok(())
+    }
+
+    /// Goes on from the host and the disk, without disturbing the device.
+    async fn send_stored(
+        &self,
+        mut sender: Sender<TcpStream>,
+        pull: &Pull,
+        mut next: usize,
+    ) -> Result<(), TransferError> {
+        let block_bytes = self.0.device.block_bytes();
+        let scratch = BlockPool::new(SCRATCH_BYTES.div_ceil(block_bytes.max(4096)), block_bytes, |_| {})?;
+        let mut empty = scratch.allocate(scratch.capacity()).expect("the pool is new").into();
+        let origin = if pull.lease == 0 { Origin::Reused } else { Origin::Fresh };
+        while next < pull.hashes.len() {
+            let loaded = self.0.tiers.load(&pull.hashes, next, &mut empty, Level::Disk, self.recompute_time()).await;
+            if loaded.is_empty() {
+                return sender.end().await;
+            }
+            for (_, mut block) in loaded {
+                sender.send(origin, pull.hashes[next], block.bytes_mut()).await?;
+                empty.push_back(block);
+                next += 1;
+            }
         }
         Ok(())
     }

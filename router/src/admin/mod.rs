@@ -1,12 +1,14 @@
 //! The admin port.
 
+mod clear;
+
 use std::sync::Arc;
 
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 
 use crate::App;
@@ -20,6 +22,7 @@ pub fn routes(app: Arc<App>) -> Router {
     Router::new()
         .route("/topology", get(async |State(app): State<Arc<App>>| Json(app.fleet.topology(&app.replica))))
         .route("/explain/{request_id}", get(explain))
+        .route("/clear_kv_blocks", post(clear::clear))
         .route_layer(middleware::from_fn_with_state(app.clone(), require_token))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))

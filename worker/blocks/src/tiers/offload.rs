@@ -1,0 +1,115 @@
+//! Copies on their way from the device to one tier. They hold their device blocks only while the engine can spare them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use baton_protocol::BlockHash;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{Event, Listener};
+use crate::{Chain, SealedBlock};
+
+/// Beyond it, copies are left out. A later request for the same prompt makes up for them.
+const QUEUE_LIMIT: usize = 1024;
+
+/// What all tiers are asked to store.
+pub(super) struct Order {
+    /// From the start of the prompt, so that a tier can treat the whole prefix as recently used.
+    pub hashes: Vec<BlockHash>,
+    pub from: usize,
+    /// For each block from `from` on, whether some tier has it.
+    stored: Vec<AtomicBool>,
+}
+
+impl Order {
+    pub fn new(hashes: &[BlockHash], from: usize, is_stored: impl Fn(&BlockHash) -> bool) -> Arc<Self> {
+        let stored = hashes[from..].iter().map(|hash| AtomicBool::new(is_stored(hash))).collect();
+        Arc::new(Self { hashes: hashes.to_vec(), from, stored })
+    }
+}
+
+/// One tier's share of an order.
+pub(super) struct Job {
+    pub order: Arc<Order>,
+    /// The whole prefix, so that letting go keeps the device's order of eviction.
+    source: Mutex<Option<Chain>>,
+    queued: Instant,
+    /// Grows as the job gets on.
+    pub progress: AtomicUsize,
+    listener: Listener,
+}
+
+impl Job {
+    /// Appends a block to `buffer`, unless the job has been abandoned. No I/O ever waits with a device block in hand.
+    pub fn copy(&self, index: usize, buffer: &mut Vec<u8>) -> bool {
+        self.progress.fetch_add(1, Relaxed);
+        self.source.lock().as_ref().map(|blocks| buffer.extend_from_slice(blocks[index].bytes())).is_some()
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.source.lock().is_none()
+    }
+
+    pub fn note_stored(&self, index: usize) {
+        if !self.order.stored[index - self.order.from].swap(true, Relaxed) {
+            (self.listener)(Event::Offloaded);
+        }
+    }
+}
+
+pub(super) struct Queue {
+    /// The first is under way.
+    jobs: Mutex<VecDeque<Arc<Job>>>,
+    filled: Notify,
+    listener: Listener,
+}
+
+impl Queue {
+    pub fn new(listener: Listener) -> Self {
+        Self { jobs: Mutex::default(), filled: Notify::new(), listener }
+    }
+
+    pub fn push(&self, order: Arc<Order>, blocks: &[SealedBlock]) {
+        let mut jobs = self.jobs.lock();
+        if jobs.len() < QUEUE_LIMIT {
+            let (source, listener) = (Mutex::new(Some(blocks.iter().cloned().collect())), self.listener.clone());
+            jobs.push_back(Arc::new(Job { order, source, queued: Instant::now(), progress: 0.into(), listener }));
+            self.filled.notify_one();
+        }
+    }
+
+    pub async fn first(&self) -> Arc<Job> {
+        loop {
+            if let Some(job) = self.jobs.lock().front() {
+                return job.clone();
+            }
+            self.filled.notified().await;
+        }
+    }
+
+    pub fn finish_first(&self) {
+        let finished = self.jobs.lock().pop_front();
+        finished.inspect(|job| drop(job.source.lock().take()));
+        (self.listener)(Event::Released);
+    }
+
+    /// Takes the device blocks from the jobs that are at least `age` old, and says whether any still had them.
+    pub fn abandon(&self, age: Duration) -> bool {
+        let jobs = self.jobs.lock();
+        let old = jobs.iter().take_while(|job| job.queued.elapsed() >= age);
+        let any = old.filter_map(|job| job.source.lock().take()).count() > 0;
+        if any {
+            (self.listener)(Event::Released);
+        }
+        any
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.jobs.lock().is_empty()
+    }
+}

@@ -1,0 +1,195 @@
+//! The shared pool. A block is one string, whose key carries the format's version:
+//!
+//! ```text
+//! baton:1:IDENTITY:STORAGE-KEY  →  the block | checksum u64, little-endian
+//! ```
+
+mod connection;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use baton_protocol::{BlockHash, Identity};
+use futures::future::{join_all, try_join_all};
+use redis::{RedisResult, Value, cmd};
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use self::connection::Connection;
+pub use self::connection::Server;
+use super::offload::Job;
+use super::tier::{Batch, Stop};
+use crate::checksum::checksum;
+
+/// Each use renews it. It frees old revisions' blocks on a server that evicts nothing.
+const LIFETIME_SECONDS: u64 = 24 * 3600;
+/// For connecting, and for every command but a read, which has the deadline of its request.
+const DEADLINE: Duration = Duration::from_millis(1500);
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// Even with writes waiting.
+const SHORTEST_RETRY: Duration = Duration::from_millis(50);
+
+pub(super) struct Remote {
+    identity: Identity,
+    prefix: String,
+    /// The connection, or why there is none.
+    link: watch::Sender<Result<Connection, String>>,
+    wanted: Notify,
+}
+
+impl Remote {
+    pub fn start(server: Server, identity: Identity) -> Arc<Self> {
+        let link = watch::Sender::new(Err("it is not connected yet".into()));
+        let remote =
+            Arc::new(Self { identity, prefix: format!("baton:1:{}:", identity.name()), link, wanted: Notify::new() });
+        tokio::spawn(remote.clone().keep_connected(server));
+        remote
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        self.link.borrow().as_ref().err().cloned()
+    }
+
+    async fn keep_connected(self: Arc<Self>, server: Server) {
+        loop {
+            if let Ok(connection) = self.vital(DEADLINE, Connection::open(&server)).await {
+                tracing::info!("connected to the shared pool");
+                drop(self.link.send_replace(Ok(connection.clone())));
+                let mut link = self.link.subscribe();
+                while timeout(PING_INTERVAL, link.wait_for(Result::is_err)).await.is_err() {
+                    let _ = self.vital(DEADLINE, connection.ping()).await;
+                }
+            }
+            sleep(SHORTEST_RETRY).await;
+            let _ = timeout(RETRY_INTERVAL, self.wanted.notified()).await;
+        }
+    }
+
+    /// As [`Self::vital`], but a command that the server refuses leaves the connection up.
+    async fn within<T>(&self, deadline: Duration, work: impl Future<Output = RedisResult<T>>) -> Result<T> {
+        let answered = async {
+            match work.await {
+                Err(error) if error.code() == Some("OOM") => Ok(Err(anyhow!("the server is full"))),
+                Err(error) if error.code().is_some() => Ok(Err(error.into())),
+                other => other.map(Ok),
+            }
+        };
+        self.vital(deadline, answered).await?
+    }
+
+    /// Any failure ends the connection.
+    async fn vital<T>(&self, deadline: Duration, work: impl Future<Output = RedisResult<T>>) -> Result<T> {
+        let problem = match timeout(deadline, work).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => format!("it is not connected: {error}"),
+            Err(_) => "it is not connected: the server did not answer in time".to_owned(),
+        };
+        if self.link.send_replace(Err(problem.clone())).err().as_ref() != Some(&problem) {
+            tracing::warn!(problem, "going on without the shared pool");
+        }
+        Err(anyhow!(problem))
+    }
+
+    /// Starts a connection if none is under way, and waits for that attempt.
+    async fn connection(&self) -> Result<Connection> {
+        let mut link = self.link.subscribe();
+        if link.borrow_and_update().is_err() {
+            self.wanted.notify_one();
+            link.changed().await?;
+        }
+        link.borrow().clone().map_err(|problem| anyhow!(problem))
+    }
+
+    fn key(&self, hash: BlockHash) -> String {
+        format!("{}{:032x}", self.prefix, u128::from_be_bytes(self.identity.key(hash).0))
+    }
+
+    pub async fn read(&self, batch: &mut Batch, deadline: Duration) -> Result<(), Stop> {
+        let connection = self.link.borrow().clone().map_err(|_| Stop::Missing)?;
+        let get = |hash: BlockHash| {
+            let (connection, command) = (&connection, cmd("GET").arg(self.key(hash)).take());
+            async move {
+                match connection.query(&command).await {
+                    Err(error) if error.code() == Some("WRONGTYPE") => Ok(Value::Okay),
+                    other => other,
+                }
+            }
+        };
+        let gets: Vec<_> = batch.hashes.iter().copied().map(get).collect();
+        let values = self.within(deadline, try_join_all(gets)).await.map_err(|error| match self.problem() {
+            Some(_already_reported) => Stop::Missing,
+            None => Stop::Failed(error.to_string()),
+        })?;
+        for ((hash, block), value) in batch.hashes.iter().zip(&mut batch.blocks).zip(values) {
+            let stored = match &value {
+                Value::Nil => return Err(Stop::Missing),
+                Value::BulkString(stored) => stored.split_last_chunk(),
+                _ => None,
+            };
+            let block = block.bytes_mut();
+            let is_sound = |(bytes, sum): &(&[u8], &[u8; 8])| {
+                bytes.len() == block.len() && **sum == checksum(self.identity.key(*hash), bytes).to_le_bytes()
+            };
+            let Some((bytes, _)) = stored.filter(is_sound) else {
+                let _ = self.within(deadline, connection.query::<()>(cmd("UNLINK").arg(self.key(*hash)))).await;
+                return Err(Stop::Damaged);
+            };
+            block.copy_from_slice(bytes);
+            batch.filled += 1;
+        }
+        Ok(())
+    }
+
+    /// Renews the job's blocks that the pool has, and stores the others. Gives how many it stored.
+    pub async fn write(&self, job: &Job, batch_blocks: usize) -> Result<usize> {
+        let connection = &self.connection().await?;
+        let indices: Vec<_> = (job.order.from..job.order.hashes.len()).collect();
+        let store = |index: usize| async move {
+            let (hash, mut value) = (job.order.hashes[index], Vec::new());
+            let key = self.key(hash);
+            if connection.query(cmd("EXPIRE").arg(&key).arg(LIFETIME_SECONDS)).await? || !job.copy(index, &mut value) {
+                return Ok(0);
+            }
+            let sum = checksum(self.identity.key(hash), &value);
+            value.extend(sum.to_le_bytes());
+            let is_new =
+                connection.query(cmd("SET").arg(key).arg(value).arg("NX").arg("EX").arg(LIFETIME_SECONDS)).await?;
+            if is_new {
+                job.note_stored(index);
+            }
+            Ok(usize::from(is_new))
+        };
+        let mut stored = 0;
+        for batch in indices.chunks(batch_blocks) {
+            let stores: Vec<_> = batch.iter().copied().map(store).collect();
+            let all = async { join_all(stores).await.into_iter().sum::<RedisResult<usize>>() };
+            stored += self.within(DEADLINE, all).await?;
+            job.progress.fetch_add(1, Relaxed);
+        }
+        Ok(stored)
+    }
+
+    /// Removes every block of this cache identity, whichever worker stored it.
+    pub async fn clear(&self) -> Result<()> {
+        let connection = &self.connection().await?;
+        for slot in timeout(DEADLINE, connection.primaries()).await?? {
+            let mut cursor = 0u64;
+            loop {
+                let scan =
+                    cmd("SCAN").arg(cursor).arg("MATCH").arg(format!("{}*", self.prefix)).arg("COUNT").arg(1000).take();
+                let (next, keys): (u64, Vec<Vec<u8>>) = self.within(DEADLINE, connection.query_at(slot, &scan)).await?;
+                if !keys.is_empty() {
+                    self.within(DEADLINE, connection.query::<()>(cmd("UNLINK").arg(keys))).await?;
+                }
+                if next == 0 {
+                    break;
+                }
+                cursor = next;
+            }
+        }
+        Ok(())
+    }
+}

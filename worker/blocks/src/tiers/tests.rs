@@ -1,0 +1,242 @@
+mod model;
+
+use std::fs;
+use std::path::Path;
+use std::sync::mpsc;
+
+use parking_lot::Mutex;
+
+use super::shelf::{Label, Medium, Shelf};
+use super::*;
+use crate::{BlockPool, Chain};
+
+const IDENTITY: Identity = Identity([1; 32]);
+/// A block holds its own name.
+const BLOCK_BYTES: usize = 16;
+const RECOMPUTE: Duration = Duration::from_secs(1);
+
+fn prompt(family: u32, blocks: u32) -> Vec<BlockHash> {
+    BlockHash([0; 16]).child(&[family]).chain(&Vec::from_iter(0..blocks), 1)
+}
+
+struct Rig {
+    device: BlockPool,
+    tiers: Tiers,
+    events: Arc<Mutex<Vec<Event>>>,
+}
+
+impl Rig {
+    fn new(start: impl FnOnce(Listener) -> Tiers) -> Self {
+        let events = Arc::<Mutex<Vec<Event>>>::default();
+        let heard = events.clone();
+        let tiers = start(Arc::new(move |event| heard.lock().push(event)));
+        Self { device: BlockPool::new(24, BLOCK_BYTES, |_| {}).unwrap(), tiers, events }
+    }
+
+    fn with(host_blocks: Option<usize>, disk: Option<(&Path, usize)>) -> Self {
+        let disk = disk.map(|(folder, blocks)| (folder.to_owned(), blocks));
+        let config = Config { identity: IDENTITY, block_bytes: BLOCK_BYTES, host_blocks, disk, pool: None };
+        Self::new(|listener| Tiers::start(config, move |event| listener(event)).unwrap())
+    }
+
+    fn compute(&self, prompt: &[BlockHash]) -> Option<Chain> {
+        let mut chain = self.device.lookup(prompt);
+        for mut block in self.device.allocate(prompt.len() - chain.len())? {
+            let hash = prompt[chain.len()];
+            block.bytes_mut().copy_from_slice(&hash.0);
+            chain.push(block.seal(hash));
+        }
+        Some(chain)
+    }
+
+    async fn settle(&self) {
+        while !self.tiers.tiers.iter().all(|tier| tier.queue.is_empty()) {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn store(&self, prompt: &[BlockHash]) {
+        self.tiers.offload(prompt, &self.compute(prompt).unwrap(), 0);
+        self.settle().await;
+    }
+
+    /// Where each block came from. It checks their bytes.
+    async fn load(&self, prompt: &[BlockHash]) -> Vec<Level> {
+        let mut empty =
+            BlockPool::new(prompt.len(), BLOCK_BYTES, |_| {}).unwrap().allocate(prompt.len()).unwrap().into();
+        let mut loaded = self.tiers.load(prompt, 0, &mut empty, Level::Pool, RECOMPUTE).await;
+        assert!(loaded.iter_mut().zip(prompt).all(|((_, block), hash)| block.bytes_mut() == hash.0));
+        loaded.into_iter().map(|(level, _)| level).collect()
+    }
+
+    fn count(&self, wanted: Event) -> usize {
+        self.events.lock().iter().filter(|event| **event == wanted).count()
+    }
+}
+
+/// Runs `test` on a disk tier, and then ends its runtime, which lets go of the files as a process's exit would.
+fn on_disk<T>(folder: &Path, blocks: usize, test: impl AsyncFnOnce(Rig) -> T) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async { test(Rig::with(None, Some((folder, blocks)))).await })
+}
+
+fn file(folder: &Path, name: &str) -> PathBuf {
+    folder.join(DISK_SUBFOLDER).join(format!("{}-{name}", IDENTITY.name()))
+}
+
+#[tokio::test]
+async fn a_load_takes_each_block_from_the_nearest_tier_and_a_block_counts_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let rig = Rig::with(Some(2), Some((folder.path(), 4)));
+    rig.store(&prompt(1, 5)).await;
+    rig.store(&prompt(1, 5)).await;
+    assert_eq!(rig.load(&prompt(1, 6)).await, [Level::Host, Level::Host, Level::Disk, Level::Disk]);
+    assert_eq!((rig.count(Event::Offloaded), rig.device.held()), (4, 0));
+}
+
+#[test]
+fn after_a_restart_leaves_still_go_first_and_the_quota_still_holds() {
+    let folder = tempfile::tempdir().unwrap();
+    on_disk(folder.path(), 8, async |rig| {
+        for (family, blocks) in [(1, 2), (2, 4), (1, 4)] {
+            rig.store(&prompt(family, blocks)).await;
+        }
+    });
+    let kept = async |rig: Rig| [1, 2, 3].map(|family| rig.tiers.count_prefix(&prompt(family, 4)));
+    let after_one_more = async |rig: Rig| {
+        rig.store(&prompt(3, 3)).await;
+        kept(rig).await
+    };
+    assert_eq!(on_disk(folder.path(), 8, after_one_more), [4, 1, 3]);
+    assert_eq!(on_disk(folder.path(), 3, kept), [2, 1, 0], "the quota has shrunk");
+    let sizes = ["0.index", "0.blocks"].map(|name| fs::metadata(file(folder.path(), name)).unwrap().len());
+    assert_eq!(disk_capacity(sizes[0] + sizes[1], BLOCK_BYTES), 3);
+}
+
+#[test]
+fn any_damage_to_the_files_costs_blocks_and_never_gives_a_wrong_one() {
+    let folder = tempfile::tempdir().unwrap();
+    on_disk(folder.path(), 4, async |rig| rig.store(&prompt(1, 4)).await);
+    let paths = ["0.index", "0.blocks"].map(|name| file(folder.path(), name));
+    let sound = paths.each_ref().map(|path| fs::read(path).unwrap());
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        let (mut damaged, which) = (sound.clone(), random.usize(..2));
+        let (bytes, place) = (&mut damaged[which], random.usize(..sound[which].len()));
+        match random.u8(..4) {
+            0 => bytes[place] ^= 1 << random.u8(..8),
+            1 => bytes.truncate(place),
+            2 => random.fill(&mut bytes[place..]),
+            _ => bytes.rotate_left(place),
+        }
+        paths.iter().zip(&damaged).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        let loaded = on_disk(folder.path(), 4, async |rig| rig.load(&prompt(1, 4)).await.len());
+        assert_eq!(loaded == 4, damaged == sound);
+    }
+}
+
+/// Files that users have stored must open in every later release, so these bytes may never change.
+#[test]
+fn version_1_opens_and_an_unknown_version_is_left_untouched() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join(DISK_SUBFOLDER)).unwrap();
+    let (index, blocks) = (include_bytes!("tests/version-1.index"), include_bytes!("tests/version-1.blocks"));
+    let mut future = index.to_vec();
+    future[8] = 2;
+    let files: [(&str, &[u8]); 4] =
+        [("0.index", &future), ("0.blocks", b"x"), ("1.index", index), ("1.blocks", blocks)];
+    files.iter().for_each(|(name, bytes)| fs::write(file(folder.path(), name), bytes).unwrap());
+    on_disk(folder.path(), 4, async |rig| {
+        assert_eq!(rig.load(&prompt(1, 3)).await.len(), 3);
+        rig.tiers.begin_clear().clear(&Level::ALL).await.unwrap();
+    });
+    files[..2].iter().for_each(|(name, bytes)| assert_eq!(&fs::read(file(folder.path(), name)).unwrap(), bytes));
+}
+
+#[test]
+fn workers_share_a_folder_and_spare_files_are_cleared_or_expire() {
+    let folder = tempfile::tempdir().unwrap();
+    let fill_two = async |first: Rig| {
+        let second = Rig::with(None, Some((folder.path(), 4)));
+        first.store(&prompt(1, 4)).await;
+        second.store(&prompt(2, 4)).await;
+        assert_eq!([first.load(&prompt(1, 4)).await.len(), second.load(&prompt(2, 4)).await.len()], [4, 4]);
+    };
+    on_disk(folder.path(), 4, fill_two);
+    on_disk(folder.path(), 4, async |rig| {
+        assert!(file(folder.path(), "1.blocks").exists());
+        rig.tiers.begin_clear().clear(&[Level::Disk]).await.unwrap();
+    });
+    assert!(!file(folder.path(), "1.blocks").exists());
+    assert_eq!(on_disk(folder.path(), 4, async |rig| rig.load(&prompt(1, 4)).await.len()), 0);
+
+    on_disk(folder.path(), 4, fill_two);
+    fs::File::open(file(folder.path(), "1.index")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    on_disk(folder.path(), 4, async |_| ());
+    assert!(file(folder.path(), "0.blocks").exists() && !file(folder.path(), "1.blocks").exists());
+}
+
+/// Host memory whose every read and write waits for a permit.
+struct Gated(Box<dyn Medium>, Mutex<mpsc::Receiver<()>>);
+
+impl Medium for Gated {
+    fn write(&self, slot: &mut OpenBlock, label: &Label, bytes: &[u8]) -> std::io::Result<()> {
+        let _ = self.1.lock().recv();
+        self.0.write(slot, label, bytes)
+    }
+
+    fn read(&self, slot: &SealedBlock, bytes: &mut [u8]) -> std::io::Result<u64> {
+        let _ = self.1.lock().recv();
+        self.0.read(slot, bytes)
+    }
+}
+
+fn gated() -> (Rig, mpsc::Sender<()>) {
+    let (permits, gate) = mpsc::channel();
+    let rig = Rig::new(|listener| {
+        let shelf = host::open(IDENTITY, BLOCK_BYTES, 8, &listener).unwrap();
+        let shelf = Shelf { medium: Box::new(Gated(shelf.medium, gate.into())), ..shelf };
+        Tiers::of(vec![(Level::Host, Backend::Shelf(Arc::new(shelf)))], BLOCK_BYTES, &listener)
+    });
+    (rig, permits)
+}
+
+async fn await_problem(rig: &Rig, problem: Option<&str>) {
+    let matches = async {
+        while rig.tiers.statuses()[0].problem.as_deref() != problem {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), matches).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_stalled_read_is_left_behind_and_the_tier_comes_back() {
+    let (rig, permits) = gated();
+    permits.send(()).unwrap();
+    rig.store(&prompt(1, 1)).await;
+    assert_eq!(rig.load(&prompt(1, 1)).await, []);
+    await_problem(&rig, Some("it has stalled")).await;
+    assert!(!rig.tiers.may_supply(prompt(1, 1)[0]));
+    drop(permits);
+    await_problem(&rig, None).await;
+    assert_eq!(rig.load(&prompt(1, 1)).await, [Level::Host]);
+}
+
+#[tokio::test]
+async fn a_stalled_write_gives_the_device_blocks_back_when_asked_or_at_its_deadline() {
+    let (rig, permits) = gated();
+    let offload = |family| rig.tiers.offload(&prompt(family, 4), &rig.compute(&prompt(family, 4)).unwrap(), 0);
+    offload(1);
+    assert!(!rig.tiers.release_device_blocks(Duration::MAX) && rig.device.held() == 4);
+    assert!(rig.tiers.release_device_blocks(Duration::ZERO) && rig.device.held() == 0);
+    offload(2);
+    await_problem(&rig, Some("it has stalled")).await;
+    offload(3);
+    assert_eq!(rig.device.held(), 0);
+
+    let clearing = rig.tiers.begin_clear();
+    let (cleared, ()) = tokio::join!(clearing.clear(&Level::ALL), async { drop(permits) });
+    cleared.unwrap();
+    assert!(!rig.tiers.tiers[0].holds(prompt(2, 1)[0]), "a copy in flight outlived the clear");
+}

@@ -1,0 +1,242 @@
+//! One tier, with the deadlines that keep it from ever being worse than no cache.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use baton_protocol::BlockHash;
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::health::Health;
+use super::offload::{Job, Order, Queue};
+use super::remote::Remote;
+use super::shelf::Shelf;
+use super::{Event, Level, Listener, Status};
+use crate::{OpenBlock, SealedBlock};
+
+/// A read gets as long as computing its blocks would take, within these bounds. A load may also fall behind
+/// computing by the first of them.
+const SHORTEST_DEADLINE: Duration = Duration::from_millis(250);
+const LONGEST_DEADLINE: Duration = Duration::from_secs(1);
+/// A write that makes no progress for this long has stalled.
+const WRITE_DEADLINE: Duration = Duration::from_secs(2);
+/// By level: the bytes of one read, and the speed that is assumed until one has been measured.
+const BATCH_BYTES: [usize; 3] = [32 << 20, 16 << 20, 4 << 20];
+const GUESSED_BYTES_A_SECOND: [f64; 3] = [5e9, 1e9, 5e8];
+
+#[derive(Clone)]
+pub(super) enum Backend {
+    Shelf(Arc<Shelf>),
+    Remote(Arc<Remote>),
+    /// With the reason.
+    Absent(String),
+}
+
+/// Why a read ended before its last block.
+pub(super) enum Stop {
+    Missing,
+    Damaged,
+    Failed(String),
+}
+
+pub(super) struct Batch {
+    pub hashes: Vec<BlockHash>,
+    pub blocks: Vec<OpenBlock>,
+    /// How many of the blocks hold verified bytes.
+    pub filled: usize,
+}
+
+pub(super) struct Tier {
+    pub level: Level,
+    pub queue: Queue,
+    backend: Backend,
+    batch_blocks: usize,
+    health: Mutex<Health>,
+    /// Held while a job is written, so that a clear can wait for it.
+    writing: tokio::sync::Mutex<()>,
+    listener: Listener,
+}
+
+impl Tier {
+    pub fn start(level: Level, backend: Backend, block_bytes: usize, listener: Listener) -> Arc<Self> {
+        let tier = Arc::new(Self {
+            level,
+            queue: Queue::new(listener.clone()),
+            backend,
+            batch_blocks: (BATCH_BYTES[level as usize] / block_bytes.max(1)).clamp(1, 1024),
+            health: Mutex::new(Health::new(block_bytes as f64 / GUESSED_BYTES_A_SECOND[level as usize])),
+            writing: Default::default(),
+            listener,
+        });
+        tokio::spawn(tier.clone().write_jobs());
+        tier
+    }
+
+    /// Whether it is known to have the block. Of the shared pool, that is never known.
+    pub fn holds(&self, hash: BlockHash) -> bool {
+        matches!(&self.backend, Backend::Shelf(shelf) if shelf.slots.contains(hash))
+    }
+
+    pub fn may_supply(&self, hash: BlockHash) -> bool {
+        let may_hold =
+            self.holds(hash) || matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_none());
+        may_hold && self.health.lock().block_seconds(Instant::now()).is_finite()
+    }
+
+    pub fn status(&self) -> Status {
+        let (capacity, absence) = match &self.backend {
+            Backend::Shelf(shelf) => (shelf.slots.capacity(), None),
+            Backend::Remote(remote) => (0, remote.problem()),
+            Backend::Absent(cause) => (0, Some(cause.clone())),
+        };
+        let (health, now) = (self.health.lock(), Instant::now());
+        let block_seconds = if absence.is_some() { f64::INFINITY } else { health.block_seconds(now) };
+        Status { level: self.level, capacity, block_seconds, problem: absence.or(health.problem(now)) }
+    }
+
+    pub async fn load(
+        self: &Arc<Self>,
+        prompt: &[BlockHash],
+        present: usize,
+        empty: &mut VecDeque<OpenBlock>,
+        recompute: Duration,
+    ) -> Vec<OpenBlock> {
+        let (mut loaded, started) = (Vec::new(), Instant::now());
+        if empty.is_empty() || !prompt.get(present).is_some_and(|hash| self.may_supply(*hash)) {
+            return loaded;
+        }
+        let (_kept_from_eviction, mut batch_blocks) = match &self.backend {
+            Backend::Shelf(shelf) => (Some(shelf.slots.hold(prompt)), self.batch_blocks),
+            // Most prompts are not in the pool, and one key tells.
+            _ => (None, 1),
+        };
+        loop {
+            let wanted = &prompt[present + loaded.len()..];
+            let count = wanted.len().min(empty.len()).min(batch_blocks);
+            if count == 0 || started.elapsed() > recompute.saturating_mul(loaded.len() as u32) + SHORTEST_DEADLINE {
+                break;
+            }
+            let batch = Batch { hashes: wanted[..count].to_vec(), blocks: empty.drain(..count).collect(), filled: 0 };
+            let deadline = recompute.saturating_mul(count as u32).clamp(SHORTEST_DEADLINE, LONGEST_DEADLINE);
+            let Some((Batch { mut blocks, filled, .. }, outcome)) = self.read(batch, deadline).await else { break };
+            empty.extend(blocks.drain(filled..));
+            loaded.extend(blocks);
+            batch_blocks = self.batch_blocks;
+            if !self.note_read(outcome) {
+                break;
+            }
+        }
+        self.health.lock().record(loaded.len(), started.elapsed(), recompute, Instant::now());
+        loaded
+    }
+
+    /// `None` if the read has stalled, and still has the batch.
+    async fn read(self: &Arc<Self>, mut batch: Batch, deadline: Duration) -> Option<(Batch, Result<(), Stop>)> {
+        let outcome = match self.backend.clone() {
+            Backend::Absent(_) => Err(Stop::Missing),
+            Backend::Remote(remote) => remote.read(&mut batch, deadline).await,
+            Backend::Shelf(shelf) => {
+                let mut reading = spawn_blocking(move || {
+                    let outcome = shelf.read(&mut batch);
+                    (batch, outcome)
+                });
+                if let Ok(read) = timeout(deadline, &mut reading).await {
+                    return read.ok();
+                }
+                self.health.lock().overdue += 1;
+                let tier = self.clone();
+                tokio::spawn(async move {
+                    drop(reading.await);
+                    tier.health.lock().overdue -= 1;
+                    (tier.listener)(Event::Released);
+                });
+                return None;
+            }
+        };
+        Some((batch, outcome))
+    }
+
+    /// Returns whether the load can go on.
+    fn note_read(&self, outcome: Result<(), Stop>) -> bool {
+        self.health.lock().read_error = match &outcome {
+            Err(Stop::Failed(error)) => Some(format!("cannot read: {error}")),
+            _ => None,
+        };
+        if let Err(Stop::Damaged) = outcome {
+            tracing::warn!(tier = self.level.name(), "a block failed verification, and is computed instead");
+            (self.listener)(Event::Rejected);
+        }
+        outcome.is_ok()
+    }
+
+    pub fn offload(&self, order: Arc<Order>, blocks: &[SealedBlock]) {
+        if self.health.lock().overdue == 0 {
+            self.queue.push(order, blocks);
+        }
+    }
+
+    async fn write_jobs(self: Arc<Self>) {
+        loop {
+            let job = self.queue.first().await;
+            let _writing = self.writing.lock().await;
+            if !job.is_abandoned() {
+                match self.write_watched(&job).await {
+                    Ok(0) => {}
+                    Ok(_) => self.health.lock().write_error = None,
+                    Err(error) => self.note_write_error(format!("cannot write: {error:#}")),
+                }
+            }
+            self.queue.finish_first();
+        }
+    }
+
+    fn note_write_error(&self, problem: String) {
+        // A lost connection is reported for as long as it lasts, and no longer.
+        let is_cut_off = matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_some());
+        if !is_cut_off && self.health.lock().write_error.replace(problem.clone()).is_none() {
+            tracing::warn!(tier = self.level.name(), problem, "blocks are not being stored");
+        }
+        // They would fail one by one, each holding device blocks until its turn.
+        self.queue.abandon(Duration::ZERO);
+    }
+
+    async fn write_watched(&self, job: &Arc<Job>) -> Result<usize> {
+        let mut writing = std::pin::pin!(self.write(job.clone()));
+        loop {
+            let before = job.progress.load(Relaxed);
+            match timeout(WRITE_DEADLINE, &mut writing).await {
+                Ok(written) => return written,
+                Err(_) if job.progress.load(Relaxed) == before => break,
+                Err(_) => {}
+            }
+        }
+        self.health.lock().overdue += 1;
+        self.queue.abandon(Duration::ZERO);
+        let written = writing.await;
+        self.health.lock().overdue -= 1;
+        written
+    }
+
+    /// Gives how many blocks were written.
+    async fn write(&self, job: Arc<Job>) -> Result<usize> {
+        match self.backend.clone() {
+            Backend::Shelf(shelf) => Ok(spawn_blocking(move || shelf.write(&job)).await??),
+            Backend::Remote(remote) => remote.write(&job, self.batch_blocks).await,
+            Backend::Absent(_) => Ok(0),
+        }
+    }
+
+    pub async fn clear(&self) -> Result<()> {
+        self.queue.abandon(Duration::ZERO);
+        let _writing = self.writing.lock().await;
+        match self.backend.clone() {
+            Backend::Shelf(shelf) => Ok(spawn_blocking(move || shelf.clear()).await??),
+            Backend::Remote(remote) => remote.clear().await,
+            Backend::Absent(_) => Ok(()),
+        }
+    }
+}
