@@ -93,7 +93,9 @@ spec:
             properties:
               conditions:
                 default: []
-                description: '`Ready` is true once every pod runs the current spec.'
+                description: |-
+                  `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
+                  `BlocksManaged`.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -6,6 +6,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .message_attribute("Totals", "#[derive(serde::Serialize)]")
         .message_attribute("Rates", "#[derive(serde::Serialize)]")
         .message_attribute("Device", "#[derive(serde::Serialize)]")
+        .type_attribute("CacheGroup", "#[derive(serde::Deserialize)]")
         .compile_fds(descriptors)?;
     Ok(())
 }

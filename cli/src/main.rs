@@ -1,6 +1,7 @@
 //! `baton`, the one binary.
 
 mod admin;
+mod check;
 mod input;
 mod logging;
 mod process;
@@ -24,6 +25,8 @@ enum Command {
     Clear(admin::clear::Arguments),
     /// Replay a trace against simulated workers, under Baton's placement or a peer's
     Simulate(simulate::Arguments),
+    /// Test this machine's kernels and copy speeds, with nothing downloaded
+    Check(check::Arguments),
     /// Reconcile Routers and WorkerPools (what the operator's pod runs)
     Operator(process::OperatorArguments),
     /// Serve the OpenAI API (what a Router's pods run)
@@ -33,6 +36,9 @@ enum Command {
     /// Make a node's folder ready for a disk tier (what a worker pod's init container runs)
     #[command(hide = true)]
     PrepareFolder(process::FolderArguments),
+    /// Copy this binary (what a vLLM pod's init container runs)
+    #[command(hide = true)]
+    Install { destination: std::path::PathBuf },
 }
 
 #[tokio::main]
@@ -44,7 +50,9 @@ async fn main() {
         Command::Status(arguments) => admin::status::run(arguments).await,
         Command::Clear(arguments) => admin::clear::run(arguments).await,
         Command::PrepareFolder(arguments) => process::prepare_folder(arguments),
+        Command::Install { destination } => process::install(&destination),
         Command::Simulate(arguments) => simulate::run(arguments),
+        Command::Check(arguments) => check::run(arguments).await,
         Command::Operator(arguments) => process::run_operator(arguments).await,
         Command::Router(arguments) => process::run_router(arguments).await,
         Command::Worker(arguments) => process::run_worker(arguments).await,

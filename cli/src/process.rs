@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use baton_crds::names::{ADMIN_PORT, POOL_PASSWORD_VARIABLE, SERVING_PORT, TRANSFER_PORT, WORKER_PORT};
@@ -81,6 +81,9 @@ pub struct WorkerArguments {
     /// Its zone. By default, routers take it from discovery
     #[arg(long, env = "BATON_ZONE", default_value = "")]
     zone: String,
+    /// Under `baton up`: the GPUs that earlier workers ask for, and that all do
+    #[arg(long, hide = true, num_args = 2)]
+    gpu_share: Vec<usize>,
 }
 
 #[derive(Args)]
@@ -177,7 +180,10 @@ pub async fn run_router(arguments: RouterArguments) -> Result<()> {
 }
 
 pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
-    let WorkerArguments { common, port, transfer_port, node, zone } = arguments;
+    let WorkerArguments { common, port, transfer_port, node, zone, gpu_share } = arguments;
+    let gpu_share = gpu_share
+        .try_into()
+        .map_or_else(|_| Default::default(), |[first, of]: [usize; 2]| baton_worker::GpuShare { first, of });
     let (spec, token) = common.start()?;
     let mut shutdown = Box::pin(shutdown_signal()?);
     if common.supervised {
@@ -188,7 +194,18 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
     let pool_password = std::env::var(POOL_PASSWORD_VARIABLE).ok();
     // A Secret made from a file often ends in a line break.
     let pool_password = pool_password.map(|password| password.trim_end_matches(['\r', '\n']).to_owned());
-    let options = baton_worker::Options { spec, listen, transfer_listen, token, hub, pool_password, node, zone };
+    let options = baton_worker::Options {
+        spec,
+        host: common.host,
+        gpu_share,
+        listen,
+        transfer_listen,
+        token,
+        hub,
+        pool_password,
+        node,
+        zone,
+    };
     let worker = tokio::select! {
         worker = baton_worker::Worker::start(options) => worker?,
         () = &mut shutdown => return Ok(()),
@@ -208,4 +225,9 @@ pub fn prepare_folder(FolderArguments { folder, owner }: FolderArguments) -> Res
         std::os::unix::fs::lchown(&folder, Some(owner), Some(owner))
     };
     prepare().with_context(|| format!("cannot prepare {} for kvCache.disk", folder.display()))
+}
+
+pub fn install(destination: &Path) -> Result<()> {
+    let copied = std::env::current_exe().and_then(|binary| std::fs::copy(binary, destination));
+    copied.map(drop).with_context(|| format!("cannot write {}", destination.display()))
 }

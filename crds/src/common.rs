@@ -82,6 +82,7 @@ pub struct Status {
     pub selector: String,
     /// The image that the pods run.
     pub image: String,
-    /// `Ready` is true once every pod runs the current spec.
+    /// `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
+    /// `BlocksManaged`.
     pub conditions: Vec<Condition>,
 }

@@ -35,7 +35,7 @@ pub struct WorkerPoolSpec {
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
-    /// The Baton image. By default, the operator's, with the tag suffix `-cuda` when `gpus` is above 0.
+    /// The Baton image. By default, the operator's, with the tag suffix `-cuda` for a native engine with `gpus`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// How pods are replaced.
@@ -103,14 +103,14 @@ pub struct Model {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Engine {
-    /// `Native` is Baton's own engine. `Simulated` has timing only, for planning and router benchmarks.
+    /// `Native` is Baton's own engine, and `VLLM` a released vLLM. `Simulated` has timing only, for planning and router benchmarks.
     #[serde(default)]
     pub kind: EngineKind,
     /// Native on a CPU: compute threads. By default, one for each CPU that the worker may use.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub threads: Option<u16>,
-    /// VLLM: the stock image.
+    /// VLLM: the stock image. By default, `vllm/vllm-openai:v0.35.0`. `baton up` runs `vllm` from PATH instead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// VLLM: more arguments for `vllm serve`.

@@ -22,7 +22,7 @@ use serde_json::Value;
 pub use up::{Up, pool, router};
 
 /// Far above what anything takes. It bounds a test that would otherwise hang, and measures nothing.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Polls until `check` gives a value.
 pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {

@@ -68,19 +68,23 @@ async fn ask_through_the_service() -> Result<Value, String> {
         .unwrap())
 }
 
-/// The quickstart as shipped, with the model mounted from the node.
-fn quickstart() -> Value {
-    let mounted = json!({"spec": {
+fn model_from_node() -> Value {
+    json!({"spec": {
         "model": {"path": "/model"},
         "podTemplate": {"spec": {
             "containers": [{"name": "worker", "volumeMounts": [{"name": "model", "mountPath": "/model", "readOnly": true}]}],
             "volumes": [{"name": "model", "hostPath": {"path": setting("BATON_E2E_MODEL")}}],
         }},
-    }});
+    }})
+}
+
+/// The quickstart as shipped, with the model mounted from the node.
+fn quickstart() -> Value {
     let documents = serde_yaml::Deserializer::from_str(include_str!("../../examples/quickstart.yaml"))
         .map(|one| Value::deserialize(one).unwrap());
-    let items: Vec<_> =
-        documents.map(|item| if item["kind"] == "WorkerPool" { merged(item, mounted.clone()) } else { item }).collect();
+    let items: Vec<_> = documents
+        .map(|item| if item["kind"] == "WorkerPool" { merged(item, model_from_node()) } else { item })
+        .collect();
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
 
@@ -231,6 +235,21 @@ async fn reports_the_cause_of_trouble() {
         await_reason("workerpool/odd", "Crashed").await.contains("model.path /absent is not a folder").then_some(())
     };
     eventually("the status has the worker's error", named).await;
+
+    // Baton's image stands in for vLLM's, and shows that the copied binary runs there.
+    let in_stock_image = json!({"kind": "VLLM", "image": setting("BATON_E2E_IMAGE")});
+    run("kubectl delete workerpool odd --cascade=foreground").await;
+    apply(merged(pool(json!({"gpus": 2, "engine": in_stock_image})), model_from_node())).await.unwrap();
+    let named = async || await_reason("workerpool/odd", "Crashed").await.contains("no `vllm` on PATH").then_some(());
+    eventually("the worker looks for vLLM", named).await;
+
+    run("kubectl delete workerpool odd --cascade=foreground").await;
+    let tiered = json!({"engine": {"kind": "Simulated"}, "kvCache": {"pool": {"url": "redis://127.0.0.1:1"}}});
+    apply(merged(pool(tiered), model_from_node())).await.unwrap();
+    run("kubectl wait workerpool/odd --for=condition=BlocksManaged=False --timeout=120s").await;
+    let conditions = get("workerpool/odd").await["status"]["conditions"].take();
+    assert_eq!([&conditions[1]["type"], &conditions[1]["status"]], ["CacheAwareRouting", "True"]);
+    assert!(conditions[2]["message"].as_str().unwrap().contains("the pool tier is degraded"), "{conditions}");
 
     run("kubectl delete workerpool odd --cascade=foreground").await;
     apply(pool(json!({"gpus": 999}))).await.unwrap();

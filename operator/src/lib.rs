@@ -4,6 +4,7 @@
 mod apply;
 mod build;
 mod fleet_token;
+mod observe;
 mod reconcile;
 mod status;
 
@@ -26,7 +27,7 @@ const CONCURRENCY: u16 = 16;
 
 /// Reconciles both kinds in every namespace, until the process ends.
 pub async fn run(client: Client, images: Images) {
-    let context = Arc::new(Context { client: client.clone(), images });
+    let context = Arc::new(Context { client: client.clone(), images, observations: Default::default() });
     let pools = controller_for::<WorkerPool>(&client);
     let known_pools = pools.store();
     // A pool's status says whether its Router exists.
@@ -40,7 +41,10 @@ pub async fn run(client: Client, images: Images) {
             pools.map(|pool| ObjectRef::from_obj(&*pool)).collect::<Vec<_>>()
         },
     );
-    futures::join!(drive(pools, context.clone()), drive(controller_for::<Router>(&client), context));
+    let (changed, news) = futures::channel::mpsc::unbounded();
+    let pools = pools.reconcile_all_on(news);
+    let observing = context.observations.clone().follow(client.clone(), Api::all(client.clone()), changed);
+    futures::join!(observing, drive(pools, context.clone()), drive(controller_for::<Router>(&client), context));
 }
 
 /// The guard keeps one malformed resource from breaking the watch of all the others.

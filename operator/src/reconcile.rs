@@ -15,6 +15,7 @@ use serde_json::json;
 use crate::apply::{FIELD_MANAGER, Failure, apply};
 use crate::build::{self, Images, Workload};
 use crate::fleet_token;
+use crate::observe::Observations;
 use crate::status::{self, Problem};
 
 /// Watches bring most changes. This catches the children that are not watched.
@@ -24,6 +25,7 @@ const RETRY: Duration = Duration::from_secs(5);
 pub struct Context {
     pub client: Client,
     pub images: Images,
+    pub observations: Observations,
 }
 
 #[tracing::instrument(skip_all, fields(kind = %K::kind(&()), namespace = resource.namespace(), name = resource.name_any()))]
@@ -46,7 +48,9 @@ pub async fn reconcile<K: Workload>(
         Ok(deployment) => diagnose(resource, deployment, client).await?,
         Err(failure) => Some(Problem { reason: "ApplyFailed", message: failure.to_string() }),
     };
-    let status = status::build(resource, applied.as_ref().ok().or(live.as_ref()), problem, jiff::Timestamp::now());
+    let findings = resource.router().and_then(|_| context.observations.of(&namespace, &resource.name_any()));
+    let status =
+        status::build(resource, applied.as_ref().ok().or(live.as_ref()), problem, findings, jiff::Timestamp::now());
     if resource.status() != Some(&status) {
         let patch = json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "status": status});
         let api = Api::<K>::namespaced(client.clone(), &namespace);

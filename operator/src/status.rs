@@ -7,11 +7,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::ResourceExt;
 
 use crate::build::{IMAGE_ANNOTATION, Workload};
+use crate::observe::Findings;
 
 const MAX_MESSAGE_CHARS: usize = 1000;
 
-/// Why a resource is not Ready.
-#[derive(Debug, PartialEq)]
+/// Why a condition is false.
+#[derive(Debug, Clone, PartialEq)]
 pub struct Problem {
     pub reason: &'static str,
     pub message: String,
@@ -21,16 +22,37 @@ pub fn build<K: Workload>(
     resource: &K,
     deployment: Option<&Deployment>,
     problem: Option<Problem>,
+    findings: Option<Findings>,
     now: jiff::Timestamp,
 ) -> Status {
     let counts = deployment.and_then(|deployment| deployment.status.clone()).unwrap_or_default();
     let generation = resource.meta().generation.unwrap_or(0);
-    let ready = if problem.is_none() { "True" } else { "False" };
-    let Problem { reason, message } =
-        problem.unwrap_or(Problem { reason: "RolledOut", message: "every pod runs the current spec".into() });
-    let unchanged = resource
-        .status()
-        .and_then(|status| status.conditions.iter().find(|old| old.type_ == "Ready" && old.status == ready));
+    let earlier = resource.status().map_or(&[][..], |status| &status.conditions);
+    let condition = |kind: &str, problem: Option<Problem>, reason, message: &str| {
+        let holds = if problem.is_none() { "True" } else { "False" };
+        let Problem { reason, message } = problem.unwrap_or(Problem { reason, message: message.into() });
+        let unchanged = earlier.iter().find(|old| old.type_ == kind && old.status == holds);
+        Condition {
+            type_: kind.into(),
+            status: holds.into(),
+            reason: reason.into(),
+            message: message.chars().take(MAX_MESSAGE_CHARS).collect(),
+            observed_generation: Some(generation),
+            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+        }
+    };
+    let mut conditions = vec![condition("Ready", problem, "RolledOut", "every pod runs the current spec")];
+    match findings {
+        Some(Findings { routing, blocks }) => conditions.extend([
+            condition("CacheAwareRouting", routing, "Working", "routers know what every worker has cached"),
+            condition("BlocksManaged", blocks, "Working", "every worker's tiers and transfers are in use"),
+        ]),
+        // No router has been asked yet, or none answers. What was last known stands.
+        None if counts.replicas > Some(0) => {
+            conditions.extend(earlier.iter().filter(|old| old.type_ != "Ready").cloned())
+        }
+        None => {}
+    }
     Status {
         observed_generation: generation,
         replicas: counts.replicas.unwrap_or(0),
@@ -40,14 +62,7 @@ pub fn build<K: Workload>(
             .and_then(|deployment| deployment.annotations().get(IMAGE_ANNOTATION))
             .cloned()
             .unwrap_or_default(),
-        conditions: vec![Condition {
-            type_: "Ready".into(),
-            status: ready.into(),
-            reason: reason.into(),
-            message: message.chars().take(MAX_MESSAGE_CHARS).collect(),
-            observed_generation: Some(generation),
-            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
-        }],
+        conditions,
     }
 }
 

@@ -12,6 +12,14 @@ pub use hash::{BlockHash, Identity, StorageKey};
 #[allow(clippy::large_enum_variant)]
 pub mod wire {
     tonic::include_proto!("baton.v1");
+
+    /// The group whose block size the hashes use: the one that keeps every token. Window and Mamba groups drop
+    /// blocks that a prefix needs, and may be smaller. `None` until that group is known.
+    pub fn routing_group(groups: &[CacheGroup]) -> Option<usize> {
+        groups
+            .iter()
+            .position(|group| matches!(group.kind.as_str(), "full_attention" | "mla_attention") && group.block_size > 0)
+    }
 }
 
 /// Large enough for the biggest published `tokenizer.json`, and for a prompt of ten million tokens.
@@ -36,9 +44,14 @@ impl wire::Output {
         Self { ticket, finish: wire::Finish::Refused.into(), error: error.into(), ..Self::default() }
     }
 
+    pub fn invalid(ticket: u64, error: impl Into<String>) -> Self {
+        Self { finish: wire::Finish::Invalid.into(), ..Self::refusal(ticket, error) }
+    }
+
     /// Appends a later output of the same request.
     pub fn absorb(&mut self, later: Self) {
         self.tokens.extend(later.tokens);
+        self.logprobs.extend(later.logprobs);
         (self.finish, self.error) = (later.finish, later.error);
     }
 }
@@ -56,23 +69,15 @@ impl wire::TextFiles {
     }
 }
 
-impl wire::Hello {
-    /// The block size that block hashes use: that of the group which keeps every token. Window and Mamba
-    /// groups drop blocks that a prefix needs, and may be smaller. `None` until that group is known.
-    pub fn routing_block_size(&self) -> Option<usize> {
-        let keeps_all = |group: &&wire::CacheGroup| matches!(group.kind.as_str(), "full_attention" | "mla_attention");
-        self.cache_groups.iter().filter(keeps_all).map(|group| group.block_size as usize).find(|size| *size > 0)
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use super::wire::{CacheGroup, Hello};
+    use super::wire::{CacheGroup, routing_group};
 
     fn block_size(groups: &[(&str, u32)]) -> Option<usize> {
         let groups =
             groups.iter().map(|&(kind, block_size)| CacheGroup { kind: kind.into(), block_size, window: None });
-        Hello { cache_groups: groups.collect(), ..Hello::default() }.routing_block_size()
+        let groups: Vec<_> = groups.collect();
+        routing_group(&groups).map(|index| groups[index].block_size as usize)
     }
 
     #[test]

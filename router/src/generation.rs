@@ -13,7 +13,11 @@ use crate::fleet::{Dispatch, Order, Unplaced};
 const MAX_ATTEMPTS: usize = 3;
 
 /// No worker can go on with the request.
-pub struct Unserved(pub String);
+pub enum Unserved {
+    NoWorker(String),
+    /// A worker found fault with the request itself.
+    Invalid(String),
+}
 
 pub struct Generation {
     app: Arc<App>,
@@ -43,7 +47,7 @@ impl Generation {
         let prefill = dispatch
             .prefill
             .take()
-            .filter(|prefill| prefill.call.try_next().is_none_or(|said| said.finish() != Finish::Refused));
+            .filter(|prefill| prefill.call.try_next().is_none_or(|said| said.finish() == Finish::Prefilled));
         let tokens = Outcomes::of(prompt_tokens, &dispatch.decision, &output);
         app.metrics.count_prompt(&order.revision.model, &tokens);
         app.explanations.keep(Explanation {
@@ -75,6 +79,10 @@ impl Generation {
             self.order.prompt.extend(&output.tokens);
             self.order.decode.max_tokens = self.order.decode.max_tokens.saturating_sub(output.tokens.len() as u32);
             self.output_tokens.inc_by(output.tokens.len() as u64);
+            self.order.decode.resumed_tokens += output.tokens.len() as u32;
+            if output.finish() == Finish::Invalid {
+                return Err(Unserved::Invalid(format!("The engine refused the request: {}", output.error)));
+            }
             if output.finish() == Finish::Refused {
                 let session = self.dispatch.decode.call.session.clone();
                 tracing::warn!(worker = session.worker_id, cause = output.error, "trying another worker");
@@ -102,5 +110,5 @@ fn dispatch(app: &App, order: &mut Order, mut cause: String) -> Result<Dispatch,
             }
         }
     }
-    Err(Unserved(format!("The request cannot be served now: {cause}.")))
+    Err(Unserved::NoWorker(format!("The request cannot be served now: {cause}.")))
 }

@@ -63,7 +63,7 @@ impl Index {
         let Some(inventory) = self.inventories.get_mut(usize::from(slot)) else { return };
         for (holders, Inventory { keys, .. }) in self.holders.iter_mut().zip(std::mem::take(inventory)) {
             keys.into_iter().for_each(|key| remove_holder(holders, key, slot));
-            if holders.len() < holders.capacity() / 4 {
+            if holders.len() <= holders.capacity() / 4 {
                 holders.shrink_to_fit();
             }
         }
@@ -78,41 +78,48 @@ impl Index {
     }
 
     /// How much of `hashes` each worker holds, by slot. Slots beyond the result hold nothing.
+    ///
+    /// Every look at a large table misses the CPU's caches, so it bisects instead of walking. That is exact
+    /// because tiers evict leaves first. Where a rejected block has left a gap, it may count past the gap.
     pub fn lookup(&self, hashes: &[BlockHash]) -> Vec<Depths> {
         let mut depths = vec![Depths::default(); self.inventories.len()];
         let words = self.inventories.len().div_ceil(64);
-        let in_use = self.holders.iter().rposition(|holders| !holders.is_empty()).map_or(0, |last| last + 1);
-        // For each tier, a bit for each worker whose run of blocks is unbroken so far.
-        let mut unbroken = vec![vec![0u64; words]; in_use];
-        let mut present = vec![0u64; words];
-        // One step beyond the end, where nobody holds anything and every run ends.
-        for depth in 0..=hashes.len() {
-            present.fill(0);
-            let mut any_unbroken = 0;
-            for (tier, unbroken) in unbroken.iter_mut().enumerate() {
-                if let Some(holders) = hashes.get(depth).and_then(|hash| self.holders[tier].get(&hash.short())) {
-                    holders.mark(&mut present);
+        for (tier, holders) in self.holders.iter().enumerate().filter(|(_, holders)| !holders.is_empty()) {
+            let holding = |block: usize| {
+                let mut present = vec![0; words];
+                hashes.get(block).and_then(|hash| holders.get(&hash.short())).inspect(|found| found.mark(&mut present));
+                present
+            };
+            // Sets of workers, each with the fewest and the most blocks that they may hold.
+            let mut undecided = vec![(holding(0), 1, hashes.len())];
+            while let Some((mut workers, fewest, most)) = undecided.pop() {
+                if workers.iter().all(|word| *word == 0) {
+                    continue;
                 }
-                if depth == 0 {
-                    unbroken.copy_from_slice(&present);
-                }
-                for (word, (unbroken, present)) in unbroken.iter_mut().zip(&present).enumerate() {
-                    let mut ended = *unbroken & !present;
-                    *unbroken &= present;
-                    any_unbroken |= *unbroken;
-                    while ended != 0 {
-                        // Farther tiers reach at least as far, and overwrite this if they go on.
-                        depths[word * 64 + ended.trailing_zeros() as usize][tier..].fill(depth as u32);
-                        ended &= ended - 1;
+                if fewest == most {
+                    for slot in members(&workers) {
+                        depths[slot][tier..].iter_mut().for_each(|depth| *depth = (most as u32).max(*depth));
                     }
+                    continue;
                 }
-            }
-            if any_unbroken == 0 {
-                break;
+                let middle = (fewest + most) / 2;
+                let mut deeper = holding(middle);
+                for (deeper, shallower) in deeper.iter_mut().zip(&mut workers) {
+                    (*deeper, *shallower) = (*shallower & *deeper, *shallower & !*deeper);
+                }
+                undecided.extend([(workers, fewest, middle), (deeper, middle + 1, most)]);
             }
         }
         depths
     }
+}
+
+fn members(words: &[u64]) -> impl Iterator<Item = usize> {
+    words.iter().enumerate().flat_map(|(word, bits)| {
+        let rests =
+            std::iter::successors(Some(*bits), |bits| Some(bits & bits.wrapping_sub(1))).take_while(|bits| *bits != 0);
+        rests.map(move |bits| word * 64 + bits.trailing_zeros() as usize)
+    })
 }
 
 fn remove_holder(holders: &mut HashMap<u64, Holders>, key: u64, slot: Slot) {
@@ -184,7 +191,7 @@ mod tests {
 
     #[test]
     fn lookups_match_a_naive_model_under_random_changes() {
-        let hashes = BlockHash([0; 16]).chain(&[1; 5], 1);
+        let hashes = BlockHash([0; 16]).chain(&[1; 11], 1);
         for (seed, slots) in [(1, 3), (2, 12), (3, 150)] {
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut index, mut model) = (Index::default(), HashSet::new());
@@ -197,12 +204,16 @@ mod tests {
                         model.retain(|(holder, _, _)| *holder != slot);
                     }
                     1..20 => {
-                        index.remove(slot, tier, hashes[block]);
-                        model.remove(&(slot, tier, block));
+                        for (block, hash) in hashes.iter().enumerate().skip(block) {
+                            index.remove(slot, tier, *hash);
+                            model.remove(&(slot, tier, block));
+                        }
                     }
                     _ => {
-                        index.insert(slot, tier, hashes[block]);
-                        model.insert((slot, tier, block));
+                        for (block, hash) in hashes[..=block].iter().enumerate() {
+                            index.insert(slot, tier, *hash);
+                            model.insert((slot, tier, block));
+                        }
                     }
                 }
                 let depths = index.lookup(&hashes);

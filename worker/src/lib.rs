@@ -8,14 +8,16 @@
 
 pub mod download;
 mod engine;
+mod guide;
 mod outputs;
+mod pulse;
 pub mod scheduler;
 mod service;
 mod settings;
 mod state;
 mod store;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -23,6 +25,7 @@ use baton_crds::{Role, WorkerPoolSpec};
 use baton_protocol::{FleetToken, wire};
 use tokio::net::TcpListener;
 
+pub use crate::engine::GpuShare;
 pub use crate::engine::simulated::Timing;
 pub use crate::settings::check_settings;
 use crate::state::State;
@@ -41,6 +44,9 @@ pub fn choose_tls_provider() {
 
 pub struct Options {
     pub spec: WorkerPoolSpec,
+    /// Where other workers reach this one.
+    pub host: IpAddr,
+    pub gpu_share: GpuShare,
     pub listen: SocketAddr,
     pub transfer_listen: SocketAddr,
     pub token: FleetToken,
@@ -66,23 +72,26 @@ impl Worker {
         let folder = options.hub.model_folder(&spec).await?;
         let text_files = download::read_text_files(&folder)?;
         let state = State::start();
-        let loaded = engine::load(&spec, options.pool_password.as_deref(), &folder, &state).await?;
+        let (outputs, (commands, inbox)) = (outputs::Outputs::default(), engine::Commands::channel());
+        let setup = engine::Setup {
+            spec: &spec,
+            folder: &folder,
+            host: options.host,
+            gpu_share: options.gpu_share,
+            pool_password: options.pool_password.as_deref(),
+            token: &token,
+            state: &state,
+            outputs: &outputs,
+            commands: &commands,
+            inbox,
+        };
+        let engine::Running { description, store, handle: engine } = engine::start(setup).await?;
 
+        let pulse = commands.pulse.clone();
+        state.before_publishing(move |load| load.stalled = pulse.is_stalled());
         let bind =
             async |address| TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
         let (listener, transfer_listener) = (bind(options.listen).await?, bind(options.transfer_listen).await?);
-        let description = loaded.description.clone();
-        let store = store::Store::new(store::Parts {
-            device: loaded.pool.clone(),
-            tiers: loaded.tiers.clone(),
-            identity: description.identity(),
-            token: token.clone(),
-            state: state.clone(),
-            block_size: description.block_size,
-            leases: Default::default(),
-        });
-        let (outputs, commands) = (outputs::Outputs::default(), loaded.commands.clone());
-        let engine = loaded.start(store.clone(), state.clone(), outputs.clone());
         let hello = wire::Hello {
             incarnation: fastrand::u64(1..),
             role: match spec.role {
@@ -99,19 +108,28 @@ impl Worker {
                 max_tokens: description.max_tokens as u32,
             }),
             cache_identity: Some(description.cache_identity.clone()),
-            cache_groups: vec![wire::CacheGroup {
-                kind: "full_attention".into(),
-                block_size: description.block_size as u32,
-                window: None,
-            }],
-            topology: Some(wire::Topology { node: options.node, zone: options.zone, devices: Vec::new() }),
+            cache_groups: description.cache_groups.clone(),
+            keeps_its_blocks: !description.lends_blocks,
+            topology: Some(wire::Topology {
+                node: options.node,
+                zone: options.zone,
+                devices: description.devices.clone(),
+            }),
             transfer_port: transfer_listener.local_addr()?.port().into(),
             pid: std::process::id(),
         };
         tokio::spawn(store.clone().serve(transfer_listener, commands.clone()));
         tracing::info!(role = ?spec.role, max_tokens = description.max_tokens, "ready");
-        let service =
-            service::Service::new(service::Parts { hello, description, text_files, state, store, outputs, commands });
+        let service = service::Service::new(service::Parts {
+            hello,
+            guides: guide::Guides::new(description.vocab_size),
+            description,
+            text_files,
+            state,
+            store,
+            outputs,
+            commands,
+        });
         Ok(Self { listener, service, token, engine })
     }
 

@@ -72,6 +72,10 @@ impl Outputs {
         self.0.lock().extract_if(|_, open| Arc::ptr_eq(&open.outbox, outbox)).map(|(ticket, _)| ticket).collect()
     }
 
+    pub fn is_open(&self, ticket: u64) -> bool {
+        self.0.lock().contains_key(&ticket)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
     }

@@ -16,6 +16,7 @@ use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Response, Status, Streaming};
 
 use crate::engine::{Command, Commands, Description};
+use crate::guide::Guides;
 use crate::outputs::{Destination, Outbox, Outputs};
 use crate::scheduler::Request;
 use crate::state::State;
@@ -28,6 +29,7 @@ pub struct Parts {
     pub hello: wire::Hello,
     pub description: Description,
     pub text_files: wire::TextFiles,
+    pub guides: Guides,
     pub state: State,
     pub store: Store,
     pub outputs: Outputs,
@@ -71,6 +73,10 @@ impl Service {
         while let Ok(Some(wire::Command { ticket, action })) = commands.message().await {
             let command = match action {
                 Some(Action::Start(start)) => match self.accept(ticket, start, &outbox) {
+                    Ok(request) if self.needs_guide(&request) => {
+                        tokio::spawn(self.clone().submit_guided(request));
+                        continue;
+                    }
                     Ok(request) => Command::Submit(Box::new(request)),
                     Err(error) => {
                         outbox.push(wire::Output::refusal(ticket, error));
@@ -87,6 +93,31 @@ impl Service {
             self.0.commands.send(command).await;
         }
         for ticket in self.0.outputs.close_all(&outbox) {
+            self.0.commands.send(Command::Cancel(ticket)).await;
+        }
+    }
+
+    fn needs_guide(&self, request: &Request) -> bool {
+        !self.0.description.guides_by_itself
+            && matches!(&request.work, Work::Decode(decode) if !decode.json_schema.is_empty())
+    }
+
+    /// Compiling a schema must not hold up the router's other requests.
+    async fn submit_guided(self, mut request: Request) {
+        let (ticket, parts) = (request.ticket, self.0.clone());
+        let compiled = tokio::task::spawn_blocking(move || {
+            if let Work::Decode(decode) = &request.work {
+                request.guide =
+                    Some(Box::new(parts.guides.compile(&parts.text_files.tokenizer_json, decode, &request.prompt)?));
+            }
+            Ok(request)
+        });
+        match compiled.await.unwrap_or_else(|panic| Err(anyhow::Error::from(panic))) {
+            Ok(request) => self.0.commands.send(Command::Submit(Box::new(request))).await,
+            Err(error) => self.0.outputs.deliver([wire::Output::invalid(ticket, format!("{error:#}"))]),
+        }
+        // A cancellation may have passed it meanwhile.
+        if !self.0.outputs.is_open(ticket) {
             self.0.commands.send(Command::Cancel(ticket)).await;
         }
     }
@@ -112,6 +143,7 @@ impl Service {
             lease: matches!(work, Work::Prefill(_)).then(|| store.leases().open(ticket)),
             work,
             peer: start.peer,
+            guide: None,
         })
     }
 }
@@ -119,7 +151,9 @@ impl Service {
 fn check(prompt: &[u32], work: &Work, role: wire::Role, description: &Description) -> Result<(), String> {
     let output_tokens = match (work, role) {
         (Work::Prefill(_), wire::Role::Prefill) => 0,
-        (Work::Decode(decode), wire::Role::Decode | wire::Role::Both) if decode.max_tokens > 0 => {
+        (Work::Decode(decode), wire::Role::Decode | wire::Role::Both)
+            if decode.max_tokens > 0 && decode.resumed_tokens as usize <= prompt.len() =>
+        {
             decode.max_tokens as usize
         }
         _ => return Err(format!("a {role:?} worker cannot do this work")),
@@ -160,8 +194,8 @@ impl Worker for Service {
         let levels: Vec<_> = Level::ALL.into_iter().filter(|level| [host, disk, pool][*level as usize]).collect();
         let (clearing, (done, engine_is_done)) = (self.0.store.tiers().begin_clear(), oneshot::channel());
         self.0.commands.send(Command::Clear { device, done }).await;
-        engine_is_done.await.map_err(|_| Status::unavailable("the engine has stopped"))?;
-        clearing.clear(&levels).await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        let on_device = engine_is_done.await.map_err(|_| Status::unavailable("the engine has stopped"))?;
+        on_device.and(clearing.clear(&levels).await).map_err(|error| Status::unavailable(format!("{error:#}")))?;
         tracing::info!(device, host, disk, pool, "cleared");
         Ok(Response::new(wire::Cleared { sequence: self.0.state.publish_now() }))
     }

@@ -39,7 +39,7 @@ struct Inner {
     unsent: Vec<BlockChange>,
     accepted: Vec<u64>,
     load: Load,
-    refresh: Option<Refresh>,
+    refresh: Vec<Refresh>,
 }
 
 type Refresh = Box<dyn Fn(&mut Load) + Send>;
@@ -73,7 +73,7 @@ impl State {
 
     /// For figures that change without anyone's saying so. `refresh` runs under the state's lock.
     pub fn before_publishing(&self, refresh: impl Fn(&mut Load) + Send + 'static) {
-        self.0.inner.lock().refresh = Some(Box::new(refresh));
+        self.0.inner.lock().refresh.push(Box::new(refresh));
     }
 
     /// Sends what has gathered, and gives its number.

@@ -61,12 +61,12 @@ spec:
                       type: string
                     type: array
                   image:
-                    description: 'VLLM: the stock image.'
+                    description: 'VLLM: the stock image. By default, `vllm/vllm-openai:v0.35.0`. `baton up` runs `vllm` from PATH instead.'
                     nullable: true
                     type: string
                   kind:
                     default: Native
-                    description: '`Native` is Baton''s own engine. `Simulated` has timing only, for planning and router benchmarks.'
+                    description: '`Native` is Baton''s own engine, and `VLLM` a released vLLM. `Simulated` has timing only, for planning and router benchmarks.'
                     enum:
                     - Native
                     - VLLM
@@ -100,7 +100,7 @@ spec:
                 minimum: 0.0
                 type: integer
               image:
-                description: The Baton image. By default, the operator's, with the tag suffix `-cuda` when `gpus` is above 0.
+                description: The Baton image. By default, the operator's, with the tag suffix `-cuda` for a native engine with `gpus`.
                 nullable: true
                 type: string
               kvCache:
@@ -127,7 +127,7 @@ spec:
                     nullable: true
                     properties:
                       path:
-                        description: A folder on the node. Without it, an emptyDir.
+                        description: A folder on the node, which workers may share. Without it, an emptyDir.
                         nullable: true
                         type: string
                       size:
@@ -165,7 +165,7 @@ spec:
                         - name
                         type: object
                       url:
-                        description: '`redis://host:port`, or `rediss://` for TLS.'
+                        description: '`redis://host:port`, or `rediss://` for TLS. For a cluster, any one of its nodes.'
                         type: string
                     required:
                     - url
@@ -266,7 +266,9 @@ spec:
             properties:
               conditions:
                 default: []
-                description: '`Ready` is true once every pod runs the current spec.'
+                description: |-
+                  `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
+                  `BlocksManaged`.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

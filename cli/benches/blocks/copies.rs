@@ -38,9 +38,16 @@ impl Blocks {
 
     async fn stored(&self, host_blocks: Option<usize>, disk: Option<&Path>) -> Tiers {
         let disk = disk.map(|folder| (folder.to_owned(), BLOCKS));
-        let config = Config { identity: IDENTITY, block_bytes: self.pool.block_bytes(), host_blocks, disk, pool: None };
+        let config = Config {
+            identity: IDENTITY,
+            block_bytes: self.pool.block_bytes(),
+            gpu: None,
+            host_blocks,
+            disk,
+            pool: None,
+        };
         let tiers = Tiers::start(config, |_| {}).unwrap();
-        tiers.offload(&self.hashes, &self.source, 0);
+        tiers.offload(&self.hashes, std::sync::Arc::new(self.source.clone()), 0);
         baton_e2e::eventually("all are stored", async || (tiers.count_prefix(&self.hashes) == BLOCKS).then_some(()))
             .await;
         tiers
@@ -92,7 +99,7 @@ pub async fn transfer() {
                 sender.send(Origin::Reused, *hash, block.bytes()).await.unwrap();
             }
         });
-        let pull = Pull { lease: 0, hashes: blocks.hashes.clone(), skip: 0 };
+        let pull = Pull { hashes: blocks.hashes.clone(), ..Pull::default() };
         let mut receiver = Receiver::request(stream, &Fleet::token(), IDENTITY, &pull).await.unwrap();
         for (hash, block) in blocks.hashes.iter().zip(&mut blocks.target) {
             receiver.receive(*hash, block.bytes_mut()).await.unwrap();

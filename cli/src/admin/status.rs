@@ -65,6 +65,21 @@ fn describe(topology: &Value) -> String {
         table::render(["POOL", "ROLE", "MODEL", "READY"], list(&topology["pools"]).map(pool)),
         table::render(header, list(workers).map(worker_row)),
     ];
+    let gpus: Vec<_> =
+        list(workers).flat_map(|worker| list(&worker["devices"]).map(|gpu| gpu_row(worker, gpu))).collect();
+    if !gpus.is_empty() {
+        sections.push(table::render(["WORKER", "GPU", "MEMORY", "PCI ADDRESS", "NUMA NODE", "PEERS", "UUID"], gpus));
+    }
+    let limits = list(workers).flat_map(|worker| {
+        let routing = worker["routed_by"]
+            .as_str()
+            .filter(|basis| basis.starts_with("load alone"))
+            .map(|basis| format!("routed by {basis}"));
+        routing
+            .into_iter()
+            .chain(worker["block_problem"].as_str().map(str::to_owned))
+            .map(|limit| format!("{}: {limit}\n", cell(&worker["id"])))
+    });
     let tier_problems = list(workers).flat_map(|worker| {
         let tiers = worker["tiers"].as_object().into_iter().flatten().filter(|(_, tier)| tier["state"] == "Degraded");
         tiers.map(|(name, tier)| {
@@ -73,7 +88,7 @@ fn describe(topology: &Value) -> String {
     });
     let absences = list(unreachable)
         .map(|worker| format!("{} is out of reach: {}\n", cell(&worker["id"]), cell(&worker["problem"])));
-    sections.push(tier_problems.chain(absences).collect());
+    sections.push(limits.chain(tier_problems).chain(absences).collect());
     sections.join("\n").trim_end().to_owned()
 }
 
@@ -87,4 +102,11 @@ fn worker_row(worker: &Value) -> [String; 10] {
     let [host, disk] = ["host", "disk"].map(|tier| fill(tier, &worker["tiers"][tier]["capacity_blocks"]));
     let (device, shared) = (fill("device", &worker["capacity_blocks"]), cell(&worker["tiers"]["pool"]["state"]));
     [id, state, node, zone, running, waiting, device, host, disk, shared]
+}
+
+fn gpu_row(worker: &Value, gpu: &Value) -> [String; 7] {
+    let [name, pci_address, numa_node, uuid] =
+        ["name", "pci_address", "numa_node", "uuid"].map(|field| cell(&gpu[field]));
+    let memory = format!("{} MiB", gpu["memory_bytes"].as_u64().unwrap_or(0) >> 20);
+    [cell(&worker["id"]), name, memory, pci_address, numa_node, list(&gpu["peer_uuids"]).count().to_string(), uuid]
 }

@@ -10,7 +10,7 @@ use baton_protocol::BlockHash;
 use baton_protocol::wire::start::Work;
 use baton_protocol::wire::{Decode, Finish, Output, Prefill, Role, Source};
 use baton_router::index::Index;
-use baton_router::placement::{self, Candidate, Job, LEASE};
+use baton_router::placement::{self, Candidate, Job, LEASE, Sketch};
 use baton_worker::Timing;
 use baton_worker::scheduler::{Fetch, Request};
 use parking_lot::Mutex;
@@ -173,12 +173,15 @@ impl Replay<'_> {
             let (prompt, hashes, peer) = (prompt.clone(), hashes.clone(), peer.take());
             self.send(
                 prefill,
-                Command::Submit(Request { ticket, prompt, root: ROOT, hashes, work, peer, lease: None }),
+                Command::Submit(Request { ticket, prompt, root: ROOT, hashes, work, peer, lease: None, guide: None }),
             );
         }
         let (max_tokens, prefill) = (request.output_tokens, prefill.map(|_| Source::default()));
         let work = Work::Decode(Decode { max_tokens, prefill, ..Decode::default() });
-        self.send(decode, Command::Submit(Request { ticket, prompt, root: ROOT, hashes, work, peer, lease: None }));
+        self.send(
+            decode,
+            Command::Submit(Request { ticket, prompt, root: ROOT, hashes, work, peer, lease: None, guide: None }),
+        );
     }
 
     fn place(&mut self, number: usize, cached: &[u32]) -> Route {
@@ -189,12 +192,23 @@ impl Replay<'_> {
             disaggregation: self.setup.disaggregation,
             pulls: !self.setup.no_pulls,
         };
-        let order = self.in_turn(number, |_| true);
         let candidate = |index: &usize| {
             let Worker { role, ledger, .. } = &self.workers[*index];
             let (rates, pressure, cached) = (ledger.rates(), ledger.pressure(), [cached[*index]; 3]);
-            Candidate { role: *role, rates, pressure, cached, identity: 0, node: *index as u64, zone: 0 }
+            Candidate {
+                role: *role,
+                rates,
+                pressure,
+                cached,
+                identity: 0,
+                lends: true,
+                gpu_island: 0,
+                node: *index as u64,
+                zone: 0,
+            }
         };
+        let sketch = |index: usize| (index, Sketch::of(&candidate(&index)), cached[index]);
+        let order = placement::shortlist(job.prompt_tokens, self.in_turn(number, |_| true).into_iter().map(sketch));
         let plan = placement::place(&job, &order.iter().map(candidate).collect::<Vec<_>>(), 1)[0];
         let route = Route {
             decode: order[plan.decode],
@@ -280,7 +294,7 @@ impl Replay<'_> {
         let blocks = sent.len().saturating_sub(fetch.present());
         let reused = sent.len().min(fresh_from).min(fetch.reusable).saturating_sub(fetch.present());
         fetch.reuse.peer += (reused * block_size) as u32;
-        fetch.mark_filled(blocks);
+        (0..blocks).for_each(|_| _ = fetch.mark_filled());
         let last_chunk = blocks.min(Timing::CHUNK_TOKENS.div_ceil(block_size));
         self.workers[receiver].receive(since, blocks - last_chunk);
         let arrival = self.workers[receiver].receive(self.now, last_chunk);

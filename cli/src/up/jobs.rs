@@ -51,6 +51,7 @@ pub struct WorkerJob {
     pub name: String,
     pub pool: String,
     pub spec: WorkerPoolSpec,
+    pub gpu_share: [usize; 2],
     pub pool_password: Option<String>,
     pub token_file: PathBuf,
     pub membership: watch::Sender<Membership>,
@@ -62,7 +63,9 @@ impl Job for WorkerJob {
     }
 
     fn configure(&self, command: &mut Command) {
-        command.args(["worker", "--port", "0", "--transfer-port", "0"]);
+        command
+            .args(["worker", "--port", "0", "--transfer-port", "0", "--gpu-share"])
+            .args(self.gpu_share.map(|count| count.to_string()));
         command.envs(self.pool_password.as_ref().map(|password| (POOL_PASSWORD_VARIABLE, password)));
         command.env("BATON_SPEC", json!(self.spec).to_string()).env("BATON_FLEET_TOKEN_FILE", &self.token_file);
     }

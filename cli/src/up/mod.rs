@@ -88,16 +88,20 @@ async fn start(
     let router =
         RouterJob { name, spec, token_file: token_file.clone(), api_keys, ports, membership: membership.subscribe() };
     children.spawn(supervise(router, stopping.clone()));
+    let all_gpus = stack.pools.iter().map(|pool| usize::from(pool.spec.gpus) * pool.spec.replicas as usize).sum();
+    let mut gpus_taken = 0;
     for (pool, (spec, pool_password)) in stack.pools.iter().zip(setups) {
         for replica in 0..pool.spec.replicas {
             let worker = WorkerJob {
                 name: format!("{}-{replica}", pool.name_any()),
                 pool: pool.name_any(),
                 spec: spec.clone(),
+                gpu_share: [gpus_taken, all_gpus],
                 pool_password: pool_password.clone(),
                 token_file: token_file.clone(),
                 membership: membership.clone(),
             };
+            gpus_taken += usize::from(pool.spec.gpus);
             children.spawn(supervise(worker, stopping.clone()));
         }
     }

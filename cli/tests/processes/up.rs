@@ -70,9 +70,15 @@ async fn what_cannot_be_honoured_stops_it_with_the_name() {
         ),
         (json!({"kvCache": {"pool": {"url": "valkey:6379"}}}), "kvCache.pool.url must be redis://"),
         (json!({"engine": {"args": ["--x"]}}), "engine.args"),
-        (json!({"gpus": 1}), "gpus"),
+        (json!({"gpus": 2}), "gpus is 2"),
     ] {
         let log = Up::refusal(&[router(json!({})), pool("w", &model, changes)]).await;
         assert!(log.contains(cause), "{log:?} lacks {cause:?}");
     }
+}
+
+#[tokio::test]
+async fn baton_check_passes_on_the_cpu() {
+    let printed = baton_e2e::run(baton_e2e::baton().args(["check", "--quick"])).await.unwrap();
+    assert!(printed.contains("from the disk tier") && printed.ends_with("by TCP\nAll checks passed.\n"), "{printed}");
 }

@@ -114,7 +114,7 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
                 {"name": "BATON_ID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
                 {"name": "BATON_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             ],
-            "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
+            "securityContext": locked_down(),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": [{"name": "baton-fleet-token", "mountPath": FLEET_TOKEN_FOLDER, "readOnly": true}],
         }],
@@ -128,6 +128,10 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
     // Last, because the Deployment and the Service select by it.
     merge(&mut template, json!({"metadata": {"labels": {K::POD_LABEL: resource.name_any()}}}));
     template
+}
+
+fn locked_down() -> Value {
+    json!({"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
 }
 
 fn owned<K: Workload>(resource: &K, mut child: Value) -> Value {

@@ -4,7 +4,7 @@ use baton_crds::names::{
     MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE, POOL_SUFFIX, ROLE_ANNOTATION, SERVES_LABEL, TRANSFER_PORT,
     WORKER_PORT,
 };
-use baton_crds::{DiskTier, SecretKeyRef, Status, WorkerPool};
+use baton_crds::{DiskTier, Engine, EngineKind, SecretKeyRef, Status, WorkerPool};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -12,6 +12,7 @@ use super::{Container, USER, Workload, config, merge};
 
 const MODEL_CACHE_FOLDER: &str = "/var/cache/baton/models";
 const DISK_FOLDER: &str = "/var/cache/baton/blocks";
+const DEFAULT_VLLM_IMAGE: &str = "vllm/vllm-openai:v0.35.0";
 /// Routers retry a new worker once a second, and then need its snapshot and perhaps its tokenizer.
 const SECONDS_FOR_ROUTERS_TO_CONNECT: u32 = 3;
 
@@ -37,7 +38,7 @@ impl Workload for WorkerPool {
             name: "worker",
             config: config(spec),
             image: self.spec.image.as_deref(),
-            needs_cuda: self.spec.gpus > 0,
+            needs_cuda: self.spec.gpus > 0 && self.spec.engine.kind == EngineKind::Native,
             overrides: self.spec.pod_template.as_ref(),
         }
     }
@@ -68,6 +69,9 @@ impl Workload for WorkerPool {
         let mut pod =
             json!({"automountServiceAccountToken": false, "containers": [container], "volumes": [model_cache]});
         self.spec.kv_cache.disk.iter().for_each(|disk| merge(&mut pod, disk_tier(disk)));
+        if self.spec.engine.kind == EngineKind::Vllm {
+            merge(&mut pod, vllm(&self.spec.engine));
+        }
         pod
     }
 
@@ -91,6 +95,35 @@ impl Workload for WorkerPool {
     fn router(&self) -> Option<&str> {
         Some(&self.spec.router)
     }
+}
+
+/// A GPU is granted to one container, so the worker runs in the stock image, from a copy of its binary.
+fn vllm(engine: &Engine) -> Value {
+    let binary = json!({"name": "baton-binary", "mountPath": "/opt/baton"});
+    json!({
+        "initContainers": [{
+            "name": "install-baton",
+            "args": ["install", "/opt/baton/baton"],
+            "securityContext": super::locked_down(),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [binary],
+        }],
+        "containers": [{
+            "name": "worker",
+            "image": engine.image.as_deref().filter(|image| !image.is_empty()).unwrap_or(DEFAULT_VLLM_IMAGE),
+            "imagePullPolicy": "IfNotPresent",
+            "command": ["/opt/baton/baton"],
+            // The image has no such user, and vLLM and PyTorch keep their compiled kernels under these.
+            "env": [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "baton"}],
+            "volumeMounts": [binary, {"name": "baton-tmp", "mountPath": "/tmp"}, {"name": "baton-shm", "mountPath": "/dev/shm"}],
+        }],
+        "volumes": [
+            {"name": "baton-binary", "emptyDir": {}},
+            {"name": "baton-tmp", "emptyDir": {}},
+            // Tensor parallelism needs far more than a container's 64 MiB.
+            {"name": "baton-shm", "emptyDir": {"medium": "Memory"}},
+        ],
+    })
 }
 
 fn disk_tier(disk: &DiskTier) -> Value {

@@ -47,8 +47,11 @@ impl ApiError {
 }
 
 impl From<Unserved> for ApiError {
-    fn from(Unserved(message): Unserved) -> Self {
-        Self::unavailable(message)
+    fn from(unserved: Unserved) -> Self {
+        match unserved {
+            Unserved::NoWorker(message) => Self::unavailable(message),
+            Unserved::Invalid(message) => Self::new(StatusCode::BAD_REQUEST, message),
+        }
     }
 }
 

@@ -152,7 +152,7 @@ async fn prepare(app: &App, route: Route, request_id: &str, request: Request) ->
         revision,
         prompt: tokens,
         scope: CacheScope { adapter: String::new(), tenant, salt: body.cache_salt.unwrap_or_default() },
-        decode: Decode { max_tokens, sampling: Some(sampling), end_tokens, prefill: None },
+        decode: Decode { max_tokens, sampling: Some(sampling), end_tokens, ..Decode::default() },
         excluded: Vec::new(),
     };
     Ok((order, form, body.stream == Some(true)))

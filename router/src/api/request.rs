@@ -122,6 +122,7 @@ impl Body {
             top_k: top_k.try_into().unwrap_or(0),
             min_p: within("min_p", self.min_p, 0.0..=1.0)?.or(defaults.min_p).unwrap_or(0.0),
             seed: seed.ok_or_else(|| ApiError::invalid("seed", "`seed` must be an integer of at most 64 bits."))?,
+            ..Sampling::default()
         })
     }
 

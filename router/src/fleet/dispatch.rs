@@ -9,7 +9,7 @@ use baton_protocol::wire::start::Work;
 use baton_protocol::wire::{CacheScope, Decode, Prefill, Role, Source, Start};
 
 use super::session::{Call, Session};
-use super::{Fleet, Revision, State, Worker};
+use super::{Brief, Fleet, Revision, State, Worker};
 use crate::explain::{Considered, Decision};
 use crate::index::Slot;
 use crate::placement::{self, Candidate, Job, LEASE, Plan, Pressure};
@@ -37,9 +37,7 @@ pub struct Assignment {
 impl Drop for Assignment {
     fn drop(&mut self) {
         // If another worker has the slot by now, it does not have this ticket.
-        if let Some(worker) = &mut self.fleet.state.lock().workers[usize::from(self.slot)] {
-            worker.ledger.release(self.call.ticket);
-        }
+        self.fleet.state.lock().edit(self.slot, |worker| worker.ledger.release(self.call.ticket));
     }
 }
 
@@ -113,30 +111,44 @@ impl Fleet {
             disaggregation: self.disaggregation,
             pulls: true,
         };
-        let able = state.workers().filter(|(_, worker)| worker.can_take(order));
-        let has_choice =
-            placement::has_choice(job.disaggregation, able.clone().map(|(_, worker)| (worker.role, worker.identity)));
+        let is_excluded = |slot: usize| {
+            let has_failed =
+                |failed| state.workers[slot].as_ref().is_some_and(|worker| Arc::ptr_eq(failed, &worker.session));
+            order.excluded.iter().any(has_failed)
+        };
+        // Ties go to the first candidate. Routers that agreed on that one would all send to it at once.
+        let first = fastrand::usize(..state.briefs.len().max(1));
+        let briefs = (first..state.briefs.len()).chain(0..first).map(|slot| (slot, &state.briefs[slot]));
+        let able = briefs.filter(|(slot, brief)| brief.can_take(order) && !is_excluded(*slot));
+        let has_choice = placement::has_choice(
+            job.disaggregation,
+            able.clone().map(|(_, brief)| (brief.sketch.role, brief.identity.into())),
+        );
         let chains = if has_choice { &chains[..] } else { &[] };
         let depths: Vec<_> =
-            chains.iter().map(|(block_size, hashes)| (*block_size, state.index.lookup(hashes))).collect();
+            chains.iter().map(|(block_size, hashes)| (*block_size as u32, state.index.lookup(hashes))).collect();
         let lookups = depths.len() as u64;
-        let (mut workers, mut candidates) = (Vec::new(), Vec::with_capacity(state.workers.len()));
-        for (slot, worker) in able {
-            let mut candidate = worker.candidate();
-            if let Some(size) = worker.block_size.filter(|_| has_choice) {
-                let Some((_, depths)) = depths.iter().find(|(hashed, _)| *hashed == size) else {
-                    return Ok(Step::Hash(size));
-                };
-                candidate.cached =
-                    depths.get(usize::from(slot)).map_or([0; 3], |held| held.map(|blocks| blocks * size as u32));
-            }
-            workers.push((slot, worker));
-            candidates.push(candidate);
+        // `None` if the prompt has yet to be hashed for that worker.
+        let cached = |slot: usize, size: u32| match depths.iter().find(|(hashed, _)| *hashed == size) {
+            Some((_, depths)) => Some(depths.get(slot).map_or([0; 3], |held| held.map(|blocks| blocks * size))),
+            None => (size == 0 || !has_choice).then_some([0; 3]),
+        };
+        let mut unhashed = None;
+        let sketches = able.map_while(|(slot, brief)| {
+            let held = cached(slot, brief.block_size);
+            unhashed = held.is_none().then_some(brief.block_size);
+            Some((slot, brief.sketch, held?[2]))
+        });
+        let slots = placement::shortlist(job.prompt_tokens, sketches);
+        if let Some(size) = unhashed {
+            return Ok(Step::Hash(size as usize));
         }
-        // Ties go to the first candidate. Routers that agreed on that one would all send to it at once.
-        let first = fastrand::usize(..workers.len().max(1));
-        workers.rotate_left(first);
-        candidates.rotate_left(first);
+        let with_candidate = |slot: usize| {
+            let worker = state.workers[slot].as_ref().expect("it has a brief");
+            let cached = cached(slot, state.briefs[slot].block_size).unwrap_or_default();
+            ((slot as Slot, worker), Candidate { cached, ..worker.candidate() })
+        };
+        let (workers, candidates): (Vec<_>, Vec<_>) = slots.into_iter().map(with_candidate).unzip();
         let plans = placement::place(&job, &candidates, PLANS_EXPLAINED);
         let plan = *plans.first().ok_or(Unplaced::NoWorker)?;
         let reserve = |index: usize| {
@@ -172,31 +184,28 @@ impl Fleet {
 
 impl State {
     fn book(&mut self, (slot, call): &(Slot, Call), booking: Pressure) {
-        self.workers[usize::from(*slot)]
-            .as_mut()
-            .expect("it was chosen under this lock")
-            .ledger
-            .book(call.ticket, booking);
+        self.edit(*slot, |worker| worker.ledger.book(call.ticket, booking));
+    }
+}
+
+impl Brief {
+    fn can_take(&self, order: &Order) -> bool {
+        let output_tokens = if self.sketch.role == Role::Prefill { 1 } else { order.decode.max_tokens };
+        self.revision == order.revision.number && order.prompt.len() as u32 + output_tokens <= self.max_tokens
     }
 }
 
 impl Worker {
-    fn can_take(&self, order: &Order) -> bool {
-        let output_tokens = if self.role == Role::Prefill { 0 } else { order.decode.max_tokens };
-        Arc::ptr_eq(&self.revision, &order.revision)
-            && self.is_routable()
-            && order.prompt.len() as u32 + output_tokens <= self.max_tokens
-            && !order.excluded.iter().any(|failed| Arc::ptr_eq(failed, &self.session))
-    }
-
-    fn candidate(&self) -> Candidate<'_> {
-        let Self { role, identity, node, zone, .. } = *self;
+    pub(super) fn candidate(&self) -> Candidate<'_> {
+        let Self { role, identity, gpu_island, node, zone, .. } = *self;
         Candidate {
             role,
             rates: self.ledger.rates(),
             pressure: self.ledger.pressure(),
             cached: [0; 3],
             identity,
+            lends: !self.hello.keeps_its_blocks,
+            gpu_island,
             node,
             zone,
         }
@@ -205,7 +214,7 @@ impl Worker {
     /// The host comes from discovery, so a worker can only ever be sent to one that discovery named.
     fn source(&self, lease: u64, tokens: u32) -> Source {
         let address = SocketAddr::new(self.endpoint.address.ip(), self.hello.transfer_port as u16).to_string();
-        Source { address, lease, blocks: self.block_size.map_or(0, |size| tokens / size as u32) }
+        Source { address, lease, blocks: self.block_size().map_or(0, |size| tokens / size) }
     }
 }
 
@@ -229,7 +238,7 @@ fn decision(
         basis: match (looked_up, plans.len()) {
             (true, _) => "cache and load",
             (false, 1) => "the only possible plan",
-            (false, _) => "load alone: no worker's block size is known yet",
+            (false, _) => "load alone: no worker's cache is known",
         },
         considered: considered.collect(),
         longest_held: candidates.iter().map(|worker| worker.cached[2]).max().unwrap_or(0),

@@ -67,8 +67,13 @@ async fn follow(fleet: &Arc<Fleet>, endpoint: &Endpoint) -> Result<Infallible> {
     };
     let text = fleet.text_models.get(&model.text_digest, fetch).await.context("cannot use its tokenizer")?;
     let (session, outputs) = timeout(SILENCE_LIMIT, Session::open(client.clone(), &endpoint.id)).await??;
-    let revision =
-        Revision { model: model.name, weights_digest: model.weights_digest, text, vocab_size: model.vocab_size };
+    let revision = Revision {
+        number: 0,
+        model: model.name,
+        weights_digest: model.weights_digest,
+        text,
+        vocab_size: model.vocab_size,
+    };
     let member = Member::join(fleet, endpoint, &subscription.hello, revision, session.clone())?;
     tokio::select! {
         ended = member.mirror(client, subscription) => ended,
@@ -124,6 +129,8 @@ impl Member {
         }
         let numbers = BuildHasherDefault::<DefaultHasher>::default();
         let (node, zone) = (numbers.hash_one(&topology.node), numbers.hash_one(&topology.zone));
+        let reachable = topology.devices.iter().flat_map(|gpu| gpu.peer_uuids.iter().chain([&gpu.uuid]));
+        let gpu_island = reachable.min().map_or(0, |first| numbers.hash_one(first));
         let identity = numbers
             .hash_one(Identity::new(&revision.weights_digest, &hello.cache_identity.clone().unwrap_or_default()));
 
@@ -137,13 +144,15 @@ impl Member {
         ensure!(free < usize::from(Slot::MAX), "the router has too many workers");
         if free == state.workers.len() {
             state.workers.push(None);
+            state.briefs.push(Default::default());
         }
+        state.revisions_seen += u32::from(known.is_none());
         state.workers[free] = Some(Worker {
-            revision: known.unwrap_or_else(|| Arc::new(revision)),
+            revision: known.unwrap_or_else(|| Arc::new(Revision { number: state.revisions_seen, ..revision })),
             role: hello.role(),
             max_tokens: hello.model.as_ref().map_or(0, |model| model.max_tokens),
-            block_size: hello.routing_block_size(),
             identity,
+            gpu_island,
             node,
             zone,
             mirrored: None,
@@ -164,6 +173,9 @@ impl Member {
                 Some(Update::Snapshot(part)) if sequence == subscription.cursor.0 => {
                     self.fleet.apply_blocks(&mut self.fleet.state.lock(), self.slot, &part);
                     true
+                }
+                Some(Update::Changes(changes)) if changes.load.as_ref().is_some_and(|load| load.stalled) => {
+                    bail!("its engine has stopped stepping")
                 }
                 Some(Update::Changes(changes)) => match subscription.cursor.advance(sequence) {
                     Verdict::Next => self.fleet.apply_changes(self.slot, sequence, changes),
@@ -189,6 +201,7 @@ impl Drop for Member {
         let mut state = self.fleet.state.lock();
         state.index.forget(self.slot);
         let worker = state.workers[usize::from(self.slot)].take();
+        state.briefs[usize::from(self.slot)] = Default::default();
         drop(state);
         worker.inspect(|worker| worker.session.fail_all());
     }

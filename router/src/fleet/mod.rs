@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_crds::Disaggregation;
-use baton_protocol::wire::{self, BlockChange, Changes, Role};
+use baton_protocol::wire::{self, BlockChange, CacheGroup, Changes, Role, routing_group};
 use baton_protocol::{BlockHash, FleetToken, RecentEvictions};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ pub use self::dispatch::{Dispatch, Order, Unplaced};
 use self::session::Session;
 use crate::discovery::{Endpoint, Membership, Pool};
 use crate::index::{Index, Slot};
-use crate::placement::Ledger;
+use crate::placement::{Ledger, Sketch};
 use crate::text::{TextModel, TextModels};
 
 /// A new router waits at most this long for discovery and for the workers' snapshots.
@@ -47,27 +47,43 @@ struct State {
     endpoints: HashMap<Endpoint, Option<String>>,
     /// By slot.
     workers: Vec<Option<Worker>>,
+    briefs: Vec<Brief>,
     index: Index,
+    revisions_seen: u32,
     requests: u64,
     index_lookups: u64,
 }
 
 /// One set of weights and text files. A request stays with one from start to end.
 pub struct Revision {
+    /// Never 0, and never used again.
+    number: u32,
     pub model: String,
     pub weights_digest: Vec<u8>,
     pub text: Arc<TextModel>,
     pub vocab_size: u32,
 }
 
-/// A worker that has said hello. What placement reads for every request comes first.
+/// What is read of every worker for every request, kept small and apart from the rest.
+#[derive(Clone, Copy, Default)]
+struct Brief {
+    /// The number of its revision, or 0 while it cannot be routed to.
+    revision: u32,
+    max_tokens: u32,
+    /// 0 while it is routed to by load alone.
+    block_size: u32,
+    identity: u32,
+    sketch: Sketch,
+}
+
+/// A worker that has said hello.
 struct Worker {
     revision: Arc<Revision>,
     role: Role,
     max_tokens: u32,
-    block_size: Option<usize>,
-    /// Its cache identity, node and zone, as numbers to compare.
+    /// Its cache identity and its place, as numbers to compare.
     identity: u64,
+    gpu_island: u64,
     node: u64,
     zone: u64,
     /// The number of the last change after which the index agreed with it. `None` until its first snapshot is whole.
@@ -83,11 +99,44 @@ impl Worker {
     fn is_routable(&self) -> bool {
         self.mirrored.is_some() && !self.load.draining
     }
+
+    /// An engine may reveal them only once it has served.
+    fn cache_groups(&self) -> &[CacheGroup] {
+        if self.load.cache_groups.is_empty() { &self.hello.cache_groups } else { &self.load.cache_groups }
+    }
+
+    fn block_size(&self) -> Option<u32> {
+        routing_group(self.cache_groups()).map(|group| self.cache_groups()[group].block_size)
+    }
+
+    /// Why it is routed to by load alone.
+    fn routing_problem(&self) -> Option<&str> {
+        let reported = Some(self.load.routing_problem.as_str()).filter(|problem| !problem.is_empty());
+        reported.or(self.block_size().is_none().then_some("its block size is not known yet"))
+    }
+
+    fn brief(&self) -> Brief {
+        Brief {
+            revision: if self.is_routable() { self.revision.number } else { 0 },
+            max_tokens: self.max_tokens,
+            block_size: self.block_size().filter(|_| self.routing_problem().is_none()).unwrap_or(0),
+            identity: self.identity as u32,
+            sketch: Sketch::of(&self.candidate()),
+        }
+    }
 }
 
 impl State {
     fn workers(&self) -> impl Iterator<Item = (Slot, &Worker)> + Clone {
         (0..).zip(&self.workers).filter_map(|(slot, worker)| Some((slot, worker.as_ref()?)))
+    }
+
+    /// The one way to change a worker that has joined, since its brief must follow.
+    fn edit<T>(&mut self, slot: Slot, edit: impl FnOnce(&mut Worker) -> T) -> Option<T> {
+        let worker = self.workers[usize::from(slot)].as_mut()?;
+        let outcome = edit(worker);
+        self.briefs[usize::from(slot)] = worker.brief();
+        Some(outcome)
     }
 }
 
@@ -188,12 +237,23 @@ impl Fleet {
     /// Pins a request to a revision, each in proportion to its workers, and gives its longest context.
     pub fn pin(&self, model: &str) -> Result<(Arc<Revision>, u32), Absent> {
         let state = self.state.lock();
-        let able =
-            |worker: &&Worker| worker.is_routable() && worker.role != Role::Prefill && worker.revision.model == model;
-        let decoders: Vec<&Worker> = state.workers.iter().flatten().filter(able).collect();
-        let Some(drawn) = fastrand::choice(&decoders) else { return Err(state.why_absent(model)) };
-        let peers = decoders.iter().filter(|worker| Arc::ptr_eq(&worker.revision, &drawn.revision));
-        Ok((drawn.revision.clone(), peers.map(|worker| worker.max_tokens).max().unwrap_or(0)))
+        // For each revision: its number, a slot that has it, its workers and its longest context.
+        let mut revisions: Vec<(u32, usize, u32, u32)> = Vec::new();
+        let decodes = |(_, brief): &(usize, &Brief)| brief.revision != 0 && brief.sketch.role != Role::Prefill;
+        for (slot, brief) in state.briefs.iter().enumerate().filter(decodes) {
+            match revisions.iter_mut().find(|(number, ..)| *number == brief.revision) {
+                Some((_, _, workers, longest)) => (*workers, *longest) = (*workers + 1, brief.max_tokens.max(*longest)),
+                None => revisions.push((brief.revision, slot, 1, brief.max_tokens)),
+            }
+        }
+        let (mut drawn, mut seen) = (None, 0);
+        for (_, slot, workers, longest) in revisions {
+            if let Some(worker) = state.workers[slot].as_ref().filter(|worker| worker.revision.model == model) {
+                seen += workers;
+                drawn = (fastrand::u32(..seen) < workers).then(|| (worker.revision.clone(), longest)).or(drawn);
+            }
+        }
+        drawn.ok_or_else(|| state.why_absent(model))
     }
 
     fn apply_blocks(&self, state: &mut State, slot: Slot, change: &BlockChange) {
@@ -214,14 +274,15 @@ impl Fleet {
         let mut state = self.state.lock();
         changes.blocks.iter().for_each(|change| self.apply_blocks(&mut state, slot, change));
         let agrees = state.index.digests(slot).iter().zip(&changes.inventory_digests).all(|(ours, its)| ours == its);
-        let worker = state.workers[usize::from(slot)].as_mut().expect("a link holds its slot");
-        worker.load = changes.load.unwrap_or_default();
-        worker.ledger.report(&worker.load, worker.block_size.unwrap_or(0), &changes.accepted);
-        if agrees && worker.mirrored.replace(sequence).is_none() {
-            let endpoint = worker.endpoint.clone();
-            tracing::info!(worker = endpoint.id, role = ?worker.role, model = worker.revision.model, "worker joined");
-            self.note_outcome(&mut state, &endpoint, String::new());
-        }
+        let joined = state.edit(slot, |worker| {
+            worker.load = changes.load.unwrap_or_default();
+            worker.ledger.report(&worker.load, worker.block_size().unwrap_or(0) as usize, &changes.accepted);
+            (agrees && worker.mirrored.replace(sequence).is_none()).then(|| {
+                tracing::info!(worker = worker.endpoint.id, role = ?worker.role, model = worker.revision.model, "worker joined");
+                worker.endpoint.clone()
+            })
+        });
+        joined.flatten().inspect(|endpoint| self.note_outcome(&mut state, endpoint, String::new()));
         agrees
     }
 }

@@ -34,7 +34,7 @@ impl Fleet {
 fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
     let Worker { endpoint, hello, load, .. } = worker;
     let topology = hello.topology.clone().unwrap_or_default();
-    let groups = hello.cache_groups.iter().map(|group| {
+    let groups = worker.cache_groups().iter().map(|group| {
         let mut described =
             json!({"kind": group.kind, "block_size": (group.block_size > 0).then_some(group.block_size)});
         if let Some(window) = group.window {
@@ -62,7 +62,8 @@ fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
         "zone": topology.zone,
         "devices": topology.devices,
         "cache_groups": groups.collect::<Value>(),
-        "routed_by": if worker.block_size.is_some() { "cache and load" } else { "load alone: its block size is not known yet" },
+        "routed_by": worker.routing_problem().map_or("cache and load".into(), |problem| format!("load alone: {problem}")),
+        "block_problem": Some(&load.block_problem).filter(|problem| !problem.is_empty()),
         "running": load.running,
         "waiting": load.waiting,
         "booked": worker.ledger.bookings(),

@@ -2,6 +2,7 @@
 //! workers measure. The live router and `baton simulate` both call it.
 
 mod load;
+mod shortlist;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use baton_protocol::wire::{Rates, Role};
 use serde::{Deserialize, Serialize};
 
 pub use self::load::{Ledger, Pressure};
+pub use self::shortlist::{Sketch, shortlist};
 
 /// A decode worker that is short of blocks has this long to come for its prefill's.
 pub const LEASE: Duration = Duration::from_secs(10);
@@ -23,8 +25,9 @@ const RECOMPUTE_SURCHARGE: f64 = 1.0;
 const COPY_SURCHARGE: f64 = 0.5;
 /// What a second spread over an answer counts for, beside a second before the first token.
 const DECODE_WEIGHT: f64 = 0.05;
-/// How much longer than measured a transfer takes within a node, within a zone and between zones.
-const DISTANCE_FACTORS: [f64; 3] = [0.5, 1.0, 4.0];
+/// How much longer than measured a transfer takes between GPUs that reach each other, within a node, within a zone
+/// and between zones.
+const DISTANCE_FACTORS: [f64; 4] = [0.1, 0.5, 1.0, 4.0];
 /// Decode workers that are tried with every prefill worker. Trying all pairs would be quadratic.
 const DECODE_SHORTLIST: usize = 4;
 
@@ -48,6 +51,10 @@ pub struct Candidate<'a> {
     pub cached: [u32; 3],
     /// Workers exchange blocks only if this is equal.
     pub identity: u64,
+    /// Whether peers can pull what it holds.
+    pub lends: bool,
+    /// Equal for workers whose GPUs can map each other's memory, and 0 without a GPU.
+    pub gpu_island: u64,
     pub node: u64,
     pub zone: u64,
 }
@@ -190,7 +197,7 @@ fn own_prefix(worker: &Candidate) -> (u32, f64) {
 
 /// What it takes for `worker` to have the whole prompt's KV.
 fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
-    let Candidate { rates, pressure, .. } = worker;
+    let rates = worker.rates;
     let (mut found, mut load) = own_prefix(worker);
     let pull = sources
         .best_for(worker, found)
@@ -202,7 +209,7 @@ fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
         (found, load) = (reach, load + seconds);
     }
     let uncached_tokens = job.prompt_tokens - found;
-    let queue = pressure.queued_prefill_tokens as f64 * rates.token_seconds + wait_for_blocks(job, worker);
+    let queue = queue_seconds(job, worker);
     PromptWork {
         peer: pull.map(|(peer, ..)| peer),
         uncached_tokens,
@@ -225,6 +232,10 @@ fn receiving_cost(job: &Job, worker: &Candidate) -> Cost {
         decode: DECODE_WEIGHT * (decode_seconds(job, worker) + stalled_by_prompts),
         ..Cost::default()
     }
+}
+
+fn queue_seconds(job: &Job, worker: &Candidate) -> f64 {
+    worker.pressure.queued_prefill_tokens as f64 * worker.rates.token_seconds + wait_for_blocks(job, worker)
 }
 
 fn step_seconds(worker: &Candidate) -> f64 {
@@ -251,7 +262,9 @@ fn wait_for_blocks(job: &Job, worker: &Candidate) -> f64 {
 }
 
 fn distance(from: &Candidate, to: &Candidate) -> f64 {
-    DISTANCE_FACTORS[if from.zone != to.zone { 2 } else { usize::from(from.node != to.node) }]
+    let differs =
+        [from.gpu_island == 0 || from.gpu_island != to.gpu_island, from.node != to.node, from.zone != to.zone];
+    DISTANCE_FACTORS[differs.iter().rposition(|differs| *differs).map_or(0, |level| level + 1)]
 }
 
 /// The peers worth pulling from: the one with the longest prefix, for each identity and zone.
@@ -268,7 +281,9 @@ struct Source<'a> {
 impl<'a> Sources<'a> {
     fn new(job: &Job, candidates: &'a [Candidate<'a>]) -> Self {
         let mut longest: Vec<Source> = Vec::new();
-        for (index, peer) in candidates.iter().enumerate().filter(|(_, peer)| job.pulls && peer.cached[2] > 0) {
+        for (index, peer) in
+            candidates.iter().enumerate().filter(|(_, peer)| job.pulls && peer.lends && peer.cached[2] > 0)
+        {
             let (reach, load) = own_prefix(peer);
             let source = Source { index, peer, reach, load };
             match longest.iter_mut().find(|best| (best.peer.identity, best.peer.zone) == (peer.identity, peer.zone)) {

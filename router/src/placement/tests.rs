@@ -14,7 +14,17 @@ const RATES: Rates = Rates {
 const JOB: Job = Job { prompt_tokens: 8000, output_tokens: 500, disaggregation: Disaggregation::Auto, pulls: false };
 
 fn worker(role: Role, cached: u32) -> Candidate<'static> {
-    Candidate { role, rates: &RATES, pressure: Pressure::default(), cached: [cached; 3], identity: 0, node: 0, zone: 0 }
+    Candidate {
+        role,
+        rates: &RATES,
+        pressure: Pressure::default(),
+        cached: [cached; 3],
+        identity: 0,
+        lends: true,
+        gpu_island: 0,
+        node: 0,
+        zone: 0,
+    }
 }
 
 fn both(cached: u32) -> Candidate<'static> {
@@ -109,11 +119,29 @@ fn always_and_never_are_obeyed_and_always_falls_back() {
 }
 
 #[test]
-fn a_hand_over_prefers_the_same_node_then_the_same_zone() {
+fn a_hand_over_prefers_a_neighbouring_gpu_then_the_same_node_then_the_same_zone() {
     let at = |node, zone| Candidate { node, zone, ..worker(Role::Prefill, 0) };
     let job = Job { disaggregation: Disaggregation::Always, ..JOB };
-    let plans = place(&job, &[worker(Role::Decode, 0), at(2, 1), at(1, 0), at(0, 0)], 3);
-    assert_eq!(plans.iter().map(|plan| plan.prefill.unwrap()).collect::<Vec<_>>(), [3, 2, 1]);
+    let on_island = |worker| Candidate { gpu_island: 7, ..worker };
+    let plans =
+        place(&job, &[on_island(worker(Role::Decode, 0)), at(2, 1), at(1, 0), at(0, 0), on_island(at(0, 0))], 4);
+    assert_eq!(plans.iter().map(|plan| plan.prefill.unwrap()).collect::<Vec<_>>(), [4, 3, 2, 1]);
+}
+
+#[test]
+fn a_shortlist_of_a_large_fleet_loses_little() {
+    let (mut random, job) = (fastrand::Rng::with_seed(1), Job { pulls: true, ..JOB });
+    for _ in 0..50 {
+        let draw = |node| {
+            let cached = if random.u8(..20) == 0 { random.u32(..8000) } else { 0 };
+            let pressure = Pressure { queued_prefill_tokens: random.u64(..20_000), ..decoding(random.u32(..30)) };
+            Candidate { pressure, node, ..worker([Role::Both, Role::Prefill][random.usize(..2)], cached) }
+        };
+        let fleet: Vec<_> = (0..300).map(draw).collect();
+        let sketches = fleet.iter().enumerate().map(|(index, worker)| (index, Sketch::of(worker), worker.cached[2]));
+        let few: Vec<_> = shortlist(job.prompt_tokens, sketches).into_iter().map(|index| fleet[index]).collect();
+        assert!(few.len() <= 17 && best(job, &few).cost.total() < 1.1 * best(job, &fleet).cost.total());
+    }
 }
 
 #[test]

@@ -12,7 +12,8 @@ use baton_protocol::BlockHash;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use crate::arena::Arena;
+use crate::GpuRegion;
+use crate::arena::{Arena, Place};
 
 /// A change to the set of blocks that a lookup can find.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,7 +54,16 @@ impl BlockPool {
     /// With `block_bytes` 0 the pool only keeps accounts. `listener` hears every change in order, under
     /// the pool's lock, so it must not call the pool.
     pub fn new(capacity: usize, block_bytes: usize, listener: impl FnMut(Change) + Send + 'static) -> io::Result<Self> {
-        let arena = Arena::new(capacity, block_bytes)?;
+        Self::at(Place::Host, capacity, block_bytes, listener)
+    }
+
+    pub fn at(
+        place: Place,
+        capacity: usize,
+        block_bytes: usize,
+        listener: impl FnMut(Change) + Send + 'static,
+    ) -> io::Result<Self> {
+        let arena = Arena::new(place, capacity, block_bytes)?;
         let slot = Slot { references: 0, name: None, cached: false, older: capacity, newer: capacity };
         let state = State {
             slots: vec![slot; capacity + 1],
@@ -65,12 +75,27 @@ impl BlockPool {
         Ok(Self(Arc::new(Shared { arena, capacity, state: Mutex::new(state) })))
     }
 
+    /// About `bytes` of blocks, and at least one, that belong to no cache.
+    pub fn scratch(bytes: usize, block_bytes: usize) -> io::Result<Vec<OpenBlock>> {
+        let count = bytes.div_ceil(block_bytes.max(4096));
+        Ok(Self::new(count, block_bytes, |_| {})?.allocate(count).expect("the pool is new"))
+    }
+
     pub fn capacity(&self) -> usize {
         self.0.capacity
     }
 
     pub fn block_bytes(&self) -> usize {
         self.0.arena.slot_bytes
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&GpuRegion> {
+        self.0.arena.gpu()
+    }
+
+    /// For the forward pass, which finds a block by its slot.
+    pub fn gpu_memory(&self) -> Option<Arc<baton_cuda::Memory>> {
+        self.gpu().map(|region| region.memory.clone())
     }
 
     /// Blocks that have a guard, and so cannot be evicted.
@@ -81,8 +106,9 @@ impl BlockPool {
     /// Takes `count` blocks, evicting as needed, or nothing if too many are held.
     pub fn allocate(&self, count: usize) -> Option<Vec<OpenBlock>> {
         let mut state = self.0.state.lock();
-        (count <= self.0.capacity - state.held)
-            .then(|| (0..count).map(|_| OpenBlock(self.guard(state.take_slot()))).collect())
+        (count <= self.0.capacity - state.held).then(|| {
+            (0..count).map(|_| OpenBlock { guard: self.guard(state.take_slot()), draft: Vec::new() }).collect()
+        })
     }
 
     pub fn get(&self, hash: BlockHash) -> Option<SealedBlock> {
@@ -220,7 +246,10 @@ impl Drop for Guard {
 }
 
 /// A block that is being written. Dropping it frees the slot.
-pub struct OpenBlock(pub(crate) Guard);
+pub struct OpenBlock {
+    pub(crate) guard: Guard,
+    pub(crate) draft: Vec<u8>,
+}
 
 impl OpenBlock {
     /// Makes the block reusable. If the pool has that hash already, this copy is freed and that one returned.
@@ -235,23 +264,23 @@ impl OpenBlock {
 
     /// Makes the block read-only, for its holder alone.
     pub fn seal_private(self) -> SealedBlock {
-        SealedBlock(self.0)
+        SealedBlock(self.guard)
     }
 
     fn name(self, hash: BlockHash, cached: bool) -> SealedBlock {
-        let mut state = self.0.pool.0.state.lock();
+        let mut state = self.guard.pool.0.state.lock();
         if let Some(twin) = state.acquire(hash) {
             drop(state);
-            return SealedBlock(self.0.pool.guard(twin));
+            return SealedBlock(self.guard.pool.guard(twin));
         }
-        state.by_hash.insert(hash, self.0.slot);
-        let slot = &mut state.slots[self.0.slot];
+        state.by_hash.insert(hash, self.guard.slot);
+        let slot = &mut state.slots[self.guard.slot];
         (slot.name, slot.cached) = (Some(hash), cached);
         if cached {
             (state.listener)(Change::Stored(hash));
         }
         drop(state);
-        SealedBlock(self.0)
+        SealedBlock(self.guard)
     }
 }
 

@@ -3,19 +3,32 @@
 //! ```text
 //! request  "BTN1" | token digest 32 | cache identity 32 | lease u64 | count u32 | skip u32 | count × block hash 16
 //! reply    frames of: kind u8 | 7 zero bytes | storage key 16 | checksum u64 | the block, if kind is 1 or 2
-//! kinds    1 fresh block, 2 reused block, 3 still working, 4 no more blocks, 5 refused
+//! kinds    1 fresh block, 2 reused block, 3 still working, 4 no more blocks, 5 refused, 6 note
 //! ```
+//!
+//! A pull of no blocks asks for the lease's note, whose length is in the header's last eight bytes. An engine that
+//! hands over by its own means says in it where the blocks are.
+//!
+//! The top bit of `skip` says that the receiver is on a GPU. The sender then opens with a note that offers its own
+//! GPU's memory, if any, and the receiver answers with one byte: whether it has mapped that. From then on a frame may
+//! have 1 and a slot's number in place of its zero bytes, a checksum of those, and no block. The receiver copies the
+//! slot and sends a byte, and the sender confirms with kind 7 that it has held the block all along.
 //!
 //! Integers are little-endian. Blocks come in the order asked for, and the identity fixes their size.
 
 use std::io::{self, IoSlice};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use baton_cuda::Memory;
 use baton_protocol::{BlockHash, FleetToken, Identity};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
 use crate::checksum::checksum;
+use crate::{BlockPool, OpenBlock, SealedBlock};
+
+type Header = [u8; HEADER_BYTES];
 
 const MAGIC: &[u8; 4] = b"BTN1";
 const REQUEST_BYTES: usize = 84;
@@ -33,6 +46,10 @@ const REUSED: u8 = 2;
 const WORKING: u8 = 3;
 const END: u8 = 4;
 const REFUSED: u8 = 5;
+const NOTE: u8 = 6;
+const HELD: u8 = 7;
+const CAN_MAP: usize = 1 << 31;
+const MAX_NOTE_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -48,7 +65,7 @@ pub enum TransferError {
     Io(#[from] io::Error),
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pull {
     /// The prefill to wait for, or 0 to take only what is there.
     pub lease: u64,
@@ -56,6 +73,8 @@ pub struct Pull {
     pub hashes: Vec<BlockHash>,
     /// Leading blocks that the receiver has already.
     pub skip: usize,
+    /// Whether the receiver might be able to map the sender's GPU memory.
+    pub can_map: bool,
 }
 
 /// Whether the sender computed a block for this request or had it already.
@@ -71,6 +90,7 @@ pub struct Receiver<S> {
     identity: Identity,
     /// Time spent on blocks' bytes, without the time spent waiting for the sender to have them.
     pub busy: Duration,
+    neighbour: Option<Arc<Memory>>,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
@@ -80,33 +100,80 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
         identity: Identity,
         pull: &Pull,
     ) -> Result<Self, TransferError> {
-        let [count, skip] = [pull.hashes.len(), pull.skip].map(|number| (number as u32).to_le_bytes());
+        let [count, skip] = [pull.hashes.len(), pull.skip | if pull.can_map { CAN_MAP } else { 0 }]
+            .map(|number| (number as u32).to_le_bytes());
         let mut request = [MAGIC, &token.digest()[..], &identity.0, &pull.lease.to_le_bytes(), &count, &skip].concat();
         request.extend(pull.hashes.iter().flat_map(|hash| hash.0));
         timeout(SILENCE_LIMIT, stream.write_all(&request)).await??;
-        Ok(Self { stream, identity, busy: Duration::ZERO })
+        Ok(Self { stream, identity, busy: Duration::ZERO, neighbour: None })
+    }
+
+    /// It must follow the request. Returns whether blocks will go from GPU to GPU.
+    pub async fn consider_offer(&mut self, pull: &Pull, pool: &BlockPool) -> Result<bool, TransferError> {
+        if pull.can_map {
+            let offer = self.receive_note().await?;
+            self.neighbour = pool.gpu().and_then(|gpu| gpu.map(&offer));
+            timeout(SILENCE_LIMIT, self.stream.write_u8(self.neighbour.is_some().into())).await??;
+        }
+        Ok(self.neighbour.is_some())
     }
 
     /// Reads the next block straight into `bytes`, which hold nothing usable unless this succeeds.
     pub async fn receive(&mut self, hash: BlockHash, bytes: &mut [u8]) -> Result<Origin, TransferError> {
-        let mut header = [0; HEADER_BYTES];
-        let origin = loop {
-            timeout(SILENCE_LIMIT, self.stream.read_exact(&mut header)).await??;
-            match header[0] {
-                FRESH => break Origin::Fresh,
-                REUSED => break Origin::Reused,
-                WORKING => {}
-                END => return Err(TransferError::Missing),
-                REFUSED => return Err(TransferError::Refused),
-                _ => return Err(TransferError::Corrupt),
-            }
+        let header = self.next_header().await?;
+        self.read_bytes(header, hash, bytes).await
+    }
+
+    /// As [`Self::receive`], for a block in any memory.
+    pub async fn receive_block(&mut self, hash: BlockHash, block: &mut OpenBlock) -> Result<Origin, TransferError> {
+        let header = self.next_header().await?;
+        let Some(neighbour) = self.neighbour.clone().filter(|_| header[1] == 1) else {
+            let origin = self.read_bytes(header, hash, block.bytes_mut()).await?;
+            return Ok(block.commit().map(|()| origin)?);
         };
-        let started = Instant::now();
+        let (origin, slot, started) =
+            (origin_of(header)?, u64::from_le_bytes(field(&header, 0)) as usize >> 16, Instant::now());
+        if header != slot_header(origin, self.identity, hash, slot) {
+            return Err(TransferError::Corrupt);
+        }
+        block.fill_from(&neighbour, slot)?;
+        timeout(SILENCE_LIMIT, self.stream.write_u8(1)).await??;
+        let is_held = self.next_header().await?[0] == HELD;
+        self.busy += started.elapsed();
+        if is_held { Ok(origin) } else { Err(TransferError::Corrupt) }
+    }
+
+    async fn read_bytes(&mut self, header: Header, hash: BlockHash, bytes: &mut [u8]) -> Result<Origin, TransferError> {
+        let (origin, started) = (origin_of(header)?, Instant::now());
         // A block that is cut short is a damaged block, not a missing one.
         timeout(SILENCE_LIMIT, self.stream.read_exact(bytes)).await?.map_err(|_| TransferError::Corrupt)?;
         let sound = header == block_header(origin, self.identity, hash, bytes);
         self.busy += started.elapsed();
         if sound { Ok(origin) } else { Err(TransferError::Corrupt) }
+    }
+
+    pub async fn receive_note(&mut self) -> Result<Vec<u8>, TransferError> {
+        let header = self.next_header().await?;
+        let length = u64::from_le_bytes(*header.last_chunk().expect("a header has more than eight bytes"));
+        if header[0] != NOTE || length > MAX_NOTE_BYTES {
+            return Err(TransferError::Corrupt);
+        }
+        let mut note = vec![0; length as usize];
+        timeout(SILENCE_LIMIT, self.stream.read_exact(&mut note)).await??;
+        Ok(note)
+    }
+
+    async fn next_header(&mut self) -> Result<Header, TransferError> {
+        let mut header = [0; HEADER_BYTES];
+        loop {
+            timeout(SILENCE_LIMIT, self.stream.read_exact(&mut header)).await??;
+            match header[0] {
+                WORKING => {}
+                END => return Err(TransferError::Missing),
+                REFUSED => return Err(TransferError::Refused),
+                _ => return Ok(header),
+            }
+        }
     }
 }
 
@@ -114,15 +181,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
 pub struct Sender<S> {
     stream: S,
     identity: Identity,
+    is_mapped: bool,
+    buffer: Vec<u8>,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
+    fn new(stream: S, identity: Identity) -> Self {
+        Self { stream, identity, is_mapped: false, buffer: Vec::new() }
+    }
+
     /// Reads a request. Nothing is allocated for one that lacks the fleet token.
     pub async fn accept(stream: S, token: &FleetToken, identity: Identity) -> Result<(Self, Pull), TransferError> {
-        let mut sender = Self { stream, identity };
+        let mut sender = Self::new(stream, identity);
         let mut request = [0; REQUEST_BYTES];
         timeout(SILENCE_LIMIT, sender.stream.read_exact(&mut request)).await??;
         let [count, skip] = [76, 80].map(|offset| u32::from_le_bytes(field(&request, offset)) as usize);
+        let (can_map, skip) = (skip & CAN_MAP != 0, skip & !CAN_MAP);
         if field(&request, 0) != *MAGIC
             || !token.accepts_digest(field(&request, 4))
             || field(&request, 36) != identity.0
@@ -136,8 +210,42 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
         timeout(SILENCE_LIMIT, sender.stream.read_exact(&mut hashes)).await??;
         Ok((
             sender,
-            Pull { lease: u64::from_le_bytes(field(&request, 68)), hashes: BlockHash::unpack(&hashes).collect(), skip },
+            Pull {
+                lease: u64::from_le_bytes(field(&request, 68)),
+                hashes: BlockHash::unpack(&hashes).collect(),
+                skip,
+                can_map,
+            },
         ))
+    }
+
+    /// It must follow the request. Returns whether blocks will go from GPU to GPU.
+    pub async fn offer(&mut self, pull: &Pull, pool: &BlockPool) -> Result<bool, TransferError> {
+        if pull.can_map {
+            let offer = pool.gpu().and_then(|gpu| gpu.offer().ok()).unwrap_or_default();
+            self.send_note(&offer).await?;
+            self.is_mapped = timeout(SILENCE_LIMIT, self.stream.read_u8()).await?? == 1 && !offer.is_empty();
+        }
+        Ok(self.is_mapped)
+    }
+
+    /// The block must be of the pool that was offered.
+    pub async fn send_block(
+        &mut self,
+        origin: Origin,
+        hash: BlockHash,
+        block: &SealedBlock,
+    ) -> Result<(), TransferError> {
+        if self.is_mapped {
+            timeout(SILENCE_LIMIT, self.stream.write_all(&slot_header(origin, self.identity, hash, block.slot())))
+                .await??;
+            timeout(SILENCE_LIMIT, self.stream.read_u8()).await??;
+            return self.signal(HELD).await;
+        }
+        let mut buffer = std::mem::take(&mut self.buffer);
+        self.send(origin, hash, block.read(&mut buffer)?).await?;
+        self.buffer = buffer;
+        Ok(())
     }
 
     pub async fn send(&mut self, origin: Origin, hash: BlockHash, bytes: &[u8]) -> Result<(), TransferError> {
@@ -150,6 +258,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
             }
         }
         Ok(())
+    }
+
+    pub async fn send_note(&mut self, note: &[u8]) -> Result<(), TransferError> {
+        let frame = [&[NOTE][..], &[0; HEADER_BYTES - 9], &(note.len() as u64).to_le_bytes(), note].concat();
+        Ok(timeout(SILENCE_LIMIT, self.stream.write_all(&frame)).await??)
     }
 
     pub async fn keep_alive(&mut self) -> Result<(), TransferError> {
@@ -168,11 +281,26 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
     }
 }
 
-fn field<const N: usize>(request: &[u8; REQUEST_BYTES], offset: usize) -> [u8; N] {
-    *request[offset..].first_chunk().expect("fields lie inside the request")
+fn field<const N: usize>(message: &[u8], offset: usize) -> [u8; N] {
+    *message[offset..].first_chunk().expect("fields lie inside their message")
 }
 
-fn block_header(origin: Origin, identity: Identity, hash: BlockHash, bytes: &[u8]) -> [u8; HEADER_BYTES] {
+fn origin_of(header: Header) -> Result<Origin, TransferError> {
+    match header[0] {
+        FRESH => Ok(Origin::Fresh),
+        REUSED => Ok(Origin::Reused),
+        _ => Err(TransferError::Corrupt),
+    }
+}
+
+fn slot_header(origin: Origin, identity: Identity, hash: BlockHash, slot: usize) -> Header {
+    let place = ((slot as u64) << 8 | 1).to_le_bytes();
+    let mut header = block_header(origin, identity, hash, &place);
+    header[1..8].copy_from_slice(&place[..7]);
+    header
+}
+
+fn block_header(origin: Origin, identity: Identity, hash: BlockHash, bytes: &[u8]) -> Header {
     let key = identity.key(hash);
     let mut header = [0; HEADER_BYTES];
     header[0] = if origin == Origin::Fresh { FRESH } else { REUSED };
@@ -193,7 +321,7 @@ mod tests {
     }
 
     async fn frame(hash: BlockHash) -> Vec<u8> {
-        let mut sender = Sender { stream: io::Cursor::new(Vec::new()), identity: IDENTITY };
+        let mut sender = Sender::new(io::Cursor::new(Vec::new()), IDENTITY);
         sender.keep_alive().await.unwrap();
         sender.send(Origin::Fresh, hash, &[7; 40]).await.unwrap();
         sender.stream.into_inner()
@@ -201,7 +329,7 @@ mod tests {
 
     async fn receive(wire: Vec<u8>) -> Result<[u8; 40], TransferError> {
         let mut bytes = [0; 40];
-        Receiver { stream: io::Cursor::new(wire), identity: IDENTITY, busy: Duration::ZERO }
+        Receiver { stream: io::Cursor::new(wire), identity: IDENTITY, busy: Duration::ZERO, neighbour: None }
             .receive(HASH, &mut bytes)
             .await?;
         Ok(bytes)
@@ -224,7 +352,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_pull_needs_the_token_and_the_identity() {
-        let pull = Pull { lease: 9, hashes: vec![HASH; 3], skip: 1 };
+        let pull = Pull { lease: 9, hashes: vec![HASH; 3], skip: 1, can_map: true };
         for (shown, identity, accepted) in [
             (token(), IDENTITY, true),
             (FleetToken::fixed("other"), IDENTITY, false),
@@ -241,7 +369,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_silent_sender_is_given_up_on() {
         let (near, _far) = tokio::io::duplex(1024);
-        let mut receiver = Receiver { stream: near, identity: IDENTITY, busy: Duration::ZERO };
+        let mut receiver = Receiver { stream: near, identity: IDENTITY, busy: Duration::ZERO, neighbour: None };
         assert!(matches!(receiver.receive(HASH, &mut []).await, Err(TransferError::Silent(_))));
     }
 }

@@ -21,10 +21,11 @@ struct Shard {
     data_start: u64,
 }
 
-pub(crate) struct Checkpoint {
+pub struct Checkpoint {
+    /// With none, tensors are made up.
     shards: Vec<Shard>,
     /// Covers tensors in the order read, so it does not depend on how they are sharded.
-    pub digest: blake3::Hasher,
+    digest: blake3::Hasher,
 }
 
 impl Checkpoint {
@@ -36,19 +37,40 @@ impl Checkpoint {
                 Shard::open(&path).with_context(|| format!("cannot read {}", path.display()))
             })
             .collect::<Result<_>>()?;
-        Ok(Self { shards, digest: blake3::Hasher::new_derive_key("baton weights v1") })
+        ensure!(!Vec::is_empty(&shards), "the index in {} names no file", folder.display());
+        Ok(Self { shards, ..Self::random() })
+    }
+
+    /// Seeded random weights for any shape, for tests that need no download.
+    pub fn random() -> Self {
+        Self { shards: Vec::new(), digest: blake3::Hasher::new_derive_key("baton weights v1") }
+    }
+
+    /// A digest of the tensors that were read, and of every setting that changes what they compute.
+    pub(crate) fn finish(mut self, config: &crate::Config) -> [u8; 32] {
+        config.digest_into(&mut self.digest);
+        self.digest.finalize().into()
     }
 
     /// A weight matrix, as bf16 bit patterns in row-major order.
-    pub fn matrix(&mut self, name: &str, rows: usize, columns: usize) -> Result<Vec<u16>> {
+    pub(crate) fn matrix(&mut self, name: &str, rows: usize, columns: usize) -> Result<Vec<u16>> {
         self.read(name, &[rows, columns], |value| bf16::from_f32(value).to_bits())
     }
 
-    pub fn vector(&mut self, name: &str, length: usize) -> Result<Vec<f32>> {
+    pub(crate) fn vector(&mut self, name: &str, length: usize) -> Result<Vec<f32>> {
         self.read(name, &[length], |value| value)
     }
 
     fn read<T>(&mut self, name: &str, shape: &[usize], convert: impl Fn(f32) -> T) -> Result<Vec<T>> {
+        if self.shards.is_empty() {
+            let mut random = fastrand::Rng::with_seed(
+                name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(131) ^ u64::from(byte)),
+            );
+            // Each product then keeps the spread of its input, and norms stay near one.
+            let spread = if let [_, inputs] = shape { (12.0 / *inputs as f32).sqrt() } else { 0.5 };
+            let centre = f32::from(name.ends_with("norm.weight"));
+            return Ok((0..shape.iter().product()).map(|_| convert(centre + (random.f32() - 0.5) * spread)).collect());
+        }
         let (shard, info) = self
             .shards
             .iter()

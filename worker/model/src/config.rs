@@ -64,6 +64,12 @@ struct ConfigFile {
 }
 
 impl Config {
+    /// Those in matrices, which are nearly all.
+    pub fn parameters(&self) -> usize {
+        let layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.intermediate_size;
+        self.hidden_size * (self.layers() * layer + self.vocab_size * if self.tied_embeddings { 1 } else { 2 })
+    }
+
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         let text = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -1,16 +1,20 @@
 //! The native forward pass for the Llama, Mistral, Qwen2 and Qwen3 architectures.
 //!
-//! A token's logits depend only on the tokens before it, never on how the work was batched or
+//! On a CPU, a token's logits depend only on the tokens before it, never on how the work was batched or
 //! chunked: every output value accumulates in one fixed order.
 
 mod checkpoint;
 mod config;
 mod cpu;
+mod cuda;
 mod layout;
 mod rope;
 mod sampling;
+mod weights;
 
+pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use cpu::{CpuModel, Isa, SequenceChunk};
+pub use cuda::{CudaModel, GpuChunk, KERNEL_SOURCE, Limits};
 pub use layout::KvLayout;
 pub use sampling::Sampling;

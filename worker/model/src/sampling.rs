@@ -22,7 +22,8 @@ impl Sampling {
             return best;
         }
         let weights = logits.iter().map(|logit| ((logit - peak) / self.temperature).exp());
-        let mut candidates: Vec<Candidate> = (0..).zip(weights).filter(|(_, weight)| *weight >= self.min_p).collect();
+        let mut candidates: Vec<Candidate> =
+            (0..).zip(weights).filter(|(_, weight)| *weight >= self.min_p && *weight > 0.0).collect();
         if (1..candidates.len()).contains(&self.top_k) {
             candidates.select_nth_unstable_by(self.top_k, likelier_first);
             candidates.truncate(self.top_k);
@@ -31,8 +32,12 @@ impl Sampling {
         if self.top_p < 1.0 {
             keep_nucleus(&mut candidates, f64::from(self.top_p));
         }
-        let chosen = reaching(&candidates, uniform(self.seed, position) * total(&candidates));
+        let chosen = reaching(&candidates, self.uniform(position) * total(&candidates));
         candidates.get(chosen).map_or(best, |(token, _)| *token)
+    }
+
+    pub(crate) fn uniform(&self, position: usize) -> f64 {
+        uniform(self.seed, position)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use baton_model::{Config, CpuModel, Isa, KvLayout, SequenceChunk};
+use baton_model::{Checkpoint, Config, CpuModel, Isa, KvLayout, SequenceChunk};
 use safetensors::SafeTensors;
 
 const MODELS: [&str; 5] =
@@ -20,7 +20,7 @@ fn recorded<T: bytemuck::Pod>(name: &str, tensor: &str) -> Vec<T> {
 
 fn load(folder: &Path, isa: Isa, threads: usize) -> anyhow::Result<(CpuModel, Config)> {
     let config = Config::read(folder)?;
-    Ok((CpuModel::load(folder, config.clone(), isa, threads)?, config))
+    Ok((CpuModel::load(Checkpoint::open(folder)?, config.clone(), isa, threads)?, config))
 }
 
 struct Sequence {
@@ -56,7 +56,7 @@ fn decode(name: &str, isa: Isa) -> Vec<f32> {
     let (model, config) = load(&fixture(name), isa, 1).unwrap();
     let (layout, tokens) = (KvLayout::new(&config, 16).unwrap(), recorded(name, "tokens"));
     let mut sequence = Sequence::new(&tokens, layout, 16);
-    tokens.iter().flat_map(|_| model.forward(layout, &mut [sequence.next_chunk(1)])).collect()
+    tokens.iter().flat_map(|_| model.forward(layout, &mut [sequence.next_chunk(1)], &|| {})).collect()
 }
 
 #[test]
@@ -97,7 +97,10 @@ fn logits_do_not_depend_on_batching_chunking_threads_or_block_size() {
                     let rows = wanted.map(|chunk| (chunk.position + chunk.tokens.len() - 1) * config.vocab_size);
                     let want: Vec<f32> =
                         rows.flat_map(|row| &expected[row..row + config.vocab_size]).copied().collect();
-                    assert!(model.forward(layout, &mut chunks) == want, "{name} on {isa}, block size {block_size}");
+                    assert!(
+                        model.forward(layout, &mut chunks, &|| {}) == want,
+                        "{name} on {isa}, block size {block_size}"
+                    );
                     batch.retain(|one| one.position < tokens.len());
                 }
             }

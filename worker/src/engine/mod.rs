@@ -1,31 +1,40 @@
 //! The interface to an engine: it is described once, then takes [`Command`]s and answers through
 //! [`Outputs`] and [`State`]. Nothing else in the worker knows which engine runs.
 
+mod model_config;
 mod native;
+mod native_gpu;
+mod picking;
 pub mod simulated;
 mod step_loop;
+pub mod vllm;
 
+use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use baton_blocks::BlockPool;
 use baton_blocks::tiers::Tiers;
-use baton_crds::{ByteSize, EngineKind, WorkerPoolSpec};
-use baton_protocol::Identity;
-use baton_protocol::wire::{CacheIdentity, Tier};
+use baton_crds::{EngineKind, WorkerPoolSpec};
+use baton_cuda::{Facts, Gpu};
+use baton_protocol::wire::{CacheGroup, CacheIdentity, Device};
+use baton_protocol::{FleetToken, Identity};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use self::step_loop::{Executor, StepLoop};
+use self::model_config::ModelConfig;
 use crate::outputs::Outputs;
-use crate::scheduler::{Fetch, Request, Scheduler, Settings, StepTime};
+use crate::pulse::Pulse;
+use crate::scheduler::{Fetch, Request};
 use crate::state::State;
-use crate::store::Store;
 use crate::store::tiers::{self, BlockBytes};
+use crate::store::{self, Store};
 
-const DEFAULT_DEVICE_CACHE: ByteSize = ByteSize(1 << 30);
 /// When it is full, routers' streams wait for the engine's next step.
 const COMMAND_QUEUE: usize = 1024;
+/// A first guess, until a transfer has been measured.
+const TRANSFER_BYTES_A_SECOND: f64 = 1e9;
 
 pub enum Command {
     Submit(Box<Request>),
@@ -37,22 +46,52 @@ pub enum Command {
     /// Requests under way offload nothing more. With `device`, its cache is emptied and they add nothing to that either.
     Clear {
         device: bool,
-        done: oneshot::Sender<()>,
+        done: oneshot::Sender<Result<()>>,
     },
 }
 
 #[derive(Clone)]
-pub struct Commands(mpsc::Sender<Command>);
+pub struct Commands {
+    sender: mpsc::Sender<Command>,
+    pub pulse: Pulse,
+}
 
 impl Commands {
+    pub fn channel() -> (Self, mpsc::Receiver<Command>) {
+        let (sender, inbox) = mpsc::channel(COMMAND_QUEUE);
+        (Self { sender, pulse: Pulse::default() }, inbox)
+    }
+
     pub async fn send(&self, command: Command) {
+        let is_work = matches!(command, Command::Submit(_));
         // If the engine has stopped, the process is about to exit.
-        let _ = self.0.send(command).await;
+        let Ok(place) = self.sender.reserve().await else { return };
+        self.pulse.expect_if(is_work, || place.send(command));
     }
 
     pub fn wake(&self) {
         // A full queue wakes it too.
-        let _ = self.0.try_send(Command::Wake);
+        let _ = self.sender.try_send(Command::Wake);
+    }
+}
+
+/// Under `baton up`, workers see all of the machine's GPUs, and take them in turn. In a pod, a worker sees only its own.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct GpuShare {
+    /// How many GPUs the workers before this one ask for.
+    pub first: usize,
+    /// How many all of them ask for.
+    pub of: usize,
+}
+
+impl GpuShare {
+    /// How many workers use this one's first GPU, if there are `count`.
+    fn sharers(self, count: usize) -> usize {
+        (self.first % count..self.of).step_by(count).len().max(1)
+    }
+
+    fn facts(self, gpu: usize) -> Option<Facts> {
+        Gpu::facts_of((self.first + gpu) % Gpu::count().ok()?).ok()
     }
 }
 
@@ -60,70 +99,70 @@ impl Commands {
 pub struct Description {
     pub weights_digest: [u8; 32],
     pub cache_identity: CacheIdentity,
+    pub cache_groups: Vec<CacheGroup>,
+    /// Of the blocks that are stored and sent.
     pub block_size: usize,
     pub vocab_size: usize,
     /// Prompt and output together.
     pub max_tokens: usize,
+    /// Whether peers can pull what it has cached.
+    pub lends_blocks: bool,
+    /// Whether it follows a JSON schema without a [`crate::guide::Guide`].
+    pub guides_by_itself: bool,
+    pub devices: Vec<Device>,
 }
 
-impl Description {
-    pub fn identity(&self) -> Identity {
-        Identity::new(&self.weights_digest, &self.cache_identity)
+/// What an engine is started with.
+pub struct Setup<'a> {
+    pub spec: &'a WorkerPoolSpec,
+    pub folder: &'a Path,
+    /// Where other workers reach this one.
+    pub host: IpAddr,
+    pub gpu_share: GpuShare,
+    pub pool_password: Option<&'a str>,
+    pub token: &'a FleetToken,
+    pub state: &'a State,
+    pub outputs: &'a Outputs,
+    pub commands: &'a Commands,
+    pub inbox: mpsc::Receiver<Command>,
+}
+
+pub struct Running {
+    pub description: Description,
+    pub store: Store,
+    /// It ends only if the engine fails.
+    pub handle: JoinHandle<Result<()>>,
+}
+
+/// Returns when the engine can serve.
+pub async fn start(setup: Setup<'_>) -> Result<Running> {
+    match setup.spec.engine.kind {
+        EngineKind::Native if setup.spec.gpus > 0 => step_loop::start(setup, native_gpu::load).await,
+        EngineKind::Native => step_loop::start(setup, |spec, folder, _| native::load(spec, folder)).await,
+        EngineKind::Simulated => step_loop::start(setup, |spec, folder, _| simulated::load(spec, folder)).await,
+        EngineKind::Vllm => vllm::start(setup).await,
     }
 }
 
-/// What the native and the Simulated engine each provide. They share the scheduler and the loop.
-struct Model {
-    description: Description,
-    executor: Box<dyn Executor>,
-    block_bytes: BlockBytes,
-    chunk_tokens: usize,
-    step_time: StepTime,
-    transfer_token_seconds: f64,
-}
-
-pub struct Loaded {
-    pub description: Description,
-    pub pool: BlockPool,
-    pub tiers: Tiers,
-    pub commands: Commands,
-    inbox: mpsc::Receiver<Command>,
-    scheduler: Scheduler,
-    executor: Box<dyn Executor>,
-}
-
-pub async fn load(spec: &WorkerPoolSpec, pool_password: Option<&str>, folder: &Path, state: &State) -> Result<Loaded> {
-    let (own_spec, folder) = (spec.clone(), folder.to_owned());
-    let model = tokio::task::spawn_blocking(move || match own_spec.engine.kind {
-        EngineKind::Native => native::load(&own_spec, &folder),
-        EngineKind::Simulated => simulated::load(&own_spec, &folder),
-        EngineKind::Vllm => bail!("engine.kind: VLLM is not supported by this version of Baton"),
-    });
-    let Model { mut description, executor, block_bytes, chunk_tokens, step_time, transfer_token_seconds } =
-        model.await??;
-
-    let size = spec.kv_cache.device.unwrap_or(DEFAULT_DEVICE_CACHE);
-    let (capacity, heard) = (block_bytes.capacity("kvCache.device", size)?, state.clone());
-    let pool = BlockPool::new(capacity, block_bytes.stored, move |change| heard.record(Tier::Device, change))
-        .with_context(|| format!("cannot allocate {size} for kvCache.device"))?;
-    let block_size = description.block_size;
-    description.max_tokens = description.max_tokens.min(capacity * block_size);
-
-    let (sender, inbox) = mpsc::channel(COMMAND_QUEUE);
-    let commands = Commands(sender);
-    let config = tiers::config(&spec.kv_cache, pool_password, description.identity(), block_bytes)?;
-    let tiers = tiers::start(config, block_size, state, &commands)?;
-    let scheduler = Scheduler::new(pool.clone(), tiers.clone(), Settings { block_size, chunk_tokens, step_time });
-    state.report([], |load| scheduler.report(load));
-    state.with_rates(|rates| rates.transfer_token_seconds = transfer_token_seconds);
-    Ok(Loaded { description, pool, tiers, commands, inbox, scheduler, executor })
-}
-
-impl Loaded {
-    /// Runs the engine on its own thread. The handle ends only if the engine fails.
-    pub fn start(self, store: Store, state: State, outputs: Outputs) -> JoinHandle<Result<()>> {
-        let Self { scheduler, executor, commands, inbox, .. } = self;
-        let step_loop = StepLoop { scheduler, executor, store, state, outputs, commands, fetches: Default::default() };
-        tokio::task::spawn_blocking(move || step_loop.run(inbox))
+impl Setup<'_> {
+    /// Without `block_bytes` the engine's blocks cannot be copied, and it has no lower tiers.
+    fn store(
+        &self,
+        description: &Description,
+        device: BlockPool,
+        gpu: Option<Arc<Gpu>>,
+        block_bytes: Option<BlockBytes>,
+    ) -> Result<Store> {
+        let (block_size, identity) =
+            (description.block_size, Identity::new(&description.weights_digest, &description.cache_identity));
+        let tiers = match block_bytes {
+            Some(bytes) => {
+                let config = tiers::config(&self.spec.kv_cache, self.pool_password, identity, bytes)?;
+                tiers::start(baton_blocks::tiers::Config { gpu, ..config }, block_size, self.state, self.commands)?
+            }
+            None => Tiers::default(),
+        };
+        let (token, state, leases) = (self.token.clone(), self.state.clone(), Default::default());
+        Ok(Store::new(store::Parts { device, tiers, identity, token, state, block_size, leases }))
     }
 }

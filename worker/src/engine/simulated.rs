@@ -3,13 +3,16 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use baton_crds::WorkerPoolSpec;
-use baton_protocol::wire::{CacheIdentity, TextFiles};
+use baton_protocol::wire::CacheIdentity;
 
-use super::step_loop::Executor;
-use super::{BlockBytes, Description, Model};
+use super::picking::Pick;
+use super::step_loop::{DEFAULT_CACHE, Executor, Model};
+use super::{BlockBytes, ModelConfig};
+use crate::pulse::Pulse;
 use crate::scheduler::{Sequence, StepShape, StepTime};
+use baton_blocks::BlockPool;
 
 /// A model of about eight billion parameters on one current data-centre GPU.
 #[derive(Debug, Clone, Copy)]
@@ -41,14 +44,8 @@ struct Simulated {
 }
 
 pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
-    let path = folder.join("config.json");
-    let config_json = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    let config: serde_json::Value =
-        serde_json::from_str(&config_json).with_context(|| format!("cannot parse {}", path.display()))?;
-    let size = |key: &str| {
-        let value = config[key].as_u64().or(config["text_config"][key].as_u64()).filter(|value| *value > 0);
-        value.map(|value| value as usize).with_context(|| format!("{} has no {key}", path.display()))
-    };
+    let config = ModelConfig::read(folder)?;
+    let size = |key| config.size(key);
     let heads = size("num_attention_heads")?;
     let head_size = size("head_dim").or(size("hidden_size").map(|hidden| hidden.div_ceil(heads)))?;
     let token_bytes =
@@ -56,36 +53,40 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
     let (block_size, vocab_size) = (spec.kv_cache.block_size as usize, size("vocab_size")?);
     let timing = Timing::new(spec.engine.speedup.unwrap_or(1.0));
     Ok(Model {
-        description: Description {
-            // There are no weights to digest. The name keeps models that share a config apart.
-            weights_digest: TextFiles { config_json, tokenizer_json: spec.model.name.clone(), ..TextFiles::default() }
-                .digest(),
-            cache_identity: CacheIdentity { dtype: "none".into(), layout: format!("simulated/{block_size}") },
-            block_size,
-            vocab_size,
-            max_tokens: size("max_position_embeddings")?,
-        },
+        // There are no weights to digest. The name keeps models that share a config apart.
+        weights_digest: blake3::hash(format!("{:?}", (&config.text, &spec.model.name)).as_bytes()).into(),
+        cache_identity: CacheIdentity { dtype: "none".into(), layout: format!("simulated/{block_size}") },
+        vocab_size,
+        context_length: size("max_position_embeddings")?,
         executor: Box::new(Simulated { step_time: timing.step_time, vocab_size, overslept: Duration::ZERO }),
         block_bytes: BlockBytes { counted: token_bytes * block_size, stored: 0 },
         chunk_tokens: Timing::CHUNK_TOKENS,
-        step_time: timing.step_time,
+        default_cache: DEFAULT_CACHE,
+        gpu: None,
         transfer_token_seconds: timing.transfer_token_seconds,
     })
 }
 
 impl Executor for Simulated {
-    fn execute(&mut self, batch: Vec<&mut Sequence>, shape: StepShape) -> Vec<u32> {
+    fn prepare(&mut self, _: &BlockPool) -> Result<StepTime> {
+        Ok(self.step_time)
+    }
+
+    fn execute(&mut self, batch: Vec<&mut Sequence>, shape: StepShape, pulse: &Pulse) -> Result<Vec<Pick>> {
         let (started, wanted) = (Instant::now(), Duration::from_secs_f64(self.step_time.seconds(shape)));
-        std::thread::sleep(wanted.saturating_sub(self.overslept));
+        while let Some(left) = wanted.checked_sub(self.overslept + started.elapsed()) {
+            std::thread::sleep(left.min(Duration::from_secs(1)));
+            pulse.beat();
+        }
         self.overslept = (self.overslept + started.elapsed()).saturating_sub(wanted).min(Duration::from_millis(1));
         // Vocabularies keep their special and single-byte tokens at the ends, and words in between.
         let words = self.vocab_size / 4..self.vocab_size / 2 + 1;
         let sampling = batch.into_iter().filter(|sequence| sequence.sampling().is_some());
-        sampling
-            .map(|sequence| {
-                let (position, last) = (sequence.tokens.len() as u64, sequence.tokens[sequence.tokens.len() - 1]);
-                fastrand::Rng::with_seed(position << 32 | u64::from(last)).usize(words.clone()) as u32
-            })
-            .collect()
+        let pick = |sequence: &mut Sequence| {
+            let (position, last) = (sequence.tokens.len() as u64, sequence.tokens[sequence.tokens.len() - 1]);
+            let token = fastrand::Rng::with_seed(position << 32 | u64::from(last)).usize(words.clone()) as u32;
+            Pick { token, ..Pick::default() }
+        };
+        Ok(sampling.map(pick).collect())
     }
 }

@@ -1,6 +1,7 @@
 //! A request's blocks while they are filled from elsewhere.
 
 use std::collections::VecDeque;
+use std::io;
 
 use baton_blocks::OpenBlock;
 use baton_blocks::tiers::Tiers;
@@ -9,7 +10,7 @@ use baton_protocol::wire::{Reuse, Source};
 
 use super::Sequence;
 
-/// It must come back through [`super::Scheduler::fetched`], whatever happens.
+/// One that the scheduler gave out must come back through [`super::Scheduler::fetched`], whatever happens.
 pub struct Fetch {
     pub ticket: u64,
     /// The names of all of the request's blocks, a partial last one included.
@@ -23,7 +24,11 @@ pub struct Fetch {
     pub peer: Option<Source>,
     pub prefill: Option<Source>,
     pub reuse: Reuse,
+    pass_on: Option<PassOn>,
 }
+
+/// Takes each block in turn, for an engine whose memory cannot be read into directly.
+type PassOn = Box<dyn FnMut(&[u8]) -> io::Result<()> + Send + Sync>;
 
 impl Fetch {
     /// Takes the sequence's open blocks, if anything could fill them.
@@ -42,7 +47,31 @@ impl Fetch {
             peer,
             prefill,
             reuse: Reuse::default(),
+            pass_on: None,
         })
+    }
+
+    /// Fills `hashes[found..]` through a few `scratch` blocks, which it uses again and again.
+    pub fn passing_on(
+        ticket: u64,
+        hashes: Vec<BlockHash>,
+        found: usize,
+        scratch: Vec<OpenBlock>,
+        pass_on: PassOn,
+    ) -> Self {
+        let (reusable, empty, pass_on) = (hashes.len(), scratch.into(), Some(pass_on));
+        Self {
+            ticket,
+            hashes,
+            reusable,
+            found,
+            filled: Vec::new(),
+            empty,
+            peer: None,
+            prefill: None,
+            reuse: Reuse::default(),
+            pass_on,
+        }
     }
 
     pub fn present(&self) -> usize {
@@ -53,9 +82,22 @@ impl Fetch {
         needs_prefill(self.present(), self.reusable)
     }
 
-    /// Says that the first `count` empty blocks have been filled.
-    pub fn mark_filled(&mut self, count: usize) {
-        self.filled.extend(self.empty.drain(..count));
+    /// Says that the first empty block has been filled. Returns false if it could not be passed on, and then has no
+    /// room for more.
+    pub fn mark_filled(&mut self) -> bool {
+        let Some(pass_on) = &mut self.pass_on else {
+            self.filled.extend(self.empty.pop_front());
+            return true;
+        };
+        let passed = pass_on(self.empty[0].bytes_mut());
+        match &passed {
+            Ok(()) => self.found += 1,
+            Err(error) => {
+                tracing::warn!(%error, "cannot give a block to the engine");
+                self.empty.clear();
+            }
+        }
+        passed.is_ok()
     }
 }
 

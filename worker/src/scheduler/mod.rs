@@ -25,11 +25,12 @@ use baton_protocol::wire::{Finish, Load, Output, Reuse, Source, Totals};
 pub use self::fetch::Fetch;
 pub use self::sequence::Sequence;
 pub use self::step_time::{StepShape, StepTime};
+use crate::guide::Guide;
 use crate::store::Lease;
 
-const MAX_RUNNING: usize = 256;
+pub(crate) const MAX_RUNNING: usize = 256;
 /// Assumed until answers have been seen.
-const FIRST_OUTPUT_GUESS: f64 = 128.0;
+pub(crate) const FIRST_OUTPUT_GUESS: f64 = 128.0;
 /// How long copies to the lower tiers may keep a waiting request from their blocks. They never hold up a running one.
 const OFFLOAD_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -42,6 +43,7 @@ pub struct Request {
     pub work: Work,
     pub peer: Option<Source>,
     pub lease: Option<Lease>,
+    pub guide: Option<Box<Guide>>,
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -1,14 +1,16 @@
 //! One request's tokens and blocks.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use baton_blocks::tiers::Tiers;
 use baton_blocks::{BlockPool, Chain, OpenBlock};
 use baton_protocol::BlockHash;
 use baton_protocol::wire::start::Work;
-use baton_protocol::wire::{Finish, Output, Reuse, Sampling, Source};
+use baton_protocol::wire::{Decode, Finish, Output, Reuse, Source};
 
 use super::Request;
+use crate::guide::Guide;
 use crate::store::Lease;
 
 pub struct Sequence {
@@ -18,6 +20,7 @@ pub struct Sequence {
     pub(super) work: Work,
     pub(super) peer: Option<Source>,
     pub(super) lease: Option<Lease>,
+    pub guide: Option<Box<Guide>>,
     pub(super) prompt_length: usize,
     block_size: usize,
     root: BlockHash,
@@ -46,13 +49,14 @@ pub struct Sequence {
 
 impl Sequence {
     pub(super) fn new(request: Request, arrival: u64, block_size: usize) -> Self {
-        let Request { ticket, prompt, root, hashes, work, peer, lease } = request;
+        let Request { ticket, prompt, root, hashes, work, peer, lease, guide } = request;
         Self {
             ticket,
             arrival,
             work,
             peer,
             lease,
+            guide,
             prompt_length: prompt.len(),
             block_size,
             root,
@@ -84,10 +88,18 @@ impl Sequence {
     }
 
     /// How to pick a token, if the coming step ends in one.
-    pub fn sampling(&self) -> Option<Sampling> {
+    pub fn sampling(&self) -> Option<&Decode> {
         match &self.work {
-            Work::Decode(decode) if self.scheduled == self.remaining() => Some(decode.sampling.unwrap_or_default()),
+            Work::Decode(decode) if self.scheduled == self.remaining() => Some(decode),
             _ => None,
+        }
+    }
+
+    /// Where the answer starts in `tokens`. After a takeover, that is inside this worker's prompt.
+    pub fn answer_start(&self) -> usize {
+        match &self.work {
+            Work::Decode(decode) => self.prompt_length - decode.resumed_tokens as usize,
+            Work::Prefill(_) => self.prompt_length,
         }
     }
 
@@ -176,8 +188,12 @@ impl Sequence {
     /// Offers each complete block of the prompt once. Generated blocks wait until a later prompt contains them.
     pub(super) fn offload(&mut self, tiers: &Tiers) {
         let complete = self.sealed.len().min(self.prompt_length / self.block_size);
-        if complete > self.offloaded {
-            tiers.offload(&self.hashes, &self.sealed[..complete], self.offloaded);
+        if complete > self.offloaded && !tiers.is_empty() {
+            tiers.offload(
+                &self.hashes,
+                Arc::new(Chain::from_iter(self.sealed[..complete].iter().cloned())),
+                self.offloaded,
+            );
             self.offloaded = complete;
         }
     }

@@ -54,6 +54,7 @@ impl Rig {
             work,
             peer: None,
             lease: None,
+            guide: None,
         });
     }
 
@@ -163,7 +164,7 @@ fn a_hand_over_leaves_one_token_to_compute_and_a_broken_one_leaves_the_rest() {
         for index in 0..delivered {
             let block = prefill.pool.get(fetch.hashes[index]).unwrap();
             fetch.empty[0].bytes_mut().copy_from_slice(block.bytes());
-            fetch.mark_filled(1);
+            fetch.mark_filled();
         }
         rig.scheduler.fetched(fetch);
         rig.run();

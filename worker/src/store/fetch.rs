@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{Origin, Pull, Receiver, SILENCE_LIMIT, TransferError};
+use baton_protocol::BlockHash;
 use baton_protocol::wire::Source;
 use tokio::net::TcpStream;
 
@@ -30,23 +31,46 @@ impl Store {
         }
     }
 
+    /// How many of the prompt's blocks the lower tiers are expected to bring it to.
+    pub async fn reach(&self, prompt: &[BlockHash], present: usize) -> usize {
+        self.0.tiers.reach(prompt, present).await
+    }
+
+    /// What a prefill that hands over by its own means has to tell, once it is complete.
+    pub async fn read_note(&self, prefill: &Source) -> Result<Vec<u8>, TransferError> {
+        self.connect(prefill, &Pull { lease: prefill.lease, ..Pull::default() }).await?.receive_note().await
+    }
+
     async fn load(&self, fetch: &mut Fetch, farthest: Level) {
-        let (prompt, present) = (&fetch.hashes[..fetch.reusable], fetch.present());
-        for (level, block) in
-            self.0.tiers.load(prompt, present, &mut fetch.empty, farthest, self.recompute_time()).await
-        {
-            fetch.filled.push(block);
-            *match level {
-                Level::Host => &mut fetch.reuse.host,
-                Level::Disk => &mut fetch.reuse.disk,
-                Level::Pool => &mut fetch.reuse.pool,
-            } += self.0.block_size as u32;
+        loop {
+            let (prompt, present, room) = (&fetch.hashes[..fetch.reusable], fetch.present(), fetch.empty.len());
+            let loaded = self.0.tiers.load(prompt, present, &mut fetch.empty, farthest, self.recompute_time()).await;
+            let ran_out_of_room = room > 0 && loaded.len() == room;
+            for (level, block) in loaded {
+                fetch.empty.push_front(block);
+                if !fetch.mark_filled() {
+                    return;
+                }
+                *match level {
+                    Level::Host => &mut fetch.reuse.host,
+                    Level::Disk => &mut fetch.reuse.disk,
+                    Level::Pool => &mut fetch.reuse.pool,
+                } += self.0.block_size as u32;
+            }
+            if !ran_out_of_room {
+                return;
+            }
         }
     }
 
+    async fn connect(&self, source: &Source, pull: &Pull) -> Result<Receiver<TcpStream>, TransferError> {
+        let stream = tokio::time::timeout(SILENCE_LIMIT, TcpStream::connect(&source.address)).await??;
+        stream.set_nodelay(true)?;
+        Receiver::request(stream, &self.0.token, self.0.identity, pull).await
+    }
+
     async fn pull(&self, fetch: &mut Fetch, source: &Source, until: usize) {
-        let until = until.min(fetch.present() + fetch.empty.len());
-        if fetch.present() >= until {
+        if fetch.present() >= until || fetch.empty.is_empty() {
             return;
         }
         match self.try_pull(fetch, source, until).await {
@@ -61,16 +85,21 @@ impl Store {
     }
 
     async fn try_pull(&self, fetch: &mut Fetch, source: &Source, until: usize) -> Result<(), TransferError> {
-        let stream = tokio::time::timeout(SILENCE_LIMIT, TcpStream::connect(&source.address)).await??;
-        stream.set_nodelay(true)?;
-        let pull = Pull { lease: source.lease, hashes: fetch.hashes[..until].to_vec(), skip: fetch.present() };
-        let mut receiver = Receiver::request(stream, &self.0.token, self.0.identity, &pull).await?;
-        for hash in &pull.hashes[pull.skip..] {
-            let origin = receiver.receive(*hash, fetch.empty[0].bytes_mut()).await?;
-            if origin == Origin::Reused && fetch.present() < fetch.reusable {
+        let can_map = self.0.device.gpu_memory().is_some();
+        let pull = Pull { lease: source.lease, hashes: fetch.hashes[..until].to_vec(), skip: fetch.present(), can_map };
+        let mut receiver = self.connect(source, &pull).await?;
+        let is_mapped = receiver.consider_offer(&pull, &self.0.device).await?;
+        tracing::debug!(from = source.address, is_mapped, "pulling");
+        for (index, hash) in pull.hashes.iter().enumerate().skip(pull.skip) {
+            // A stalled read may have kept some of the request's blocks.
+            let Some(block) = fetch.empty.front_mut() else { return Ok(()) };
+            let origin = receiver.receive_block(*hash, block).await?;
+            if !fetch.mark_filled() {
+                return Ok(());
+            }
+            if origin == Origin::Reused && index < fetch.reusable {
                 fetch.reuse.peer += self.0.block_size as u32;
             }
-            fetch.mark_filled(1);
             self.0.state.count(|totals| totals.received_blocks += 1);
         }
         let tokens = ((until - pull.skip) * self.0.block_size) as f64;

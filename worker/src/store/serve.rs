@@ -7,10 +7,11 @@ use baton_blocks::BlockPool;
 use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{KEEP_ALIVE, Origin, Pull, Sender, TransferError};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use super::Store;
+use super::leases::Progress;
 use crate::engine::{Command, Commands};
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -51,31 +52,38 @@ impl Store {
     }
 
     async fn send_blocks(&self, mut sender: Sender<TcpStream>, pull: &Pull) -> Result<(), TransferError> {
+        sender.offer(pull, &self.0.device).await?;
         let mut progress = match pull.lease {
             0 => None,
             ticket => self.0.leases.find(ticket, LEASE_PATIENCE).await,
         };
-        let mut held = self.0.device.lookup(&pull.hashes[..pull.skip]);
+        if pull.hashes.is_empty() {
+            return send_note(sender, progress).await;
+        }
+        let (mut held, mut copy) = (self.0.device.lookup(&pull.hashes[..pull.skip]), Vec::new());
         let mut more_may_come = progress.is_some();
         for (index, hash) in pull.hashes.iter().enumerate().skip(pull.skip) {
             let block = loop {
+                let is_lent = progress.as_ref().is_some_and(|progress| progress.borrow().copy(index, *hash, &mut copy));
                 match (self.0.device.get(*hash), &mut progress) {
-                    (Some(block), _) => break block,
-                    (None, Some(progress)) if more_may_come => match timeout(KEEP_ALIVE, progress.changed()).await {
-                        Ok(changed) => more_may_come = changed.is_ok(),
-                        Err(_) => sender.keep_alive().await?,
-                    },
+                    (None, _) if is_lent => break None,
+                    (None, Some(progress)) if more_may_come => {
+                        more_may_come = await_more(&mut sender, progress).await?
+                    }
                     (None, _) => return self.send_stored(sender, pull, index).await,
+                    (block, _) => break block,
                 }
             };
             let origin = match &progress {
-                Some(progress) if progress.borrow().is_some_and(|first_fresh| index >= first_fresh) => Origin::Fresh,
+                Some(progress) if progress.borrow().first_fresh.is_some_and(|first| index >= first) => Origin::Fresh,
                 // After its lease has ended, nobody knows whether a prefill computed this block.
                 None if pull.lease != 0 => Origin::Fresh,
                 _ => Origin::Reused,
             };
-            sender.send(origin, *hash, block.bytes()).await?;
-            held.push(block);
+            match block {
+                Some(block) => sender.send_block(origin, *hash, &block).await.map(|()| held.push(block))?,
+                None => sender.send(origin, *hash, &copy).await?,
+            }
         }
         Ok(())
     }
@@ -87,9 +95,7 @@ impl Store {
         pull: &Pull,
         mut next: usize,
     ) -> Result<(), TransferError> {
-        let block_bytes = self.0.device.block_bytes();
-        let scratch = BlockPool::new(SCRATCH_BYTES.div_ceil(block_bytes.max(4096)), block_bytes, |_| {})?;
-        let mut empty = scratch.allocate(scratch.capacity()).expect("the pool is new").into();
+        let mut empty = BlockPool::scratch(SCRATCH_BYTES, self.0.device.block_bytes())?.into();
         let origin = if pull.lease == 0 { Origin::Reused } else { Origin::Fresh };
         while next < pull.hashes.len() {
             let loaded = self.0.tiers.load(&pull.hashes, next, &mut empty, Level::Disk, self.recompute_time()).await;
@@ -103,5 +109,31 @@ impl Store {
             }
         }
         Ok(())
+    }
+}
+
+/// Returns when there may be news, and says whether the lease still runs.
+async fn await_more(
+    sender: &mut Sender<TcpStream>,
+    progress: &mut watch::Receiver<Progress>,
+) -> Result<bool, TransferError> {
+    match timeout(KEEP_ALIVE, progress.changed()).await {
+        Ok(changed) => Ok(changed.is_ok()),
+        Err(_) => sender.keep_alive().await.map(|()| true),
+    }
+}
+
+async fn send_note(
+    mut sender: Sender<TcpStream>,
+    progress: Option<watch::Receiver<Progress>>,
+) -> Result<(), TransferError> {
+    let Some(mut progress) = progress else { return sender.end().await };
+    loop {
+        let note = progress.borrow().note.clone();
+        if let Some(note) = note {
+            return sender.send_note(note.as_bytes()).await;
+        } else if !await_more(&mut sender, &mut progress).await? {
+            return sender.end().await;
+        }
     }
 }

@@ -39,6 +39,7 @@ pub fn config(cache: &KvCache, pool_password: Option<&str>, identity: Identity, 
     Ok(Config {
         identity,
         block_bytes: bytes.stored,
+        gpu: None,
         host_blocks: cache.host.map(|size| bytes.capacity("kvCache.host", size)).transpose()?,
         disk: disk.transpose()?,
         pool: cache.pool.as_ref().map(|pool| Server::new(&pool.url, pool_password)).transpose()?,

@@ -4,7 +4,6 @@
 
 mod disk;
 mod health;
-mod host;
 mod offload;
 mod remote;
 mod shelf;
@@ -20,12 +19,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use baton_cuda::Gpu;
 use baton_protocol::{BlockHash, Identity};
 
 pub use self::disk::SUBFOLDER as DISK_SUBFOLDER;
 pub use self::remote::Server;
+use self::shelf::Shelf;
 use self::tier::{Backend, Tier};
-use crate::{Change, OpenBlock, SealedBlock};
+use crate::{BlockSource, Change, OpenBlock, Place};
 
 /// Nearest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,6 +53,8 @@ type Listener = Arc<dyn Fn(Event) + Send + Sync>;
 pub struct Config {
     pub identity: Identity,
     pub block_bytes: usize,
+    /// Where the device blocks are, if on a GPU. The host tier is then pinned.
+    pub gpu: Option<Arc<Gpu>>,
     pub host_blocks: Option<usize>,
     /// A folder, and how many blocks this worker may keep in it.
     pub disk: Option<(PathBuf, usize)>,
@@ -84,11 +87,12 @@ pub fn disk_capacity(bytes: u64, block_bytes: usize) -> usize {
 impl Tiers {
     /// Reads the disk's index, and leaves the pool to connect in the background. It must be called inside a runtime.
     pub fn start(config: Config, listener: impl Fn(Event) + Send + Sync + 'static) -> Result<Self> {
-        let Config { identity, block_bytes, host_blocks, disk, pool } = config;
+        let Config { identity, block_bytes, gpu, host_blocks, disk, pool } = config;
         let listener: Listener = Arc::new(listener);
         let mut backends = Vec::new();
         if let Some(capacity) = host_blocks {
-            let shelf = host::open(identity, block_bytes, capacity, &listener);
+            let place = gpu.as_ref().map_or(Place::Host, Place::PinnedFor);
+            let shelf = Shelf::new(Level::Host, identity, place, capacity, block_bytes, &listener);
             backends.push((Level::Host, Backend::Shelf(Arc::new(shelf.context("cannot allocate kvCache.host")?))));
         }
         if let Some((folder, capacity)) = disk {
@@ -109,6 +113,19 @@ impl Tiers {
     fn of(backends: Vec<(Level, Backend)>, block_bytes: usize, listener: &Listener) -> Self {
         let start = |(level, backend)| Tier::start(level, backend, block_bytes, listener.clone());
         Self { tiers: backends.into_iter().map(start).collect(), ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tiers.is_empty()
+    }
+
+    /// How far a load from `present` on is expected to get. It asks the shared pool.
+    pub async fn reach(&self, prompt: &[BlockHash], present: usize) -> usize {
+        let mut reach = present + self.count_prefix(&prompt[present..]);
+        for tier in self.tiers.iter() {
+            reach += tier.count_remote(&prompt[reach..]).await;
+        }
+        reach
     }
 
     /// Whether [`Self::load`] is worth a call for a run that starts with this block. It does no I/O.
@@ -144,13 +161,10 @@ impl Tiers {
     }
 
     /// Starts to copy `blocks[from..]` to every tier that lacks them. `blocks` are the first of the `prompt`.
-    pub fn offload(&self, prompt: &[BlockHash], blocks: &[SealedBlock], from: usize) {
-        if self.tiers.is_empty() {
-            return;
-        }
+    pub fn offload(&self, prompt: &[BlockHash], blocks: Arc<dyn BlockSource>, from: usize) {
         let is_stored = |hash: &BlockHash| self.tiers.iter().any(|tier| tier.holds(*hash));
-        let order = offload::Order::new(&prompt[..blocks.len()], from, is_stored);
-        self.tiers.iter().for_each(|tier| tier.offload(order.clone(), blocks));
+        let order = offload::Order::new(&prompt[..blocks.count()], from, is_stored);
+        self.tiers.iter().for_each(|tier| tier.offload(order.clone(), blocks.clone()));
     }
 
     /// Gives up the copies that have held device blocks for `patience`, and says whether there were any.

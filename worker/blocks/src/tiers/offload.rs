@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{Event, Listener};
-use crate::{Chain, SealedBlock};
+use crate::BlockSource;
 
 /// Beyond it, copies are left out. A later request for the same prompt makes up for them.
 const QUEUE_LIMIT: usize = 1024;
@@ -36,7 +36,7 @@ impl Order {
 pub(super) struct Job {
     pub order: Arc<Order>,
     /// The whole prefix, so that letting go keeps the device's order of eviction.
-    source: Mutex<Option<Chain>>,
+    source: Mutex<Option<Arc<dyn BlockSource>>>,
     queued: Instant,
     /// Grows as the job gets on.
     pub progress: AtomicUsize,
@@ -44,10 +44,14 @@ pub(super) struct Job {
 }
 
 impl Job {
-    /// Appends a block to `buffer`, unless the job has been abandoned. No I/O ever waits with a device block in hand.
-    pub fn copy(&self, index: usize, buffer: &mut Vec<u8>) -> bool {
+    /// `None` once the job has been abandoned. No I/O may wait while this is held.
+    pub fn source(&self) -> Option<Arc<dyn BlockSource>> {
         self.progress.fetch_add(1, Relaxed);
-        self.source.lock().as_ref().map(|blocks| buffer.extend_from_slice(blocks[index].bytes())).is_some()
+        self.source.lock().clone()
+    }
+
+    pub fn copy(&self, index: usize, buffer: &mut Vec<u8>) -> bool {
+        self.source().is_some_and(|blocks| blocks.copy(index, buffer))
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -73,10 +77,10 @@ impl Queue {
         Self { jobs: Mutex::default(), filled: Notify::new(), listener }
     }
 
-    pub fn push(&self, order: Arc<Order>, blocks: &[SealedBlock]) {
+    pub fn push(&self, order: Arc<Order>, blocks: Arc<dyn BlockSource>) {
         let mut jobs = self.jobs.lock();
         if jobs.len() < QUEUE_LIMIT {
-            let (source, listener) = (Mutex::new(Some(blocks.iter().cloned().collect())), self.listener.clone());
+            let (source, listener) = (Mutex::new(Some(blocks)), self.listener.clone());
             jobs.push_back(Arc::new(Job { order, source, queued: Instant::now(), progress: 0.into(), listener }));
             self.filled.notify_one();
         }

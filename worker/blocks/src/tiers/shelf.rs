@@ -1,6 +1,9 @@
-//! A tier of numbered slots on this worker. A [`BlockPool`] keeps its accounts, and a [`Medium`] its bytes.
+//! A tier of numbered slots on this worker. A [`BlockPool`] keeps its accounts. The host tier's bytes are in that
+//! pool's own memory, and the disk's in a [`Medium`].
 
 use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use baton_protocol::{BlockHash, Identity};
 
@@ -8,7 +11,10 @@ use super::offload::Job;
 use super::tier::{Batch, Stop};
 use super::{Event, Level, Listener};
 use crate::checksum::checksum;
-use crate::{BlockPool, OpenBlock, SealedBlock};
+use crate::{BlockPool, Chain, OpenBlock, Place, SealedBlock};
+
+/// A GPU's link outruns one core's checksums several times over.
+const CHECKING_THREADS: usize = 8;
 
 /// What is kept beside a block's bytes.
 pub(super) struct Label {
@@ -21,81 +27,168 @@ pub(super) struct Label {
 
 /// Its calls may block.
 pub(super) trait Medium: Send + Sync {
-    fn write(&self, slot: &mut OpenBlock, label: &Label, bytes: &[u8]) -> io::Result<()>;
-    /// Gives the checksum that was written with the bytes.
-    fn read(&self, slot: &SealedBlock, bytes: &mut [u8]) -> io::Result<u64>;
+    fn write(&self, slot: usize, label: &Label, bytes: &[u8]) -> io::Result<()>;
+    fn read(&self, slot: usize, bytes: &mut [u8]) -> io::Result<()>;
     /// Keeps a block from coming back after a restart.
-    fn erase(&self, _slot: &SealedBlock) {}
-    fn erase_all(&self) -> io::Result<()> {
-        Ok(())
-    }
+    fn erase(&self, slot: usize);
+    fn erase_all(&self) -> io::Result<()>;
 }
 
 pub(super) struct Shelf {
     pub slots: BlockPool,
-    pub medium: Box<dyn Medium>,
-    pub identity: Identity,
-}
-
-pub(super) fn slots(level: Level, capacity: usize, slot_bytes: usize, listener: &Listener) -> io::Result<BlockPool> {
-    let listener = listener.clone();
-    BlockPool::new(capacity, slot_bytes, move |change| listener(Event::Changed(level, change)))
+    /// By slot.
+    pub checksums: Vec<AtomicU64>,
+    pub medium: Option<Box<dyn Medium>>,
+    identity: Identity,
+    serves_a_gpu: bool,
 }
 
 impl Shelf {
+    pub fn new(
+        level: Level,
+        identity: Identity,
+        place: Place,
+        capacity: usize,
+        slot_bytes: usize,
+        listener: &Listener,
+    ) -> io::Result<Self> {
+        let listener = listener.clone();
+        let slots = BlockPool::at(place, capacity, slot_bytes, move |change| listener(Event::Changed(level, change)))?;
+        let (checksums, serves_a_gpu) =
+            ((0..capacity).map(|_| 0.into()).collect(), matches!(place, Place::PinnedFor(_)));
+        Ok(Self { slots, checksums, medium: None, identity, serves_a_gpu })
+    }
+
     pub fn read(&self, batch: &mut Batch) -> Result<(), Stop> {
-        for (hash, block) in batch.hashes.iter().zip(&mut batch.blocks) {
-            let (slot, bytes) = (self.slots.get(*hash).ok_or(Stop::Missing)?, block.bytes_mut());
-            let stop = match self.medium.read(&slot, bytes) {
-                Ok(written) if written == checksum(self.identity.key(*hash), bytes) => {
-                    batch.filled += 1;
-                    continue;
-                }
-                Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Stop::Failed(error.to_string()),
-                _ => Stop::Damaged,
-            };
-            self.slots.forget(*hash);
-            self.medium.erase(&slot);
-            return Err(stop);
+        let slots = self.slots.lookup(&batch.hashes);
+        let outcome = if self.serves_a_gpu { self.read_together(&slots, batch) } else { self.read_each(&slots, batch) };
+        if outcome.is_err() {
+            self.slots.forget(batch.hashes[batch.filled]);
+            self.medium.iter().for_each(|medium| medium.erase(slots[batch.filled].slot()));
+        }
+        outcome.and(if slots.len() < batch.hashes.len() { Err(Stop::Missing) } else { Ok(()) })
+    }
+
+    /// Checks each block where it has arrived, while it is in the CPU's cache.
+    fn read_each(&self, slots: &[SealedBlock], batch: &mut Batch) -> Result<(), Stop> {
+        for ((slot, hash), block) in slots.iter().zip(&batch.hashes).zip(&mut batch.blocks) {
+            let bytes = block.bytes_mut();
+            match &self.medium {
+                Some(medium) => medium.read(slot.slot(), bytes)?,
+                None => bytes.copy_from_slice(slot.bytes()),
+            }
+            if checksum(self.identity.key(*hash), bytes) != self.checksums[slot.slot()].load(Relaxed) {
+                return Err(Stop::Damaged);
+            }
+            block.commit()?;
+            batch.filled += 1;
         }
         Ok(())
     }
 
-    /// Stores the job's blocks that are missing, and gives how many. It never evicts a part of the same prompt.
-    pub fn write(&self, job: &Job) -> io::Result<usize> {
-        let hashes = &job.order.hashes;
-        let mut prompt = self.slots.hold(hashes);
-        let (mut bytes, mut written) = (Vec::new(), 0);
-        let mut write_missing = || {
-            for (depth, hash) in hashes.iter().enumerate().skip(job.order.from) {
-                if self.slots.contains(*hash) {
-                    continue;
-                }
-                bytes.clear();
-                let parent = depth.checked_sub(1).map(|before| hashes[before]);
-                // Nothing can reach a block whose parent was left out.
-                let is_reachable = parent.is_none_or(|parent| self.slots.contains(parent));
-                if !is_reachable || !job.copy(depth, &mut bytes) {
-                    break;
-                }
-                let Some(mut slot) = self.slots.allocate(1).and_then(|mut slots| slots.pop()) else { break };
-                let label = Label { hash: *hash, parent, depth, checksum: checksum(self.identity.key(*hash), &bytes) };
-                self.medium.write(&mut slot, &label, &bytes)?;
-                prompt.push(slot.seal(*hash));
-                job.note_stored(depth);
-                written += 1;
-            }
-            Ok(written)
+    /// Checks the slots while the GPU reads them.
+    fn read_together(&self, slots: &[SealedBlock], batch: &mut Batch) -> Result<(), Stop> {
+        let sources: Vec<_> = slots.iter().map(SealedBlock::bytes).collect();
+        let (sums, copied) = std::thread::scope(|scope| {
+            let sums = scope.spawn(|| self.sums(&batch.hashes, &sources));
+            let copied = OpenBlock::fill_all(&mut batch.blocks[..slots.len()], &sources);
+            (sums.join().expect("a checksum does not panic"), copied)
+        });
+        copied?;
+        batch.filled =
+            slots.iter().zip(sums).take_while(|(slot, sum)| self.checksums[slot.slot()].load(Relaxed) == *sum).count();
+        if batch.filled < slots.len() { Err(Stop::Damaged) } else { Ok(()) }
+    }
+
+    fn sums(&self, hashes: &[BlockHash], blocks: &[&[u8]]) -> Vec<u64> {
+        let sum_all = |hashes: &[BlockHash], blocks: &[&[u8]]| -> Vec<u64> {
+            hashes.iter().zip(blocks).map(|(hash, bytes)| checksum(self.identity.key(*hash), bytes)).collect()
         };
-        let outcome = write_missing();
+        if !self.serves_a_gpu {
+            return sum_all(hashes, blocks);
+        }
+        let share = blocks.len().div_ceil(CHECKING_THREADS).max(1);
+        std::thread::scope(|scope| {
+            let shares = hashes.chunks(share).zip(blocks.chunks(share));
+            let threads: Vec<_> = shares.map(|(hashes, blocks)| scope.spawn(move || sum_all(hashes, blocks))).collect();
+            threads.into_iter().flat_map(|thread| thread.join().expect("a checksum does not panic")).collect()
+        })
+    }
+
+    /// Stores the job's blocks that are missing, and gives how many. It never evicts a part of the same prompt.
+    pub fn write(&self, job: &Job, batch_blocks: usize) -> io::Result<usize> {
+        let (hashes, from) = (&job.order.hashes, job.order.from);
+        let mut prompt = self.slots.hold(hashes);
+        let held_before = prompt.len();
+        // Nothing could reach a block whose parent was left out.
+        let is_reachable = from == 0 || self.slots.contains(hashes[from - 1]);
+        let missing: Vec<_> =
+            (from..hashes.len()).filter(|depth| is_reachable && !self.slots.contains(hashes[*depth])).collect();
+        let outcome = match &self.medium {
+            Some(medium) => self.write_each(medium.as_ref(), job, &missing, &mut prompt),
+            None => {
+                self.write_in_place(job, missing.chunks(if self.serves_a_gpu { batch_blocks } else { 1 }), &mut prompt)
+            }
+        };
         // A block that filled a gap is out of its place in `prompt`. This hold ends last, and so sets the order.
-        let _in_order = self.slots.hold(hashes);
+        let (_in_order, written) = (self.slots.hold(hashes), prompt.len() - held_before);
         drop(prompt);
-        outcome
+        outcome.map(|()| written)
+    }
+
+    fn write_each(&self, medium: &dyn Medium, job: &Job, missing: &[usize], prompt: &mut Chain) -> io::Result<()> {
+        let (hashes, mut bytes) = (&job.order.hashes, Vec::new());
+        for &depth in missing {
+            let Some(slot) = job.copy(depth, &mut bytes).then(|| self.slots.allocate(1)?.pop()).flatten() else {
+                break;
+            };
+            let (hash, parent) = (hashes[depth], depth.checked_sub(1).map(|before| hashes[before]));
+            let label = Label { hash, parent, depth, checksum: checksum(self.identity.key(hash), &bytes) };
+            medium.write(slot.slot(), &label, &bytes)?;
+            self.keep(job, depth, slot, label.checksum, prompt);
+        }
+        Ok(())
+    }
+
+    fn write_in_place<'a>(
+        &self,
+        job: &Job,
+        batches: impl Iterator<Item = &'a [usize]>,
+        prompt: &mut Chain,
+    ) -> io::Result<()> {
+        for depths in batches {
+            let Some(source) = job.source() else { break };
+            let mut slots: Vec<_> = depths.iter().map_while(|_| self.slots.allocate(1)?.pop()).collect();
+            source.copy_all(depths.iter().copied().zip(slots.iter_mut().map(OpenBlock::bytes_mut)).collect())?;
+            let hashes: Vec<_> = depths.iter().map(|depth| job.order.hashes[*depth]).collect();
+            let sums = self.sums(&hashes, &slots.iter_mut().map(|slot| &*slot.bytes_mut()).collect::<Vec<_>>());
+            let is_full = slots.len() < depths.len();
+            slots
+                .into_iter()
+                .zip(depths)
+                .zip(sums)
+                .for_each(|((slot, depth), sum)| self.keep(job, *depth, slot, sum, prompt));
+            if is_full {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&self, job: &Job, depth: usize, slot: OpenBlock, checksum: u64, prompt: &mut Chain) {
+        self.checksums[slot.slot()].store(checksum, Relaxed);
+        prompt.push(slot.seal(job.order.hashes[depth]));
+        job.note_stored(depth);
     }
 
     pub fn clear(&self) -> io::Result<()> {
         self.slots.clear();
-        self.medium.erase_all()
+        self.medium.iter().try_for_each(|medium| medium.erase_all())
+    }
+}
+
+impl From<io::Error> for Stop {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::UnexpectedEof { Self::Damaged } else { Self::Failed(error.to_string()) }
     }
 }

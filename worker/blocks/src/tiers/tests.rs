@@ -6,7 +6,7 @@ use std::sync::mpsc;
 
 use parking_lot::Mutex;
 
-use super::shelf::{Label, Medium, Shelf};
+use super::shelf::{Label, Medium};
 use super::*;
 use crate::{BlockPool, Chain};
 
@@ -21,22 +21,35 @@ fn prompt(family: u32, blocks: u32) -> Vec<BlockHash> {
 
 struct Rig {
     device: BlockPool,
+    scratch: std::cell::OnceCell<BlockPool>,
     tiers: Tiers,
     events: Arc<Mutex<Vec<Event>>>,
 }
 
 impl Rig {
-    fn new(start: impl FnOnce(Listener) -> Tiers) -> Self {
+    fn new(place: Place, start: impl FnOnce(Listener) -> Tiers) -> Self {
         let events = Arc::<Mutex<Vec<Event>>>::default();
         let heard = events.clone();
         let tiers = start(Arc::new(move |event| heard.lock().push(event)));
-        Self { device: BlockPool::new(24, BLOCK_BYTES, |_| {}).unwrap(), tiers, events }
+        Self {
+            device: BlockPool::at(place, 24, BLOCK_BYTES, |_| {}).unwrap(),
+            scratch: Default::default(),
+            tiers,
+            events,
+        }
     }
 
     fn with(host_blocks: Option<usize>, disk: Option<(&Path, usize)>) -> Self {
+        Self::on(None, host_blocks, disk)
+    }
+
+    fn on(gpu: Option<&Arc<Gpu>>, host_blocks: Option<usize>, disk: Option<(&Path, usize)>) -> Self {
         let disk = disk.map(|(folder, blocks)| (folder.to_owned(), blocks));
-        let config = Config { identity: IDENTITY, block_bytes: BLOCK_BYTES, host_blocks, disk, pool: None };
-        Self::new(|listener| Tiers::start(config, move |event| listener(event)).unwrap())
+        let config =
+            Config { identity: IDENTITY, block_bytes: BLOCK_BYTES, gpu: gpu.cloned(), host_blocks, disk, pool: None };
+        Self::new(gpu.map_or(Place::Host, Place::Gpu), |listener| {
+            Tiers::start(config, move |event| listener(event)).unwrap()
+        })
     }
 
     fn compute(&self, prompt: &[BlockHash]) -> Option<Chain> {
@@ -44,6 +57,7 @@ impl Rig {
         for mut block in self.device.allocate(prompt.len() - chain.len())? {
             let hash = prompt[chain.len()];
             block.bytes_mut().copy_from_slice(&hash.0);
+            block.commit().unwrap();
             chain.push(block.seal(hash));
         }
         Some(chain)
@@ -56,17 +70,24 @@ impl Rig {
     }
 
     async fn store(&self, prompt: &[BlockHash]) {
-        self.tiers.offload(prompt, &self.compute(prompt).unwrap(), 0);
+        self.tiers.offload(prompt, Arc::new(self.compute(prompt).unwrap()), 0);
         self.settle().await;
     }
 
     /// Where each block came from. It checks their bytes.
     async fn load(&self, prompt: &[BlockHash]) -> Vec<Level> {
-        let mut empty =
-            BlockPool::new(prompt.len(), BLOCK_BYTES, |_| {}).unwrap().allocate(prompt.len()).unwrap().into();
-        let mut loaded = self.tiers.load(prompt, 0, &mut empty, Level::Pool, RECOMPUTE).await;
-        assert!(loaded.iter_mut().zip(prompt).all(|((_, block), hash)| block.bytes_mut() == hash.0));
-        loaded.into_iter().map(|(level, _)| level).collect()
+        let memory = self.device.gpu_memory();
+        let place = memory.as_ref().map_or(Place::Host, |memory| Place::Gpu(&memory.gpu));
+        let scratch = self.scratch.get_or_init(|| BlockPool::at(place, 8, BLOCK_BYTES, |_| {}).unwrap());
+        let loaded = self
+            .tiers
+            .load(prompt, 0, &mut scratch.allocate(prompt.len()).unwrap().into(), Level::Pool, RECOMPUTE)
+            .await;
+        let checked = |((level, block), hash): ((Level, OpenBlock), &BlockHash)| {
+            assert_eq!(block.seal_private().read(&mut Vec::new()).unwrap(), hash.0);
+            level
+        };
+        loaded.into_iter().zip(prompt).map(checked).collect()
     }
 
     fn count(&self, wanted: Event) -> usize {
@@ -176,27 +197,35 @@ fn workers_share_a_folder_and_spare_files_are_cleared_or_expire() {
     assert!(file(folder.path(), "0.blocks").exists() && !file(folder.path(), "1.blocks").exists());
 }
 
-/// Host memory whose every read and write waits for a permit.
-struct Gated(Box<dyn Medium>, Mutex<mpsc::Receiver<()>>);
+/// Keeps one block, and every read and write waits for a permit.
+struct Gated(Mutex<Vec<u8>>, Mutex<mpsc::Receiver<()>>);
 
 impl Medium for Gated {
-    fn write(&self, slot: &mut OpenBlock, label: &Label, bytes: &[u8]) -> std::io::Result<()> {
+    fn write(&self, _: usize, _: &Label, bytes: &[u8]) -> std::io::Result<()> {
         let _ = self.1.lock().recv();
-        self.0.write(slot, label, bytes)
+        *self.0.lock() = bytes.to_vec();
+        Ok(())
     }
 
-    fn read(&self, slot: &SealedBlock, bytes: &mut [u8]) -> std::io::Result<u64> {
+    fn read(&self, _: usize, bytes: &mut [u8]) -> std::io::Result<()> {
         let _ = self.1.lock().recv();
-        self.0.read(slot, bytes)
+        bytes.copy_from_slice(&self.0.lock());
+        Ok(())
+    }
+
+    fn erase(&self, _: usize) {}
+
+    fn erase_all(&self) -> std::io::Result<()> {
+        Ok(())
     }
 }
 
 fn gated() -> (Rig, mpsc::Sender<()>) {
     let (permits, gate) = mpsc::channel();
-    let rig = Rig::new(|listener| {
-        let shelf = host::open(IDENTITY, BLOCK_BYTES, 8, &listener).unwrap();
-        let shelf = Shelf { medium: Box::new(Gated(shelf.medium, gate.into())), ..shelf };
-        Tiers::of(vec![(Level::Host, Backend::Shelf(Arc::new(shelf)))], BLOCK_BYTES, &listener)
+    let rig = Rig::new(Place::Host, |listener| {
+        let mut shelf = Shelf::new(Level::Disk, IDENTITY, Place::Host, 8, 0, &listener).unwrap();
+        shelf.medium = Some(Box::new(Gated(Mutex::default(), gate.into())));
+        Tiers::of(vec![(Level::Disk, Backend::Shelf(Arc::new(shelf)))], BLOCK_BYTES, &listener)
     });
     (rig, permits)
 }
@@ -220,13 +249,13 @@ async fn a_stalled_read_is_left_behind_and_the_tier_comes_back() {
     assert!(!rig.tiers.may_supply(prompt(1, 1)[0]));
     drop(permits);
     await_problem(&rig, None).await;
-    assert_eq!(rig.load(&prompt(1, 1)).await, [Level::Host]);
+    assert_eq!(rig.load(&prompt(1, 1)).await, [Level::Disk]);
 }
 
 #[tokio::test]
 async fn a_stalled_write_gives_the_device_blocks_back_when_asked_or_at_its_deadline() {
     let (rig, permits) = gated();
-    let offload = |family| rig.tiers.offload(&prompt(family, 4), &rig.compute(&prompt(family, 4)).unwrap(), 0);
+    let offload = |family| rig.tiers.offload(&prompt(family, 4), Arc::new(rig.compute(&prompt(family, 4)).unwrap()), 0);
     offload(1);
     assert!(!rig.tiers.release_device_blocks(Duration::MAX) && rig.device.held() == 4);
     assert!(rig.tiers.release_device_blocks(Duration::ZERO) && rig.device.held() == 0);

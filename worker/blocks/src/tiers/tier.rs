@@ -16,7 +16,7 @@ use super::offload::{Job, Order, Queue};
 use super::remote::Remote;
 use super::shelf::Shelf;
 use super::{Event, Level, Listener, Status};
-use crate::{OpenBlock, SealedBlock};
+use crate::{BlockSource, OpenBlock};
 
 /// A read gets as long as computing its blocks would take, within these bounds. A load may also fall behind
 /// computing by the first of them.
@@ -25,7 +25,7 @@ const LONGEST_DEADLINE: Duration = Duration::from_secs(1);
 /// A write that makes no progress for this long has stalled.
 const WRITE_DEADLINE: Duration = Duration::from_secs(2);
 /// By level: the bytes of one read, and the speed that is assumed until one has been measured.
-const BATCH_BYTES: [usize; 3] = [32 << 20, 16 << 20, 4 << 20];
+const BATCH_BYTES: [usize; 3] = [128 << 20, 16 << 20, 4 << 20];
 const GUESSED_BYTES_A_SECOND: [f64; 3] = [5e9, 1e9, 5e8];
 
 #[derive(Clone)]
@@ -85,6 +85,16 @@ impl Tier {
         let may_hold =
             self.holds(hash) || matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_none());
         may_hold && self.health.lock().block_seconds(Instant::now()).is_finite()
+    }
+
+    /// How many leading blocks the shared pool has, if this is it.
+    pub async fn count_remote(&self, hashes: &[BlockHash]) -> usize {
+        match &self.backend {
+            Backend::Remote(remote) if hashes.first().is_some_and(|first| self.may_supply(*first)) => {
+                remote.count_prefix(hashes, SHORTEST_DEADLINE).await
+            }
+            _ => 0,
+        }
     }
 
     pub fn status(&self) -> Status {
@@ -173,7 +183,7 @@ impl Tier {
         outcome.is_ok()
     }
 
-    pub fn offload(&self, order: Arc<Order>, blocks: &[SealedBlock]) {
+    pub fn offload(&self, order: Arc<Order>, blocks: Arc<dyn BlockSource>) {
         if self.health.lock().overdue == 0 {
             self.queue.push(order, blocks);
         }
@@ -224,7 +234,10 @@ impl Tier {
     /// Gives how many blocks were written.
     async fn write(&self, job: Arc<Job>) -> Result<usize> {
         match self.backend.clone() {
-            Backend::Shelf(shelf) => Ok(spawn_blocking(move || shelf.write(&job)).await??),
+            Backend::Shelf(shelf) => {
+                let batch_blocks = self.batch_blocks;
+                Ok(spawn_blocking(move || shelf.write(&job, batch_blocks)).await??)
+            }
             Backend::Remote(remote) => remote.write(&job, self.batch_blocks).await,
             Backend::Absent(_) => Ok(0),
         }

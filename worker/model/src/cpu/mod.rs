@@ -1,19 +1,15 @@
 //! The forward pass on a CPU. Weights, KV and the inputs of products are bf16; sums and the residual are f32.
 
 mod kernels;
-mod weights;
-
-use std::path::Path;
 
 use anyhow::Result;
 use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
 pub use self::kernels::Isa;
-use self::kernels::{Attention, Output, rms_norm, to_bf16};
-use self::weights::{Layer, Weights};
-use crate::checkpoint::Checkpoint;
-use crate::{Config, KvLayout, rope};
+use self::kernels::{Attention, Matrix, Output, rms_norm, to_bf16};
+use crate::weights::{Packer, Weights};
+use crate::{Checkpoint, Config, KvLayout, rope};
 
 /// Fewer rows than this are not worth handing to another thread.
 const MIN_ROWS_A_TASK: usize = 8;
@@ -40,20 +36,39 @@ impl SequenceChunk<'_> {
 
 pub struct CpuModel {
     config: Config,
-    weights: Weights,
+    weights: Weights<Matrix, Vec<f32>>,
     digest: [u8; 32],
     isa: Isa,
     threads: rayon::ThreadPool,
 }
 
+type Layer = crate::weights::Layer<Matrix, Vec<f32>>;
+
+struct Panels;
+
+impl Packer for Panels {
+    type Matrix = Matrix;
+    type Vector = Vec<f32>;
+
+    fn matrix(&self, weights: &[u16], bias: &[f32], inputs: usize) -> Result<Matrix> {
+        Ok(Matrix::new(weights, bias, inputs)?)
+    }
+
+    fn gated(&self, gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> Result<Matrix> {
+        Ok(Matrix::gated(gate_and_up, inputs)?)
+    }
+
+    fn vector(&self, values: Vec<f32>) -> Result<Vec<f32>> {
+        Ok(values)
+    }
+}
+
 impl CpuModel {
-    pub fn load(folder: &Path, config: Config, isa: Isa, threads: usize) -> Result<Self> {
-        let mut checkpoint = Checkpoint::open(folder)?;
-        let weights = Weights::load(&mut checkpoint, &config)?;
-        config.digest_into(&mut checkpoint.digest);
+    pub fn load(mut checkpoint: Checkpoint, config: Config, isa: Isa, threads: usize) -> Result<Self> {
+        let weights = Weights::load(&mut checkpoint, &config, &Panels)?;
         let threads =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|n| format!("compute-{n}")).build()?;
-        Ok(Self { config, weights, digest: checkpoint.digest.finalize().into(), isa, threads })
+        Ok(Self { digest: checkpoint.finish(&config), config, weights, isa, threads })
     }
 
     /// Covers the weights and every setting that changes what they compute.
@@ -62,14 +77,16 @@ impl CpuModel {
     }
 
     /// Stores the chunks' keys and values, and returns a row of `vocab_size` logits for each chunk that wants one.
+    /// It calls `on_layer` as it gets on.
     ///
     /// Panics if a token is outside the vocabulary, a chunk is empty, or its blocks do not cover it.
-    pub fn forward(&self, layout: KvLayout, chunks: &mut [SequenceChunk]) -> Vec<f32> {
+    pub fn forward(&self, layout: KvLayout, chunks: &mut [SequenceChunk], on_layer: &(dyn Fn() + Sync)) -> Vec<f32> {
         self.threads.install(|| {
             let mut pass = Pass::embed(self, layout, chunks);
             for (index, layer) in self.weights.layers.iter().enumerate() {
                 pass.attend(index, layer, chunks);
                 pass.feed_forward(layer);
+                on_layer();
             }
             pass.logits(chunks)
         })

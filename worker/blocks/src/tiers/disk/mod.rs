@@ -16,9 +16,9 @@ use std::time::{Duration, SystemTime};
 use baton_protocol::{BlockHash, Identity};
 
 use self::format::{Entry, RECORD_BYTES, Record};
-use super::shelf::{self, Label, Medium, Shelf};
+use super::shelf::{Label, Medium, Shelf};
 use super::{Event, Level, Listener};
-use crate::{BlockPool, OpenBlock, SealedBlock};
+use crate::Place;
 
 /// Everything of Baton's in the folder that the user names is under this one.
 pub const SUBFOLDER: &str = "baton-kv";
@@ -33,8 +33,6 @@ struct Files {
     /// Locked for as long as the process lives.
     index: File,
     blocks: File,
-    /// By slot.
-    checksums: Vec<AtomicU64>,
     next_stamp: AtomicU64,
 }
 
@@ -62,17 +60,17 @@ pub(super) fn open(
         file.set_len(file.metadata()?.len().min(limit as u64))?;
     }
     index.write_all_at(&header, 0)?;
-    let checksums = (0..capacity).map(|_| 0.into()).collect();
-    let files = Files { folder, identity, header, block_bytes, index, blocks, checksums, next_stamp: 0.into() };
-    let slots = shelf::slots(Level::Disk, capacity, 0, listener)?;
-    files.restore(content.get(RECORD_BYTES..).unwrap_or_default(), &slots, listener);
+    let files = Files { folder, identity, header, block_bytes, index, blocks, next_stamp: 0.into() };
+    let mut shelf = Shelf::new(Level::Disk, identity, Place::Host, capacity, 0, listener)?;
+    files.restore(content.get(RECORD_BYTES..).unwrap_or_default(), &shelf, listener);
     let is_abandoned = |index: &File, _: &[u8]| {
         index.metadata().and_then(|about| about.modified()).is_ok_and(|at| at + ABANDONED_AFTER < SystemTime::now())
     };
     if let Err(error) = files.remove_unclaimed(is_abandoned) {
         tracing::warn!(%error, "cannot remove the disk tier's abandoned files");
     }
-    Ok(Shelf { slots, medium: Box::new(files), identity })
+    shelf.medium = Some(Box::new(files));
+    Ok(shelf)
 }
 
 /// KV blocks reveal prompts, so they are private to this user.
@@ -106,7 +104,7 @@ fn claim(folder: &Path, identity: Identity, header: &Record) -> io::Result<(Path
 }
 
 impl Files {
-    fn restore(&self, records: &[u8], slots: &BlockPool, listener: &Listener) {
+    fn restore(&self, records: &[u8], Shelf { slots, checksums, .. }: &Shelf, listener: &Listener) {
         let mut records = records.as_chunks::<RECORD_BYTES>().0.iter();
         let (mut entries, mut empty) = (Vec::new(), Vec::new());
         for slot in slots.allocate(slots.capacity()).expect("the pool is new") {
@@ -118,7 +116,7 @@ impl Files {
                 Some(Some(entry)) => entries.push((entry, slot)),
                 Some(None) => {
                     listener(Event::Rejected);
-                    let _ = self.write_entry(slot.0.slot(), &[0; RECORD_BYTES]);
+                    let _ = self.write_entry(slot.slot(), &[0; RECORD_BYTES]);
                     empty.push(slot);
                 }
                 None => empty.push(slot),
@@ -128,7 +126,7 @@ impl Files {
         empty.into_iter().rev().for_each(drop);
         format::sort_for_eviction(&mut entries);
         for (entry, slot) in entries {
-            self.checksums[slot.0.slot()].store(entry.checksum, Relaxed);
+            checksums[slot.slot()].store(entry.checksum, Relaxed);
             self.next_stamp.fetch_max(entry.stamp.saturating_add(1), Relaxed);
             slot.seal(entry.hash);
         }
@@ -164,23 +162,21 @@ impl Files {
 
 impl Medium for Files {
     /// The entry goes first and comes back last, so that it is there only while its block is complete.
-    fn write(&self, slot: &mut OpenBlock, label: &Label, bytes: &[u8]) -> io::Result<()> {
-        let (slot, &Label { hash, parent, depth, checksum }) = (slot.0.slot(), label);
+    fn write(&self, slot: usize, label: &Label, bytes: &[u8]) -> io::Result<()> {
+        let &Label { hash, parent, depth, checksum } = label;
         self.write_entry(slot, &[0; RECORD_BYTES])?;
         self.blocks.write_all_at(bytes, (slot * self.block_bytes) as u64)?;
-        self.checksums[slot].store(checksum, Relaxed);
         let (parent, stamp) = (parent.map_or(0, BlockHash::short), self.next_stamp.fetch_add(1, Relaxed));
         self.write_entry(slot, &Entry { hash, parent, depth: depth as u64, stamp, checksum }.encode(self.identity))
     }
 
-    fn read(&self, slot: &SealedBlock, bytes: &mut [u8]) -> io::Result<u64> {
-        self.blocks.read_exact_at(bytes, (slot.0.slot() * self.block_bytes) as u64)?;
-        Ok(self.checksums[slot.0.slot()].load(Relaxed))
+    fn read(&self, slot: usize, bytes: &mut [u8]) -> io::Result<()> {
+        self.blocks.read_exact_at(bytes, (slot * self.block_bytes) as u64)
     }
 
-    fn erase(&self, slot: &SealedBlock) {
+    fn erase(&self, slot: usize) {
         // If this fails, the block is rejected once more after a restart.
-        let _ = self.write_entry(slot.0.slot(), &[0; RECORD_BYTES]);
+        let _ = self.write_entry(slot, &[0; RECORD_BYTES]);
     }
 
     /// A restarted worker could claim a spare pair, so those are emptied too.

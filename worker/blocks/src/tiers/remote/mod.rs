@@ -107,6 +107,24 @@ impl Remote {
         format!("{}{:032x}", self.prefix, u128::from_be_bytes(self.identity.key(hash).0))
     }
 
+    /// Bisects, on the assumption that the pool holds a prefix. A load finds any gap.
+    pub async fn count_prefix(&self, hashes: &[BlockHash], deadline: Duration) -> usize {
+        let Ok(connection) = self.link.borrow().clone() else { return 0 };
+        let bisect = async {
+            // Most prompts are not in the pool, so the first block is asked about first.
+            let (mut fewest, mut most, mut next) = (0, hashes.len(), 0);
+            while fewest < most {
+                match connection.query(cmd("EXISTS").arg(self.key(hashes[next]))).await? {
+                    true => fewest = next + 1,
+                    false => most = next,
+                }
+                next = (fewest + most) / 2;
+            }
+            Ok(fewest)
+        };
+        self.within(deadline, bisect).await.unwrap_or(0)
+    }
+
     pub async fn read(&self, batch: &mut Batch, deadline: Duration) -> Result<(), Stop> {
         let connection = self.link.borrow().clone().map_err(|_| Stop::Missing)?;
         let get = |hash: BlockHash| {
@@ -129,15 +147,16 @@ impl Remote {
                 Value::BulkString(stored) => stored.split_last_chunk(),
                 _ => None,
             };
-            let block = block.bytes_mut();
+            let target = block.bytes_mut();
             let is_sound = |(bytes, sum): &(&[u8], &[u8; 8])| {
-                bytes.len() == block.len() && **sum == checksum(self.identity.key(*hash), bytes).to_le_bytes()
+                bytes.len() == target.len() && **sum == checksum(self.identity.key(*hash), bytes).to_le_bytes()
             };
             let Some((bytes, _)) = stored.filter(is_sound) else {
                 let _ = self.within(deadline, connection.query::<()>(cmd("UNLINK").arg(self.key(*hash)))).await;
                 return Err(Stop::Damaged);
             };
-            block.copy_from_slice(bytes);
+            target.copy_from_slice(bytes);
+            block.commit()?;
             batch.filled += 1;
         }
         Ok(())

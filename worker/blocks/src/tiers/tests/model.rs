@@ -65,9 +65,19 @@ impl NaiveCache {
 
 #[tokio::test]
 async fn random_operations_match_the_model_and_leak_nothing() {
-    for seed in 0..20 {
+    run(None, 20).await;
+}
+
+#[tokio::test]
+#[ignore = "it needs a GPU, or the emulator that `e2e/run cuda` provides"]
+async fn random_operations_on_a_gpu_do_too() {
+    run(Some(&Gpu::open(0).unwrap()), 3).await;
+}
+
+async fn run(gpu: Option<&Arc<Gpu>>, seeds: u64) {
+    for seed in 0..seeds {
         let (mut random, folder) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
-        let rig = Rig::with(Some(5), Some((folder.path(), 17)));
+        let rig = Rig::on(gpu, Some(5), Some((folder.path(), 17)));
         let (mut device, mut lower) = (NaiveCache::new(24), [NaiveCache::new(5), NaiveCache::new(17)]);
         let (mut requests, mut open, mut outlived) = (Vec::new(), Vec::new(), Vec::new());
         let mut offloaded = 0;
@@ -89,7 +99,7 @@ async fn random_operations_match_the_model_and_leak_nothing() {
                 }
                 24..31 if !requests.is_empty() => {
                     let (prompt, chain) = &requests[random.usize(..requests.len())];
-                    rig.tiers.offload(prompt, chain, 0);
+                    rig.tiers.offload(prompt, Arc::new(chain.clone()), 0);
                     // The writers run only while this task waits, so a cancellation comes before any copy.
                     if random.u8(..4) == 0 {
                         assert!(rig.tiers.release_device_blocks(Duration::ZERO));
@@ -133,14 +143,14 @@ async fn random_operations_match_the_model_and_leak_nothing() {
             assert_eq!(rig.tiers.count_prefix(&probe), lower[0].prefix(&probe).max(lower[1].prefix(&probe)));
             for (prompt, chain) in requests.iter().chain(&outlived) {
                 assert!(
-                    chain.iter().zip(prompt).all(|(block, hash)| block.bytes() == hash.0),
+                    chain.iter().zip(prompt).all(|(block, hash)| block.read(&mut Vec::new()).unwrap() == hash.0),
                     "a held block was reused"
                 );
             }
         }
         assert_eq!((rig.count(Event::Offloaded), rig.count(Event::Rejected)), (offloaded, 0));
         drop((requests, open, outlived));
-        let mut slots: Vec<_> = rig.device.allocate(24).unwrap().iter().map(|block| block.0.slot()).collect();
+        let mut slots: Vec<_> = rig.device.allocate(24).unwrap().iter().map(OpenBlock::slot).collect();
         slots.sort_unstable();
         assert_eq!(slots, Vec::from_iter(0..24), "a slot was lost, or freed twice");
     }

@@ -1,0 +1,49 @@
+//! An engine's cache in host memory, shared as a file.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::path::Path;
+
+use memmap2::MmapRaw;
+
+use super::Region;
+
+pub struct SharedFile {
+    memory: MmapRaw,
+    start: usize,
+}
+
+impl SharedFile {
+    pub fn open(path: &Path, start: usize) -> io::Result<Self> {
+        let memory = MmapRaw::map_raw(&std::fs::File::options().read(true).write(true).open(path)?)?;
+        Ok(Self { memory, start })
+    }
+
+    fn address(&self, offset: usize, bytes: usize) -> *mut u8 {
+        assert!(offset + bytes <= self.bytes());
+        self.memory.as_mut_ptr().wrapping_add(self.start + offset)
+    }
+}
+
+impl Region for SharedFile {
+    fn bytes(&self) -> usize {
+        self.memory.len().saturating_sub(self.start)
+    }
+
+    fn gather(&self, parts: Vec<(usize, &mut [u8])>) -> io::Result<()> {
+        for (offset, part) in parts {
+            // SAFETY: `address` checks the bounds, and the engine leaves a block alone while we have it. No
+            // reference into the mapping is ever made.
+            unsafe { part.as_mut_ptr().copy_from_nonoverlapping(self.address(offset, part.len()), part.len()) };
+        }
+        Ok(())
+    }
+
+    fn scatter(&self, parts: Vec<(usize, &[u8])>) -> io::Result<()> {
+        for (offset, part) in parts {
+            // SAFETY: as in `gather`.
+            unsafe { self.address(offset, part.len()).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        }
+        Ok(())
+    }
+}
