@@ -60,7 +60,9 @@ pub fn completion_body(prompt: &[u32], decode: &Decode, salt: Option<&str>, kv_t
         "ignore_eos": true, "stop_token_ids": decode.end_tokens, "cache_salt": salt, "kv_transfer_params": kv_transfer_params,
         // vLLM refuses a top_p of 0, which means the likeliest token alone.
         "temperature": sampling.temperature, "top_p": sampling.top_p.max(1e-9), "top_k": sampling.top_k,
-        "min_p": sampling.min_p, "seed": sampling.seed.cast_signed(),
+        "min_p": sampling.min_p,
+        // It takes a signed seed, and reads -1 as none.
+        "seed": sampling.seed & i64::MAX.cast_unsigned(),
         "presence_penalty": sampling.presence_penalty, "frequency_penalty": sampling.frequency_penalty,
         "repetition_penalty": or_one(sampling.repetition_penalty),
         "logprobs": decode.logprobs, "return_tokens_as_token_ids": true,

@@ -77,8 +77,9 @@ struct Task<'a> {
 #[derive(Default)]
 struct Scratch {
     queries: Vec<u32>,
-    /// `[row][position]`, as are the weights.
+    /// `[row][position]`. They are turned into weights in place.
     scores: Vec<f32>,
+    /// Those weights as pairs, for lanes that take them so.
     weights: Vec<u32>,
     totals: Vec<f32>,
 }
@@ -88,7 +89,13 @@ impl Kernel for (&Task<'_>, &mut Scratch) {
     unsafe fn run<L: Lanes>(self) {
         let (task, scratch) = self;
         // SAFETY: the caller promises that the CPU supports `L`.
-        unsafe { if L::WIDE { task.attend::<L, 4>(scratch, 6) } else { task.attend::<L, 2>(scratch, 2) } }
+        unsafe {
+            match task.positions.len() * task.attention.group() {
+                _ if L::WIDE => task.attend::<L, 4>(scratch, 6),
+                ..=2 => task.attend::<L, 2>(scratch, 2),
+                _ => task.attend::<L, 1>(scratch, 6),
+            }
+        }
     }
 }
 
@@ -100,9 +107,9 @@ impl Task<'_> {
         let layout = &self.attention.layout;
         let rows = self.positions.len() * self.attention.group();
         let stride = self.score_stride();
-        self.gather_queries(&mut scratch.queries);
+        self.gather_queries::<L>(&mut scratch.queries);
         grow(&mut scratch.scores, rows * stride);
-        grow(&mut scratch.weights, rows * stride / 2);
+        grow(&mut scratch.weights, if L::WIDE { rows * stride / 2 } else { 0 });
         grow(&mut scratch.totals, rows);
 
         // Runs of 16 keys, in order. A run that passes its block's end is overwritten by the next one.
@@ -127,8 +134,11 @@ impl Task<'_> {
         for row in 0..rows {
             let position = self.positions.start + row / self.attention.group();
             let scores = &mut scratch.scores[row * stride..][..stride];
-            let weights = bytemuck::cast_slice_mut(&mut scratch.weights[row * stride / 2..][..stride / 2]);
-            scratch.totals[row] = softmax(scores, self.attention.first_visible(position)..position + 1, scale, weights);
+            scratch.totals[row] = softmax(scores, self.attention.first_visible(position)..position + 1, scale);
+            if L::WIDE {
+                let weights: &mut [u16] = bytemuck::cast_slice_mut(&mut scratch.weights[row * stride / 2..]);
+                weights.iter_mut().zip(scores).for_each(|(weight, score)| *weight = (score.to_bits() >> 16) as u16);
+            }
         }
 
         for column in (0..layout.head_size).step_by(C * LANES) {
@@ -154,7 +164,7 @@ impl Task<'_> {
     ) {
         let KvLayout { block_size, head_size, .. } = self.attention.layout;
         let pairs = head_size / 2;
-        let queries = &scratch.queries[first_row * pairs..][..R * pairs];
+        let queries = &scratch.queries[first_row * pairs * L::INPUT_WORDS..][..R * pairs * L::INPUT_WORDS];
         // The values follow the keys, so even a run that passes the block's last slot stays inside the head.
         let columns = keys.map(|(_, run)| run[..(pairs - 1) * block_size + LANES].as_ptr());
         let mut tile = Tile::<L, R, C>::ZERO;
@@ -187,10 +197,12 @@ impl Task<'_> {
         let (stride, padded, pairs) = (self.score_stride() / 2, layout.padded_head_size(), layout.block_size / 2);
         // A head narrower than the tile repeats its last vector.
         let columns: [usize; C] = std::array::from_fn(|vector| (first_column + vector * LANES).min(padded - LANES));
+        let weights: &[u32] = if L::WIDE { &scratch.weights } else { bytemuck::cast_slice(&scratch.scores) };
         let mut tile = Tile::<L, R, C>::ZERO;
         for block in self.blocks() {
             let values = &self.head(block)[layout.key_pairs()..][..pairs * padded];
-            let weights = &scratch.weights[first_row * stride + block * pairs..][..(R - 1) * stride + pairs];
+            let weights = &weights[(first_row * stride + block * pairs) * L::INPUT_WORDS..]
+                [..((R - 1) * stride + pairs) * L::INPUT_WORDS];
             let values = Strided { start: columns.map(|column| values.as_ptr().wrapping_add(column)), stride: padded };
             // SAFETY: the slices above span every pair that is read, since no column passes `padded - LANES`.
             unsafe { tile.accumulate(Strided { start: weights.as_ptr(), stride }, values, pairs, None) };
@@ -207,12 +219,18 @@ impl Task<'_> {
         }
     }
 
-    fn gather_queries(&self, queries: &mut Vec<u32>) {
+    #[inline(always)]
+    fn gather_queries<L: Lanes>(&self, queries: &mut Vec<u32>) {
         let width = self.attention.group() * self.attention.layout.head_size;
-        queries.resize(self.positions.len() * width / 2, 0);
+        queries.resize(self.positions.len() * width / 2 * L::INPUT_WORDS, 0);
         let rows = self.attention.queries.chunks_exact(self.attention.row_length).skip(self.first_row);
-        for (gathered, row) in bytemuck::cast_slice_mut(queries).chunks_exact_mut(width).zip(rows) {
-            gathered.copy_from_slice(&row[self.kv_head * width..][..width]);
+        for (gathered, row) in queries.chunks_exact_mut(width / 2 * L::INPUT_WORDS).zip(rows) {
+            let row = &row[self.kv_head * width..][..width];
+            if L::WIDE {
+                bytemuck::cast_slice_mut(gathered).copy_from_slice(row);
+            } else {
+                gathered.iter_mut().zip(row).for_each(|(word, value)| *word = from_bf16(*value).to_bits());
+            }
         }
     }
 
@@ -240,28 +258,28 @@ fn grow<T: Clone + Default>(buffer: &mut Vec<T>, length: usize) {
     buffer.resize(buffer.len().max(length), T::default());
 }
 
-/// Writes unnormalised bf16 weights, zero outside `visible`, and returns their total. A position always
-/// falls in the same lane, so the total does not depend on which other rows are in the task.
+/// Turns scores into unnormalised weights, rounded to bf16 and zero outside `visible`, and returns their total. A
+/// position always falls in the same lane, so the total does not depend on which other rows are in the task.
 #[inline(always)]
-fn softmax(scores: &mut [f32], visible: Range<usize>, scale: f32, weights: &mut [u16]) -> f32 {
+fn softmax(scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
     let (start, end) = (visible.start / LANES * LANES, visible.end.next_multiple_of(LANES));
+    scores[..start].fill(0.0);
     scores[start..visible.start].fill(f32::NEG_INFINITY);
     scores[visible.end..end].fill(f32::NEG_INFINITY);
-    weights[..start].fill(0);
-    weights[end..].fill(0);
-    let (scores, weights) = (&scores[start..end], &mut weights[start..end]);
+    scores[end..].fill(0.0);
+    let scores = &mut scores[start..end];
 
     // Floats ordered as integers, because the compiler vectorises an integer maximum but not a float one.
     let reorder = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
     let peak = scores.iter().fold(i32::MIN, |peak, score| peak.max(reorder(score.to_bits() as i32)));
     let peak = f32::from_bits(reorder(peak) as u32);
-    for (weight, score) in weights.iter_mut().zip(scores) {
-        *weight = to_bf16(exp((score - peak) * scale));
+    for score in scores.iter_mut() {
+        *score = from_bf16(to_bf16(exp((*score - peak) * scale)));
     }
     let mut totals = [0.0; LANES];
-    for chunk in weights.as_chunks::<LANES>().0 {
+    for chunk in scores.as_chunks::<LANES>().0 {
         for lane in 0..LANES {
-            totals[lane] += from_bf16(chunk[lane]);
+            totals[lane] += chunk[lane];
         }
     }
     totals.iter().sum()

@@ -42,6 +42,14 @@ impl Isa {
         Self::available()[0]
     }
 
+    /// As [`lanes::Lanes::WIDE`].
+    pub(super) fn is_wide(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.0 == Kind::Avx512Bf16;
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
     pub(super) fn run(self, kernel: impl Kernel) {
         // SAFETY: an `Isa` is only made by `available`, which has detected its features.
         unsafe {

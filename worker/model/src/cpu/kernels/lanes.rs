@@ -10,20 +10,28 @@ use crate::layout::LANES;
 
 const HIGH_HALF: u32 = 0xffff_0000;
 
-/// A `u32` here is a pair of bf16 values. A product of two bf16 values is exact in f32, so fused and
+/// A `u32` of weights is a pair of bf16 values. A product of two bf16 values is exact in f32, so fused and
 /// separate multiply-adds agree, and every implementation adds the high product and then the low one.
 pub(super) trait Lanes: Copy {
-    /// Whether the registers hold 24 of these beside their operands. Otherwise they hold four.
+    /// Whether it multiplies bf16 pairs itself, and has registers for 24 of these. The others have room for six.
     const WIDE: bool = false;
+    /// The words that a pair of inputs takes: the pair itself, or what [`widen`] makes of it.
+    const INPUT_WORDS: usize = if Self::WIDE { 1 } else { 2 };
     const ZERO: Self;
 
-    /// Adds to each lane `i` the dot product of the pairs `weights[i]` and `input`.
+    /// Adds to each lane `i` the product of `input` with the part of `weights[i]` that the pair's `word` stands for.
     ///
     /// # Safety
     /// The CPU must support this instruction set, and `weights` must point to 16 readable pairs.
-    unsafe fn add_products(self, weights: *const u32, input: u32) -> Self;
+    unsafe fn add_products(self, weights: *const u32, input: u32, word: usize) -> Self;
 
     fn to_array(self) -> [f32; LANES];
+}
+
+/// A pair of inputs as two f32 values, the low one first. Done once, it leaves the inner loop only to broadcast them.
+#[inline(always)]
+pub(super) fn widen(pair: u32) -> [u32; 2] {
+    [pair << 16, pair & HIGH_HALF]
 }
 
 /// `R` rows by `C` vectors of sums.
@@ -60,13 +68,16 @@ impl<L: Lanes, const R: usize, const C: usize> Tile<L, R, C> {
                     prefetch(column.wrapping_add(pair * weights.stride).wrapping_offset(ahead));
                 }
             }
-            for row in 0..R {
-                for column in 0..C {
-                    // SAFETY: these are exactly the reads that the caller has promised to be valid.
-                    self.0[row][column] = unsafe {
-                        let input = *inputs.start.add(row * inputs.stride + pair);
-                        self.0[row][column].add_products(weights.start[column].add(pair * weights.stride), input)
-                    };
+            for word in (0..L::INPUT_WORDS).rev() {
+                for row in 0..R {
+                    for column in 0..C {
+                        // SAFETY: these are exactly the reads that the caller has promised to be valid.
+                        self.0[row][column] = unsafe {
+                            let input = *inputs.start.add((row * inputs.stride + pair) * L::INPUT_WORDS + word);
+                            let weights = weights.start[column].add(pair * weights.stride);
+                            self.0[row][column].add_products(weights, input, word)
+                        };
+                    }
                 }
             }
         }
@@ -104,12 +115,11 @@ impl Lanes for Portable {
     array_conversions!();
 
     #[inline(always)]
-    unsafe fn add_products(mut self, weights: *const u32, input: u32) -> Self {
+    unsafe fn add_products(mut self, weights: *const u32, input: u32, word: usize) -> Self {
         // SAFETY: the caller promises 16 readable pairs.
         let weights = unsafe { weights.cast::<[u32; LANES]>().read() };
         for (sum, weight) in self.0.iter_mut().zip(weights) {
-            *sum += f32::from_bits(weight & HIGH_HALF) * f32::from_bits(input & HIGH_HALF);
-            *sum += f32::from_bits(weight << 16) * f32::from_bits(input << 16);
+            *sum += f32::from_bits(widen(weight)[word]) * f32::from_bits(input);
         }
         self
     }
@@ -126,7 +136,7 @@ impl Lanes for Avx512Bf16 {
     array_conversions!();
 
     #[inline(always)]
-    unsafe fn add_products(self, weights: *const u32, input: u32) -> Self {
+    unsafe fn add_products(self, weights: *const u32, input: u32, _: usize) -> Self {
         // SAFETY: the caller promises the CPU features and 16 readable pairs.
         unsafe {
             let weights = weights.cast::<__m512bh>().read_unaligned();
@@ -146,16 +156,14 @@ impl Lanes for Avx2 {
     array_conversions!();
 
     #[inline(always)]
-    unsafe fn add_products(mut self, weights: *const u32, input: u32) -> Self {
+    unsafe fn add_products(mut self, weights: *const u32, input: u32, word: usize) -> Self {
         // SAFETY: the caller promises the CPU features and 16 readable pairs.
         unsafe {
-            let (mask, input) = (_mm256_set1_epi32(HIGH_HALF as i32), _mm256_set1_epi32(input as i32));
-            let high_input = _mm256_castsi256_ps(_mm256_and_si256(input, mask));
-            let low_input = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(input));
+            let (mask, input) = (_mm256_set1_epi32(HIGH_HALF as i32), _mm256_set1_ps(f32::from_bits(input)));
             for (half, sum) in self.0.iter_mut().enumerate() {
                 let pairs = _mm256_loadu_si256(weights.add(half * 8).cast());
-                *sum = _mm256_fmadd_ps(_mm256_castsi256_ps(_mm256_and_si256(pairs, mask)), high_input, *sum);
-                *sum = _mm256_fmadd_ps(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)), low_input, *sum);
+                let weights = if word == 0 { _mm256_slli_epi32::<16>(pairs) } else { _mm256_and_si256(pairs, mask) };
+                *sum = _mm256_fmadd_ps(_mm256_castsi256_ps(weights), input, *sum);
             }
         }
         self
@@ -172,14 +180,13 @@ impl Lanes for Neon {
     array_conversions!();
 
     #[inline(always)]
-    unsafe fn add_products(mut self, weights: *const u32, input: u32) -> Self {
-        let (high_input, low_input) = (f32::from_bits(input & HIGH_HALF), f32::from_bits(input << 16));
+    unsafe fn add_products(mut self, weights: *const u32, input: u32, word: usize) -> Self {
         for (quarter, sum) in self.0.iter_mut().enumerate() {
             // SAFETY: the caller promises the CPU features and 16 readable pairs.
             unsafe {
                 let pairs = vld1q_u32(weights.add(quarter * 4));
-                *sum = vfmaq_n_f32(*sum, vreinterpretq_f32_u32(vandq_u32(pairs, vdupq_n_u32(HIGH_HALF))), high_input);
-                *sum = vfmaq_n_f32(*sum, vreinterpretq_f32_u32(vshlq_n_u32::<16>(pairs)), low_input);
+                let weights = if word == 0 { vshlq_n_u32::<16>(pairs) } else { vandq_u32(pairs, vdupq_n_u32(HIGH_HALF)) };
+                *sum = vfmaq_n_f32(*sum, vreinterpretq_f32_u32(weights), f32::from_bits(input));
             }
         }
         self

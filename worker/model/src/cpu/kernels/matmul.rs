@@ -3,7 +3,7 @@
 use memmap2::MmapMut;
 use rayon::prelude::*;
 
-use super::lanes::{Strided, Tile};
+use super::lanes::{Strided, Tile, widen};
 use super::math::{from_bf16, silu, to_bf16};
 use super::{Isa, Kernel, Lanes, SharedOutput};
 use crate::layout::LANES;
@@ -77,6 +77,8 @@ impl Matrix {
 
     /// `input` is `[rows][inputs / 2]` pairs.
     pub fn multiply(&self, isa: Isa, input: &[u32], output: Output) {
+        let widened: Option<Vec<_>> = (!isa.is_wide()).then(|| input.iter().copied().map(widen).collect());
+        let input = widened.as_ref().map_or(input, |pairs| pairs.as_flattened());
         let sink = match output {
             Output::Store(buffer) => Sink::Store(SharedOutput::new(buffer)),
             Output::Add(buffer) => Sink::Add(SharedOutput::new(buffer)),
@@ -109,12 +111,12 @@ struct PanelProduct<'a> {
 impl Kernel for PanelProduct<'_> {
     #[inline(always)]
     unsafe fn run<L: Lanes>(self) {
-        let rows = self.input.len() / (self.matrix.inputs / 2);
+        let rows = self.input.len() / (self.matrix.inputs / 2 * L::INPUT_WORDS);
         let mut row = 0;
         while row < rows {
-            let limit = (rows - row).min(if L::WIDE { 8 } else { 2 });
+            let limit = (rows - row).min(if L::WIDE { 8 } else { 6 });
             // SAFETY: the caller promises that the CPU supports `L`.
-            row += with_tile_height!(limit, [8, 6, 4, 3, 2, 1], R => unsafe { self.tile::<L, R>(row) });
+            row += with_tile_height!(limit, [8, 6, 5, 4, 3, 2, 1], R => unsafe { self.tile::<L, R>(row) });
         }
     }
 }
@@ -124,24 +126,43 @@ impl PanelProduct<'_> {
     /// The CPU must support `L`.
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize>(&self, first_row: usize) {
+        // SAFETY: the caller promises that the CPU supports `L`.
+        let sums: [[[f32; LANES]; 2]; R] = unsafe {
+            if L::WIDE || R <= 2 {
+                self.sums::<L, R, 2>(first_row, [0, LANES])
+            } else {
+                let (left, right) = (self.sums::<L, R, 1>(first_row, [0]), self.sums::<L, R, 1>(first_row, [LANES]));
+                std::array::from_fn(|row| [left[row][0], right[row][0]])
+            }
+        };
+        for (row, sums) in sums.iter().enumerate() {
+            self.write(first_row + row, sums.as_flattened());
+        }
+    }
+
+    /// # Safety
+    /// The CPU must support `L`, and each of `columns` must be 0 or `LANES`.
+    #[inline(always)]
+    unsafe fn sums<L: Lanes, const R: usize, const C: usize>(
+        &self,
+        first_row: usize,
+        columns: [usize; C],
+    ) -> [[[f32; LANES]; C]; R] {
         let pairs = self.matrix.inputs / 2;
-        let inputs = &self.input[first_row * pairs..][..R * pairs];
+        let inputs = &self.input[first_row * pairs * L::INPUT_WORDS..][..R * pairs * L::INPUT_WORDS];
         let packed: &[u32] = bytemuck::cast_slice(&self.matrix.packed);
         let weights = &packed[self.panel * PANEL * pairs..][..PANEL * pairs];
-        let mut tile = Tile::<L, R, 2>::ZERO;
+        let mut tile = Tile::<L, R, C>::ZERO;
         // SAFETY: the two slices above span every pair that is read.
         unsafe {
             tile.accumulate(
                 Strided { start: inputs.as_ptr(), stride: pairs },
-                Strided { start: [weights.as_ptr(), weights.as_ptr().add(LANES)], stride: PANEL },
+                Strided { start: columns.map(|column| weights.as_ptr().add(column)), stride: PANEL },
                 pairs,
                 Some(PREFETCH_DISTANCE),
             );
         }
-        let sums = tile.0.map(|row| row.map(L::to_array));
-        for (row, sums) in sums.iter().enumerate() {
-            self.write(first_row + row, sums.as_flattened());
-        }
+        tile.0.map(|row| row.map(L::to_array))
     }
 
     #[inline(always)]
