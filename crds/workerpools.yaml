@@ -249,9 +249,6 @@ spec:
                     minimum: 0.0
                     type: integer
                 type: object
-                x-kubernetes-validations:
-                - rule: self.maxSurge > 0 || self.maxUnavailable > 0
-                  message: maxSurge and maxUnavailable cannot both be 0
               router:
                 description: The Router, in the same namespace, that sends requests to this pool.
                 maxLength: 55
@@ -261,6 +258,40 @@ spec:
             - model
             - router
             type: object
+            x-kubernetes-validations:
+            - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
+              message: maxSurge and maxUnavailable cannot both be 0
+              fieldPath: .rollout
+            - rule: self.engine.kind != 'Native' || self.gpus <= 1
+              message: must be 0 or 1 for the Native engine; VLLM can use more
+              fieldPath: .gpus
+            - rule: self.engine.kind != 'Simulated' || self.gpus == 0
+              message: must be 0 for the Simulated engine
+              fieldPath: .gpus
+            - rule: '!has(self.engine.threads) || (self.engine.kind == ''Native'' && self.gpus == 0)'
+              message: is for the Native engine on a CPU
+              fieldPath: .engine.threads
+            - rule: self.engine.kind == 'VLLM' || !has(self.engine.image) || size(self.engine.image) == 0
+              message: is for the VLLM engine
+              fieldPath: .engine.image
+            - rule: self.engine.kind == 'VLLM' || !has(self.engine.args) || size(self.engine.args) == 0
+              message: is for the VLLM engine
+              fieldPath: .engine.args
+            - rule: self.engine.kind == 'VLLM' || !has(self.engine.transfer) || self.engine.transfer != 'Nixl'
+              message: can be Nixl only for the VLLM engine
+              fieldPath: .engine.transfer
+            - rule: self.engine.kind == 'Simulated' || !has(self.engine.speedup) || self.engine.speedup == 1.0
+              message: is for the Simulated engine
+              fieldPath: .engine.speedup
+            - rule: self.engine.kind != 'Native' || self.kvCache.blockSize % 2 == 0
+              message: must be even for the Native engine
+              fieldPath: .kvCache.blockSize
+            - rule: '!has(self.kvCache.pool) || self.kvCache.pool.url.matches(''^(redis|valkey)s?://.'')'
+              message: must be redis://HOST:PORT, or rediss://HOST:PORT for TLS
+              fieldPath: .kvCache.pool.url
+            - rule: '!has(self.model.path) || size(self.model.path) > 0'
+              message: must not be empty
+              fieldPath: .model.path
           status:
             nullable: true
             properties:
@@ -268,7 +299,7 @@ spec:
                 default: []
                 description: |-
                   `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
-                  `BlocksManaged`.
+                  `BlocksManaged`. `Reconciling` is there while `Ready` is false.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -324,6 +355,8 @@ spec:
                 description: Selects the pods, for autoscalers.
                 type: string
             type: object
+            default:
+              observedGeneration: -1
         required:
         - spec
         title: WorkerPool

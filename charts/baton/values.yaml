@@ -6,7 +6,24 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
 
-# The rest applies to the operator's pod alone.
+# Look after the release's namespace alone, with a Role instead of a ClusterRole.
+singleNamespace: false
+
+crds:
+  # Turn it off where a cluster's admin, or another release, installs them.
+  install: true
+
+monitoring:
+  # These two need the Prometheus operator.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap that Grafana's dashboard sidecar picks up.
+  dashboard: false
+  # For all three, such as the label that your Prometheus selects by.
+  labels: {}
+
+# The rest applies to the operator's pods alone. One of them leads.
+replicas: 1
 imagePullSecrets: []
 resources:
   requests:
@@ -14,3 +31,5 @@ resources:
     memory: 64Mi
 nodeSelector: {}
 tolerations: []
+affinity: {}
+priorityClassName: ""

@@ -9,7 +9,7 @@ mod simulate;
 mod table;
 mod up;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Serves language models with prefill and decode in separate worker pools.
 #[derive(Parser)]
@@ -27,6 +27,8 @@ enum Command {
     Simulate(simulate::Arguments),
     /// Test this machine's kernels and copy speeds, with nothing downloaded
     Check(check::Arguments),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// Reconcile Routers and WorkerPools (what the operator's pod runs)
     Operator(process::OperatorArguments),
     /// Serve the OpenAI API (what a Router's pods run)
@@ -53,6 +55,7 @@ async fn main() {
         Command::Install { destination } => process::install(&destination),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Check(arguments) => check::run(arguments).await,
+        Command::Completions { shell } => print_completions(shell),
         Command::Operator(arguments) => process::run_operator(arguments).await,
         Command::Router(arguments) => process::run_router(arguments).await,
         Command::Worker(arguments) => process::run_worker(arguments).await,
@@ -61,6 +64,13 @@ async fn main() {
         // The operator finds this line by its prefix, and copies it into the resource's status.
         eprintln!("error: {error:#}");
     }
+    logging::finish();
     // Returning would wait for threads that never end, such as the engine's.
     std::process::exit(outcome.is_err().into());
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "baton", &mut script);
+    Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
 }

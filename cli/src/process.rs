@@ -6,12 +6,14 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use baton_crds::names::{ADMIN_PORT, POOL_PASSWORD_VARIABLE, SERVING_PORT, TRANSFER_PORT, WORKER_PORT};
 use baton_protocol::FleetToken;
 use baton_router::discovery::{Membership, kubernetes};
 use clap::Args;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -26,6 +28,15 @@ pub struct OperatorArguments {
     /// Their pull policy
     #[arg(long, env = "BATON_IMAGE_PULL_POLICY", default_value = "IfNotPresent")]
     image_pull_policy: String,
+    /// The one namespace to look after. By default, all
+    #[arg(long)]
+    namespace: Option<String>,
+    /// The Lease, in the operator's own namespace, by which its replicas choose a leader
+    #[arg(long, default_value = "baton-operator")]
+    lease: String,
+    /// This replica's name
+    #[arg(long, env = "HOSTNAME", default_value = "operator")]
+    id: String,
 }
 
 #[derive(Args)]
@@ -42,6 +53,9 @@ struct Common {
     /// A file that holds the fleet token
     #[arg(long, env = "BATON_FLEET_TOKEN_FILE")]
     fleet_token_file: PathBuf,
+    /// How long it has from SIGTERM until it is killed
+    #[arg(long, env = "BATON_GRACE_SECONDS", default_value_t = 30)]
+    grace_seconds: u64,
     /// Run as a child of `baton up`
     #[arg(long, hide = true)]
     supervised: bool,
@@ -96,7 +110,8 @@ pub struct FolderArguments {
 
 impl Common {
     fn start<Spec: DeserializeOwned>(&self) -> Result<(Spec, FleetToken)> {
-        logging::start(&self.id);
+        logging::start(&self.id)?;
+        allow_many_connections();
         let spec = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.spec));
         Ok((spec.context("cannot use the spec")?, FleetToken::from_file(self.fleet_token_file.clone())?))
     }
@@ -108,6 +123,11 @@ impl Common {
             IpAddr::V4(_) => ([0u8; 4], port).into(),
             IpAddr::V6(_) => ([0u8; 16], port).into(),
         }
+    }
+
+    /// Leaves time for a pre-stop pause and for the exit itself.
+    fn drain_limit(&self) -> Duration {
+        Duration::from_secs(self.grace_seconds.saturating_sub(5))
     }
 
     fn announce(&self, addresses: &[SocketAddr]) {
@@ -128,6 +148,13 @@ pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
+/// The usual soft limit of 1,024 files is below what a router's queue holds.
+fn allow_many_connections() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    // macOS reports no maximum, and refuses more than this.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(current.max(Some(10_240))), maximum });
+}
+
 fn follow_parent(on_line: impl FnMut(String) + Send + 'static) {
     std::thread::spawn(|| {
         std::io::stdin().lines().map_while(Result::ok).for_each(on_line);
@@ -140,12 +167,14 @@ async fn cluster() -> Result<kube::Client> {
 }
 
 pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
-    logging::start("operator");
+    logging::start("operator")?;
     let images = baton_operator::Images { default: arguments.image, pull_policy: arguments.image_pull_policy };
-    tokio::select! {
-        () = baton_operator::run(cluster().await?, images) => {}
-        () = shutdown_signal()? => {}
-    }
+    let scope = baton_operator::Scope { client: cluster().await?, namespace: arguments.namespace };
+    let identity = format!("{}_{:08x}", arguments.id, fastrand::u32(..));
+    let candidate = baton_operator::Candidate { lease: arguments.lease, identity };
+    candidate
+        .run(scope.client.clone(), || baton_operator::run(scope.clone(), images.clone()), shutdown_signal()?)
+        .await;
     Ok(())
 }
 
@@ -176,7 +205,8 @@ pub async fn run_router(arguments: RouterArguments) -> Result<()> {
     })
     .await?;
     common.announce(&router.addresses()?);
-    router.serve(shutdown).await
+    router.serve(shutdown, common.drain_limit()).await;
+    Ok(())
 }
 
 pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
@@ -211,7 +241,7 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
         () = &mut shutdown => return Ok(()),
     };
     common.announce(&[worker.address()?]);
-    worker.serve(shutdown).await
+    worker.serve(shutdown, common.drain_limit()).await
 }
 
 /// A node's folder belongs to root. Workers get one subfolder, and the rest stays as it is.

@@ -12,26 +12,6 @@ pub(crate) const NAME_PATTERN: &str = "^[a-z]([-a-z0-9]*[a-z0-9])?$";
 pub(crate) const NAME_RULE: &str =
     "must be at most 55 lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen";
 
-/// A field whose value has the right type but makes no sense.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{field}: {problem}")]
-pub struct Invalid {
-    pub field: &'static str,
-    pub problem: &'static str,
-}
-
-pub(crate) fn require(holds: bool, field: &'static str, problem: &'static str) -> Result<(), Invalid> {
-    if holds { Ok(()) } else { Err(Invalid { field, problem }) }
-}
-
-pub(crate) fn require_name(name: &str, field: &'static str) -> Result<(), Invalid> {
-    let holds = name.len() <= MAX_NAME_LENGTH
-        && name.starts_with(|c: char| c.is_ascii_lowercase())
-        && !name.ends_with('-')
-        && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-    require(holds, field, NAME_RULE)
-}
-
 pub(crate) fn one() -> i32 {
     1
 }
@@ -83,6 +63,6 @@ pub struct Status {
     /// The image that the pods run.
     pub image: String,
     /// `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
-    /// `BlocksManaged`.
+    /// `BlocksManaged`. `Reconciling` is there while `Ready` is false.
     pub conditions: Vec<Condition>,
 }

@@ -5,8 +5,7 @@ use serde_json::{Value, json};
 
 use crate::common::{MAX_NAME_LENGTH, NAME_PATTERN, NAME_RULE};
 use crate::names::POOL_SUFFIX;
-use crate::pool::ROLLOUT_RULE;
-use crate::router::SUFFIX_RULE;
+use crate::rules::{POOL_RULES, SUFFIX_RULE};
 use crate::{Router, WorkerPool};
 
 /// The definitions of `Router` and `WorkerPool`.
@@ -22,8 +21,11 @@ pub fn definitions() -> [Value; 2] {
         );
     });
     let pool = definition::<WorkerPool>(|schema| {
-        let rollout = &mut schema["properties"]["spec"]["properties"]["rollout"];
-        add_rule(rollout, "self.maxSurge > 0 || self.maxUnavailable > 0", ROLLOUT_RULE);
+        for rule in POOL_RULES.iter().filter(|rule| !rule.cel.is_empty()) {
+            let field = rule.field.trim_start_matches("spec");
+            let check = json!({"rule": rule.cel, "message": rule.problem, "fieldPath": field});
+            push(&mut schema["properties"]["spec"]["x-kubernetes-validations"], check);
+        }
     });
     [router, pool]
 }
@@ -45,6 +47,8 @@ fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
     let schema = &mut version["schema"]["openAPIV3Schema"];
     let rule = format!("size(self.metadata.name) <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')");
     add_rule(schema, &rule, &format!("metadata.name {NAME_RULE}"));
+    // Flux and Helm take a resource that has no status to be ready.
+    schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
     adjust(schema);
     drop_unknown_formats(schema);
     crd

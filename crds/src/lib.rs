@@ -8,12 +8,14 @@ mod definitions;
 pub mod names;
 mod pool;
 mod router;
+mod rules;
 
 pub use byte_size::ByteSize;
-pub use common::{Invalid, PodTemplate, SecretKeyRef, SecretRef, Status};
+pub use common::{PodTemplate, SecretKeyRef, SecretRef, Status};
 pub use definitions::definitions;
 pub use pool::*;
 pub use router::*;
+pub use rules::Invalid;
 
 pub const API_GROUP: &str = "serving.baton.dev";
 pub const API_VERSION: &str = "serving.baton.dev/v1alpha1";

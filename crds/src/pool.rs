@@ -1,14 +1,13 @@
 use std::path::PathBuf;
 
-use kube::{CustomResource, ResourceExt};
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::common::{MAX_NAME_LENGTH, NAME_PATTERN, one, require, require_name};
-use crate::{ByteSize, Invalid, PodTemplate, SecretKeyRef, Status};
+use crate::common::{MAX_NAME_LENGTH, NAME_PATTERN, one};
+use crate::{ByteSize, PodTemplate, SecretKeyRef, Status};
 
-pub(crate) const ROLLOUT_RULE: &str = "maxSurge and maxUnavailable cannot both be 0";
-const MAX_BLOCK_SIZE: u32 = 4096;
+pub(crate) const MAX_BLOCK_SIZE: u32 = 4096;
 
 /// Identical workers that serve one model in one role.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -185,25 +184,6 @@ pub struct PoolTier {
     /// The server's password.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub password_secret_ref: Option<SecretKeyRef>,
-}
-
-impl WorkerPool {
-    /// The checks that the CRD's schema makes in a cluster.
-    pub fn validate(&self) -> Result<(), Invalid> {
-        let WorkerPoolSpec { router, replicas, rollout, model, engine, kv_cache, .. } = &self.spec;
-        require_name(&self.name_any(), "metadata.name")?;
-        require_name(router, "spec.router")?;
-        require(*replicas >= 0, "spec.replicas", "must not be negative")?;
-        require(rollout.max_surge > 0 || rollout.max_unavailable > 0, "spec.rollout", ROLLOUT_RULE)?;
-        require(!model.name.is_empty(), "spec.model.name", "must not be empty")?;
-        require(engine.threads != Some(0), "spec.engine.threads", "must be at least 1")?;
-        require(
-            engine.speedup.is_none_or(|speedup| speedup >= 0.001),
-            "spec.engine.speedup",
-            "must be at least 0.001",
-        )?;
-        require((1..=MAX_BLOCK_SIZE).contains(&kv_cache.block_size), "spec.kvCache.blockSize", "must be from 1 to 4096")
-    }
 }
 
 impl WorkerPoolSpec {

@@ -1,12 +1,9 @@
-use kube::{CustomResource, ResourceExt};
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::common::{one, require, require_name};
-use crate::names::POOL_SUFFIX;
-use crate::{Invalid, PodTemplate, SecretRef, Status};
-
-pub(crate) const SUFFIX_RULE: &str = "must not end in -workers, which names a pool's Service";
+use crate::common::one;
+use crate::{PodTemplate, SecretRef, Status};
 
 /// An OpenAI endpoint for the pools that name it. It gets a Service of the same name, on port 8000.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +30,9 @@ pub struct RouterSpec {
     /// Turns on bearer keys. Each entry of the Secret is a tenant's name and its key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_keys_secret_ref: Option<SecretRef>,
+    /// How long a request waits when its model has no worker, as after scaling to zero. With 0 it gets 503 at once.
+    #[serde(default)]
+    pub wait_for_worker_seconds: u16,
     /// Merged over the generated pod template. The container is named `router`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_template: Option<PodTemplate>,
@@ -53,15 +53,6 @@ pub enum Disaggregation {
     Auto,
     Always,
     Never,
-}
-
-impl Router {
-    /// The checks that the CRD's schema makes in a cluster.
-    pub fn validate(&self) -> Result<(), Invalid> {
-        require_name(&self.name_any(), "metadata.name")?;
-        require(!self.name_any().ends_with(POOL_SUFFIX), "metadata.name", SUFFIX_RULE)?;
-        require(self.spec.replicas >= 0, "spec.replicas", "must not be negative")
-    }
 }
 
 impl RouterSpec {

@@ -56,3 +56,9 @@ fn the_field_reference_is_current() {
     }
     assert_current("docs/resources.md", &page);
 }
+
+#[test]
+fn a_definition_takes_a_fraction_of_what_client_side_apply_allows() {
+    const ANNOTATION_LIMIT: usize = 256 << 10;
+    assert!(baton_crds::definitions().iter().all(|crd| crd.to_string().len() < ANNOTATION_LIMIT / 8));
+}

@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{PATIENCE, eventually, merged};
 
+const BUSY: [&str; 4] = ["booked", "running", "waiting", "held_blocks"];
+
 #[derive(Clone)]
 pub struct Api {
     pub url: String,
@@ -108,22 +110,47 @@ impl Api {
         eventually(&format!("{id} is in the expected state"), found).await
     }
 
+    /// The sum of the samples that start with `prefix`.
+    pub async fn metric(&self, prefix: &str) -> f64 {
+        let exposed = self.admin("/metrics").await.raw;
+        let samples = exposed.lines().filter(|line| line.starts_with(prefix));
+        let values = samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("there is no metric {prefix}"))
+    }
+
     /// Waits until the workers report `requests` in all, and nothing is running, held or booked.
     pub async fn at_rest(&self, requests: u64) -> Vec<Value> {
-        let quiet =
-            |worker: &Value| ["running", "waiting", "held_blocks", "booked"].iter().all(|field| worker[field] == 0);
-        eventually("the workers are at rest", async || {
-            let workers = self.workers().await;
-            let seen: u64 = workers.iter().map(|worker| worker["totals"]["requests"].as_u64().unwrap()).sum();
-            (seen >= requests && workers.iter().all(quiet)).then_some(workers)
-        })
-        .await
+        self.workers_when(|workers| count_requests(workers) >= requests && are_zero(workers, &BUSY)).await
+    }
+
+    /// As [`Self::at_rest`], while a client has yet to read its answer.
+    pub async fn at_rest_apart_from_bookings(&self, requests: u64) -> Vec<Value> {
+        self.workers_when(|workers| count_requests(workers) >= requests && are_zero(workers, &BUSY[1..])).await
+    }
+
+    /// Waits until this many workers are ready and at rest.
+    pub async fn all_ready(&self, count: usize) -> Vec<Value> {
+        let are_ready = |workers: &[Value]| workers.iter().filter(|worker| worker["state"] == "Ready").count() == count;
+        self.workers_when(|workers| are_ready(workers) && are_zero(workers, &BUSY)).await
+    }
+
+    async fn workers_when(&self, holds: impl Fn(&[Value]) -> bool) -> Vec<Value> {
+        eventually("the workers are at rest", async || Some(self.workers().await).filter(|workers| holds(workers)))
+            .await
     }
 
     /// One of the workers' totals, summed.
     pub async fn total_at_rest(&self, requests: u64, total: &str) -> u64 {
         self.at_rest(requests).await.iter().map(|worker| worker["totals"][total].as_u64().unwrap()).sum()
     }
+}
+
+fn count_requests(workers: &[Value]) -> u64 {
+    workers.iter().map(|worker| worker["totals"]["requests"].as_u64().unwrap()).sum()
+}
+
+fn are_zero(workers: &[Value], fields: &[&str]) -> bool {
+    workers.iter().all(|worker| fields.iter().all(|field| worker[field] == 0))
 }
 
 impl Reply {

@@ -62,7 +62,12 @@ impl Fleet {
 
     /// A ready router for the model `m`. It names the workers `w0`, `w1` and so on.
     pub async fn router(&self, spec: Value, workers: &[SocketAddr]) -> (Process, Api) {
-        let (mut process, addresses) = self.start(&["router", "--port", "0", "--admin-port", "0"], &spec).await;
+        self.router_with(spec, workers, &[]).await
+    }
+
+    pub async fn router_with(&self, spec: Value, workers: &[SocketAddr], flags: &[&str]) -> (Process, Api) {
+        let (mut process, addresses) =
+            self.start(&[&["router", "--port", "0", "--admin-port", "0"], flags].concat(), &spec).await;
         let endpoint = |(index, address): (usize, &SocketAddr)| Endpoint {
             id: format!("w{index}"),
             pool: "pool".into(),

@@ -4,6 +4,7 @@ mod api;
 mod damage;
 mod fleet;
 pub mod hand_over;
+mod measure;
 mod models;
 mod process;
 mod proxy;
@@ -14,9 +15,10 @@ use std::time::{Duration, Instant};
 pub use api::{Api, Reply};
 pub use damage::Damage;
 pub use fleet::{Fleet, Worker};
+pub use measure::{Usage, median, percentile, wanted};
 pub use models::{SMOLLM2, TinyModel, smollm2_folder};
-pub use process::{Process, baton, run, signal};
-pub use proxy::{proxy, serve_worker};
+pub use process::{Process, allow_many_files, baton, run, signal};
+pub use proxy::{output_proxy, proxy, serve_worker};
 pub use rustix::process::Signal;
 use serde_json::Value;
 pub use up::{Up, pool, router};
@@ -47,11 +49,6 @@ pub fn merged(mut base: Value, changes: Value) -> Value {
         }
         other => other,
     }
-}
-
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 /// For a server that must come back on the same port, or cannot choose its own.

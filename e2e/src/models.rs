@@ -44,7 +44,7 @@ impl TinyModel {
         }));
         let template = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}assistant:";
         model.write("tokenizer_config.json", json!({"eos_token": "<end>", "chat_template": template}));
-        model.write("tokenizer.json", byte_tokenizer());
+        model.write("tokenizer.json", Self::tokenizer());
 
         let mut shapes = vec![
             ("model.embed_tokens".to_owned(), vec![vocab, hidden]),
@@ -82,6 +82,18 @@ impl TinyModel {
         model
     }
 
+    pub fn tokenizer() -> Value {
+        let vocab: Map<_, _> = (0..=255u8).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
+        json!({
+            "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+            "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}]},
+            "added_tokens": [{
+                "id": TinyModel::END_TOKEN, "content": "<end>", "special": true,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            }],
+        })
+    }
+
     pub fn write(&self, file: &str, content: Value) {
         std::fs::write(self.as_ref().join(file), content.to_string()).unwrap();
     }
@@ -98,16 +110,4 @@ impl AsRef<Path> for TinyModel {
     fn as_ref(&self) -> &Path {
         self.0.path()
     }
-}
-
-fn byte_tokenizer() -> Value {
-    let vocab: Map<_, _> = (0..=255u8).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
-    json!({
-        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
-        "decoder": {"type": "ByteFallback"},
-        "added_tokens": [{
-            "id": TinyModel::END_TOKEN, "content": "<end>", "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        }],
-    })
 }

@@ -1,13 +1,14 @@
-//! Stands between a router and a worker, and can alter the worker's state stream.
+//! Stands between a router and a worker, and can alter what the worker says.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_protocol::wire::worker_server::{self, WorkerServer};
 use baton_protocol::wire::{
-    ClearRequest, Cleared, Command, OutputBatch, StateUpdate, TextFiles, TextFilesRequest, WatchRequest,
+    Adopted, Adoption, ClearRequest, Cleared, Command, OfferRequest, Output, OutputBatch, Prefixes, StateUpdate,
+    TextFiles, TextFilesRequest, WatchRequest,
 };
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::net::TcpListener;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status, Streaming};
@@ -29,21 +30,28 @@ pub async fn proxy(
     worker: &Worker,
     edit: impl Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync + 'static,
 ) -> SocketAddr {
-    serve_worker(Proxy { client: worker.client(Fleet::token()).await, edit: Arc::new(edit) }).await
+    let client = worker.client(Fleet::token()).await;
+    serve_worker(Proxy { client, edit: Arc::new(edit), edit_output: Arc::new(|_| {}) }).await
 }
 
-struct Proxy<F> {
+pub async fn output_proxy(worker: &Worker, edit: impl Fn(&mut Output) + Send + Sync + 'static) -> SocketAddr {
+    let client = worker.client(Fleet::token()).await;
+    serve_worker(Proxy { client, edit: Arc::new(|update, _| vec![update]), edit_output: Arc::new(edit) }).await
+}
+
+type Edit = dyn Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync;
+
+struct Proxy {
     client: Client,
-    edit: Arc<F>,
+    edit: Arc<Edit>,
+    edit_output: Arc<dyn Fn(&mut Output) + Send + Sync>,
 }
 
 #[tonic::async_trait]
-impl<F> worker_server::Worker for Proxy<F>
-where
-    F: Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync + 'static,
-{
+impl worker_server::Worker for Proxy {
     type WatchStream = BoxStream<'static, Result<StateUpdate, Status>>;
-    type GenerateStream = Streaming<OutputBatch>;
+    type GenerateStream = BoxStream<'static, Result<OutputBatch, Status>>;
+    type OfferStream = Streaming<Prefixes>;
 
     async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         let updates = self.client.clone().watch(WatchRequest {}).await?.into_inner();
@@ -52,6 +60,14 @@ where
             .filter_map(async |update| update.ok())
             .flat_map(move |update| stream::iter(edit(update, &mut held)));
         Ok(Response::new(edited.map(Ok).boxed()))
+    }
+
+    async fn offer(&self, request: Request<OfferRequest>) -> Result<Response<Self::OfferStream>, Status> {
+        self.client.clone().offer(request.into_inner()).await
+    }
+
+    async fn adopt(&self, request: Request<Adoption>) -> Result<Response<Adopted>, Status> {
+        self.client.clone().adopt(request.into_inner()).await
     }
 
     async fn get_text_files(&self, _: Request<TextFilesRequest>) -> Result<Response<TextFiles>, Status> {
@@ -64,6 +80,11 @@ where
 
     async fn generate(&self, request: Request<Streaming<Command>>) -> Result<Response<Self::GenerateStream>, Status> {
         let commands = tokio_stream::StreamExt::map_while(request.into_inner(), Result::ok);
-        self.client.clone().generate(commands).await
+        let (batches, edit) = (self.client.clone().generate(commands).await?.into_inner(), self.edit_output.clone());
+        let edited = batches.map_ok(move |mut batch| {
+            batch.outputs.iter_mut().for_each(&*edit);
+            batch
+        });
+        Ok(Response::new(edited.boxed()))
     }
 }

@@ -103,8 +103,18 @@ async fn passes_on_options_and_cancellation(api: &Api) {
     assert_eq!((reply.text().as_str(), reply.finish_reason()), ("The capital of France is Paris.", Some("stop")));
     let cached = async |salt| api.ask(chat(json!({"cache_salt": salt, "max_tokens": 1}))).await.cached_tokens();
     assert_eq!([cached("a").await, cached("b").await], [32, 0]);
-    let sampled =
-        async |seed| api.ask(chat(json!({"temperature": 2, "seed": seed, "max_tokens": 5}))).await.token_ids();
+    // Each has its own salt, since a cache hit changes vLLM's rounding.
+    let sampled = async |seed| {
+        let options =
+            json!({"temperature": 2, "seed": seed, "max_tokens": 5, "cache_salt": fastrand::u64(..).to_string()});
+        api.ask(chat(options)).await.token_ids()
+    };
+    let scored = api.ask(chat(json!({"logprobs": true, "top_logprobs": 2, "max_tokens": 1}))).await.parts.remove(0);
+    let first = &scored["choices"][0]["logprobs"]["content"][0];
+    assert_eq!([&first["token"], &first["top_logprobs"][0]["token"]], ["The"; 2]);
+    assert!(first["logprob"].as_f64() > first["top_logprobs"][1]["logprob"].as_f64(), "{first}");
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"enum": ["Rome"]}}});
+    assert_eq!(api.ask(chat(json!({"response_format": format}))).await.text(), "\"Rome\"");
     assert_eq!(sampled(-1).await, sampled(-1).await);
     assert_ne!(sampled(-1).await, sampled(2).await);
     for field in ["kv_transfer_params", "vllm_xargs"] {

@@ -1,4 +1,4 @@
-//! The Secret with a namespace's fleet token. Every Router and pool there owns it, so it goes with the last.
+//! The Secret with a namespace's fleet token. The Routers and pools there own it, so it goes with the last.
 
 use baton_crds::names::{FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET};
 use baton_protocol::FleetToken;
@@ -10,6 +10,9 @@ use serde_json::json;
 use crate::apply::Failure;
 use crate::build::{MANAGED_BY, Workload};
 
+/// Beyond this many owners only Routers are added, since every reconcile reads the whole list.
+const ENOUGH_OWNERS: usize = 16;
+
 pub async fn ensure<K: Workload>(client: &Client, resource: &K) -> Result<(), Failure> {
     let secrets = Api::<Secret>::namespaced(client.clone(), &resource.namespace().unwrap_or_default());
     let owner = resource.owner_ref(&()).expect("a stored resource has a name and a uid");
@@ -19,6 +22,9 @@ pub async fn ensure<K: Workload>(client: &Client, resource: &K) -> Result<(), Fa
         Some(secret) if secret.owner_references().iter().any(|known| known.uid == owner.uid) => return Ok(()),
         // A Secret that the user made is theirs to delete.
         Some(secret) if secret.labels().get(MANAGED_BY.0).is_none_or(|manager| manager != MANAGED_BY.1) => {
+            return Ok(());
+        }
+        Some(secret) if secret.owner_references().len() >= ENOUGH_OWNERS && resource.router().is_some() => {
             return Ok(());
         }
         Some(_) => {}

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
@@ -30,41 +29,58 @@ pub struct Findings {
     pub blocks: Option<Problem>,
 }
 
-/// By pool. One that is absent has no worker that a router has described.
-#[derive(Clone, Default)]
-pub struct Observations(Arc<Mutex<HashMap<Key, Findings>>>);
+pub struct Observations {
+    client: Client,
+    http: reqwest::Client,
+    /// By pool. One that is absent has no worker that a router has described.
+    latest: Mutex<HashMap<Key, Findings>>,
+}
 
 impl Observations {
+    pub fn new(client: Client) -> Self {
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(CALL_LIMIT).build();
+        Self { client, http: http.expect("a client without certificates can be built"), latest: Mutex::default() }
+    }
+
     pub fn of(&self, namespace: &str, pool: &str) -> Option<Findings> {
-        self.0.lock().get(&(namespace.to_owned(), pool.to_owned())).cloned()
+        self.latest.lock().get(&(namespace.to_owned(), pool.to_owned())).cloned()
     }
 
     /// Says when any findings have changed.
-    pub async fn follow(self, client: Client, pods: Api<Pod>, changed: UnboundedSender<()>) {
-        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(CALL_LIMIT).build();
-        let http = http.expect("a client without certificates can be built");
+    pub async fn follow(&self, pods: Api<Pod>, changed: UnboundedSender<()>) {
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let Ok(pods) = pods.list(&ListParams::default().labels(ROUTER_LABEL)).await else { continue };
-            let router_of =
-                |pod: &Pod| Some(((pod.namespace()?, pod.labels().get(ROUTER_LABEL)?.clone()), address(pod)?));
-            let routers: BTreeMap<Key, IpAddr> = pods.iter().filter_map(router_of).collect();
-            let asks = routers.into_iter().map(|((namespace, router), address)| {
-                let (client, http) = (&client, &http);
-                async move {
-                    let topology = ask(client, http, &namespace, address).await;
-                    let topology = topology.inspect_err(|error| tracing::debug!(router, %error, "cannot ask a router"));
-                    let found = findings(&topology.unwrap_or_default()).into_iter();
-                    stream::iter(found.map(move |(pool, findings)| ((namespace.clone(), pool), findings)))
-                }
+            let Ok(pods) = pods.list(&ListParams::default().match_any().labels(ROUTER_LABEL)).await else { continue };
+            let mut routers = BTreeMap::<Key, Vec<Pod>>::new();
+            for pod in pods {
+                routers
+                    .entry((pod.namespace().unwrap_or_default(), pod.labels()[ROUTER_LABEL].clone()))
+                    .or_default()
+                    .push(pod);
+            }
+            let asks = routers.into_iter().map(async |((namespace, router), replicas)| {
+                let topology = self.topology(&replicas).await;
+                let topology = topology.inspect_err(|error| tracing::debug!(router, %error, "cannot ask a router"));
+                let found = findings(&topology.unwrap_or_default()).into_iter();
+                stream::iter(found.map(move |(pool, findings)| ((namespace.clone(), pool), findings)))
             });
             let latest: HashMap<Key, Findings> =
                 stream::iter(asks).buffer_unordered(CONCURRENCY).flatten().collect().await;
-            let earlier = std::mem::replace(&mut *self.0.lock(), latest.clone());
+            let earlier = std::mem::replace(&mut *self.latest.lock(), latest.clone());
             if latest.iter().any(|(pool, findings)| earlier.get(pool) != Some(findings)) {
                 let _ = changed.unbounded_send(());
             }
         }
+    }
+
+    /// From any ready one of a Router's `replicas`.
+    pub async fn topology(&self, replicas: &[Pod]) -> Result<Value> {
+        let (namespace, address) =
+            replicas.iter().find_map(|pod| pod.namespace().zip(address(pod))).context("it has no ready pod")?;
+        let secret = Api::<Secret>::namespaced(self.client.clone(), &namespace).get(FLEET_TOKEN_SECRET).await?;
+        let token = secret.data.unwrap_or_default().remove(FLEET_TOKEN_KEY).context("the Secret has no token")?;
+        let request = self.http.get(format!("http://{}/topology", SocketAddr::new(address, ADMIN_PORT)));
+        Ok(request.bearer_auth(String::from_utf8(token.0)?.trim()).send().await?.error_for_status()?.json().await?)
     }
 }
 
@@ -72,13 +88,6 @@ fn address(pod: &Pod) -> Option<IpAddr> {
     let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
     let is_ready = status.conditions.iter().flatten().any(|is| is.type_ == "Ready" && is.status == "True");
     status.pod_ip.as_ref().filter(|_| is_ready)?.parse().ok()
-}
-
-async fn ask(client: &Client, http: &reqwest::Client, namespace: &str, address: IpAddr) -> Result<Value> {
-    let secret = Api::<Secret>::namespaced(client.clone(), namespace).get(FLEET_TOKEN_SECRET).await?;
-    let token = secret.data.unwrap_or_default().remove(FLEET_TOKEN_KEY).context("the Secret has no token")?;
-    let request = http.get(format!("http://{}/topology", SocketAddr::new(address, ADMIN_PORT)));
-    Ok(request.bearer_auth(String::from_utf8(token.0)?.trim()).send().await?.error_for_status()?.json().await?)
 }
 
 /// For each pool, the first problem of each kind among its workers.

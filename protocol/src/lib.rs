@@ -3,6 +3,7 @@
 mod evictions;
 mod fleet_token;
 mod hash;
+pub mod trace;
 
 pub use evictions::RecentEvictions;
 pub use fleet_token::FleetToken;
@@ -46,6 +47,10 @@ impl wire::Output {
 
     pub fn invalid(ticket: u64, error: impl Into<String>) -> Self {
         Self { finish: wire::Finish::Invalid.into(), ..Self::refusal(ticket, error) }
+    }
+
+    pub fn leaving(ticket: u64) -> Self {
+        Self { finish: wire::Finish::Leaving.into(), ..Self::refusal(ticket, "it is shutting down") }
     }
 
     /// Appends a later output of the same request.

@@ -2,11 +2,12 @@
 //!
 //! ```text
 //! discovery ──▶ fleet (links, index, booked load) ◀── placement
-//!                 ▲
-//! api ──▶ text ──▶ generation                 admin ──▶ topology, explain, metrics
+//!                                  ▲
+//! api ──▶ text ──▶ admission ──▶ generation   admin ──▶ topology, explain, metrics
 //! ```
 
 mod admin;
+mod admission;
 mod api;
 pub mod discovery;
 pub mod explain;
@@ -15,6 +16,7 @@ mod generation;
 pub mod index;
 mod metrics;
 pub mod placement;
+mod server;
 mod text;
 
 use std::net::SocketAddr;
@@ -23,19 +25,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::serve::ListenerExt;
 use baton_crds::RouterSpec;
 use baton_protocol::FleetToken;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 pub use crate::admin::TOKEN_HEADER;
 use crate::discovery::Membership;
 pub use crate::fleet::Cleared;
-
-/// Inside Kubernetes' default grace period of 30 s, with the pod's pre-stop pause.
-const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
 pub struct Options {
     /// Names this replica in request ids.
@@ -60,6 +58,10 @@ struct App {
     admin_token: Option<FleetToken>,
     explanations: explain::Archive,
     metrics: metrics::Metrics,
+    admission: admission::Admission,
+    worker_wait: Duration,
+    /// Turns at parsing and tokenising large bodies, so that they leave cores to the streams.
+    heavy_work: Arc<Semaphore>,
 }
 
 pub struct Router {
@@ -90,6 +92,11 @@ impl Router {
             admin_token: (!options.open_admin).then_some(options.token),
             explanations: explain::Archive::default(),
             metrics: metrics::Metrics::default(),
+            admission: admission::Admission::default(),
+            worker_wait: Duration::from_secs(options.spec.wait_for_worker_seconds.into()),
+            heavy_work: Arc::new(Semaphore::new(
+                std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1),
+            )),
         };
         Ok(Self { app: Arc::new(app), listener, admin_listener })
     }
@@ -99,23 +106,19 @@ impl Router {
         Ok([self.listener.local_addr()?, self.admin_listener.local_addr()?])
     }
 
-    /// Serves until `shutdown`, and then until the streams under way have finished.
-    pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<()> {
+    /// Serves until `shutdown`, and then for up to `drain_limit`, until the streams under way have finished.
+    pub async fn serve(self, shutdown: impl Future<Output = ()>, drain_limit: Duration) {
         let stopping = CancellationToken::new();
-        // Without this, a stream's small writes wait up to 40 ms for an acknowledgement.
-        let listener = self.listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let serving = axum::serve(listener, api::routes(self.app.clone()))
-            .with_graceful_shutdown(stopping.clone().cancelled_owned());
         let deadline = async {
             shutdown.await;
             stopping.cancel();
-            tokio::time::sleep(DRAIN_LIMIT).await;
+            tokio::time::sleep(drain_limit).await;
             tracing::warn!("stopping with streams under way");
         };
         tokio::select! {
-            served = serving => Ok(served?),
-            served = axum::serve(self.admin_listener, admin::routes(self.app)) => Ok(served?),
-            () = deadline => Ok(()),
+            () = server::serve(self.listener, api::routes(self.app.clone()), stopping.cancelled()) => {}
+            () = server::serve(self.admin_listener, admin::routes(self.app), std::future::pending()) => {}
+            () = deadline => {}
         }
     }
 }

@@ -30,9 +30,6 @@ pub use crate::engine::simulated::Timing;
 pub use crate::settings::check_settings;
 use crate::state::State;
 
-/// Inside Kubernetes' default grace period of 30 s.
-const DRAIN_LIMIT: Duration = Duration::from_secs(25);
-
 /// All TLS comes from `ring`, which kube uses too and which builds in seconds.
 pub fn choose_tls_provider() {
     #[allow(
@@ -129,6 +126,7 @@ impl Worker {
             store,
             outputs,
             commands,
+            succession: Default::default(),
         });
         Ok(Self { listener, service, token, engine })
     }
@@ -137,13 +135,11 @@ impl Worker {
         self.listener.local_addr()
     }
 
-    /// Serves until `shutdown`, and then until the requests under way have finished.
-    pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<()> {
+    /// Serves until `shutdown`, and then for up to `drain_limit`, until the requests under way have finished.
+    pub async fn serve(self, shutdown: impl Future<Output = ()>, drain_limit: Duration) -> Result<()> {
         let drained = async {
             shutdown.await;
-            if tokio::time::timeout(DRAIN_LIMIT, self.service.drain()).await.is_err() {
-                tracing::warn!("stopping with requests under way");
-            }
+            self.service.drain(drain_limit).await;
         };
         tokio::select! {
             served = self.service.clone().serve(self.listener, self.token) => served,

@@ -76,6 +76,10 @@ impl Outputs {
         self.0.lock().contains_key(&ticket)
     }
 
+    pub fn tickets(&self) -> Vec<u64> {
+        self.0.lock().keys().copied().collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
     }

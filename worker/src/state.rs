@@ -110,6 +110,16 @@ impl State {
         &self.0.evictions
     }
 
+    /// On the device, or in the fuller of the tiers `below` it.
+    pub fn count_blocks(&self, below: bool) -> usize {
+        let [device, host, disk] = self.0.inner.lock().inventory.each_ref().map(HashSet::len);
+        if below { host.max(disk) } else { device }
+    }
+
+    pub fn has_subscribers(&self) -> bool {
+        self.0.updates.receiver_count() > 0
+    }
+
     pub fn is_draining(&self) -> bool {
         self.0.inner.lock().load.draining
     }

@@ -86,6 +86,12 @@ spec:
                 format: int32
                 minimum: 0.0
                 type: integer
+              waitForWorkerSeconds:
+                default: 0
+                description: How long a request waits when its model has no worker, as after scaling to zero. With 0 it gets 503 at once.
+                maximum: 65535.0
+                minimum: 0.0
+                type: integer
             type: object
             default: {}
           status:
@@ -95,7 +101,7 @@ spec:
                 default: []
                 description: |-
                   `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
-                  `BlocksManaged`.
+                  `BlocksManaged`. `Reconciling` is there while `Ready` is false.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -151,6 +157,8 @@ spec:
                 description: Selects the pods, for autoscalers.
                 type: string
             type: object
+            default:
+              observedGeneration: -1
         required: []
         title: Router
         type: object

@@ -5,10 +5,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "baton.labels" . | nindent 4 }}
 spec:
-  # One operator at a time. Serving goes on while there is none.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {{- include "baton.selector" . | nindent 6 }}
   template:
@@ -31,6 +28,13 @@ spec:
             - operator
             - --image={{ include "baton.image" . }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
+            - --lease={{ include "baton.name" . }}
+            {{- if .Values.singleNamespace }}
+            - --namespace={{ .Release.Namespace }}
+            {{- end }}
+          env:
+            - name: BATON_LOG_FORMAT
+              value: json
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -38,7 +42,7 @@ spec:
               drop: [ALL]
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- toYaml .Values.resources | nindent 12 }}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
       {{- with get $.Values $field }}
       {{ $field }}: {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -1,14 +1,21 @@
+{{- $name := include "baton.name" . }}
+{{- $kind := ternary "Role" "ClusterRole" .Values.singleNamespace }}
+{{- /* A cluster-wide name must not collide with a release of the same name elsewhere. */}}
+{{- $access := ternary $name (printf "%s-%s" $name .Release.Namespace) .Values.singleNamespace }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "baton.name" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "baton.labels" . | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ include "baton.name" . }}
+  name: {{ $access }}
+  {{- if .Values.singleNamespace }}
+  namespace: {{ .Release.Namespace }}
+  {{- end }}
   labels: {{- include "baton.labels" . | nindent 4 }}
 rules:
   - apiGroups: [serving.baton.dev]
@@ -17,22 +24,24 @@ rules:
   - apiGroups: [serving.baton.dev]
     resources: [routers/status, workerpools/status]
     verbs: [patch]
-  # Some clusters let only those who may delete an object set its owner.
-  - apiGroups: [apps]
-    resources: [deployments]
+  # The children. Some clusters let only those who may delete an object set its owner.
+  {{- range $group, $resources := dict
+    "" "services, serviceaccounts" "apps" "deployments" "policy" "poddisruptionbudgets"
+    "networking.k8s.io" "networkpolicies" "rbac.authorization.k8s.io" "roles, rolebindings" }}
+  - apiGroups: [{{ quote $group }}]
+    resources: [{{ $resources }}]
     verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [serviceaccounts]
-    verbs: [get, create, patch, delete]
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [roles, rolebindings]
-    verbs: [get, create, patch, delete]
+  {{- end }}
+  # It patches a pod only to say which should go first.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
   # The operator grants this to routers, which needs it to hold it.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
@@ -44,18 +53,38 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [baton-fleet-token]
-    verbs: [get, patch, delete]
+    verbs: [get, list, watch, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: Role
 metadata:
-  name: {{ include "baton.name" . }}
+  name: {{ $name }}-lease
+  namespace: {{ .Release.Namespace }}
   labels: {{- include "baton.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, patch]
+{{- range $role, $roleKind := dict $access $kind (printf "%s-lease" $name) "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $roleKind }}Binding
+metadata:
+  name: {{ $role }}
+  {{- if eq $roleKind "Role" }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "baton.name" . }}
+  kind: {{ $roleKind }}
+  name: {{ $role }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "baton.name" . }}
-    namespace: {{ .Release.Namespace }}
+    name: {{ $name }}
+    namespace: {{ $.Release.Namespace }}
+{{- end }}

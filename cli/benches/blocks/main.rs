@@ -1,21 +1,25 @@
-//! `cargo bench --bench blocks -- [copies] [serving]`: moving KV blocks, each way beside its limit. The method is
+//! `cargo bench --bench blocks -- [copies] [tiers] [hand-over] [pool]`: moving KV blocks, each way beside its limit. The method is
 //! in docs/performance.md.
 
 mod copies;
 mod serving;
 
+use baton_e2e::wanted;
+
 #[tokio::main]
 async fn main() {
-    let parts: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let wanted = |part: &str| parts.is_empty() || parts.iter().any(|named| named == part);
     if wanted("copies") {
         copies::transfer().await;
         copies::host().await;
         copies::disk().await;
     }
-    if wanted("serving") {
+    if wanted("tiers") {
         serving::tiers().await;
+    }
+    if wanted("hand-over") {
         serving::hand_over().await;
+    }
+    if wanted("pool") {
         serving::reconnection().await;
     }
 }

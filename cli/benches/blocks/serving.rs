@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use baton_e2e::{Api, Process, TinyModel, Up, median, merged, pool, router, smollm2_folder};
+use baton_e2e::{Api, Process, TinyModel, Up, Usage, median, merged, pool, router, smollm2_folder};
 use serde_json::{Value, json};
 
 const PROMPT_TOKENS: usize = 2000;
@@ -38,9 +38,7 @@ pub async fn tiers() {
     for family in 10..14 {
         ttft(&stack, family).await;
     }
-    let status = std::fs::read_to_string(format!("/proc/{}/status", stack.workers().await[0]["pid"])).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak = peak.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0;
+    let peak = Usage::of(stack.workers().await[0]["pid"].as_u64().unwrap()).peak_mib;
     let allowed =
         (std::fs::metadata(model.join("model.safetensors")).unwrap().len() as f64 / MIB + 256.0) * 1.15 + 200.0;
     println!("A worker's peak memory with full tiers: {peak:.0} MiB of {allowed:.0} allowed");

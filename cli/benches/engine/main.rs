@@ -1,11 +1,14 @@
-//! `cargo bench --bench engine`: the native CPU engine through HTTP, beside llama.cpp. The method is in
+//! `cargo bench --bench engine -- [llama-cpp] [split] [vllm]`: the engines through HTTP. The method is in
 //! docs/performance.md.
+
+mod split;
+mod vllm;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use baton_e2e::{Api, TinyModel, Up, merged, pool, router, smollm2_folder};
+use baton_e2e::{Api, TinyModel, Up, Usage, merged, pool, router, smollm2_folder, wanted};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
@@ -15,8 +18,20 @@ const OUTPUT_TOKENS: usize = 128;
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let model = smollm2_folder().await;
-    let llama = LlamaCpp::build(&model);
-    let stack = Up::start(&[router(json!({})), pool("w", &model, json!({"engine": {"threads": 2}}))]).await;
+    if wanted("llama-cpp") {
+        beside_llama_cpp(&model).await;
+    }
+    if wanted("split") {
+        split::compare(&model).await;
+    }
+    if wanted("vllm") {
+        vllm::compare(&model).await;
+    }
+}
+
+async fn beside_llama_cpp(model: &Path) {
+    let llama = LlamaCpp::build(model);
+    let stack = Up::start(&[router(json!({})), pool("w", model, json!({"engine": {"threads": 2}}))]).await;
     compare("Prefill, 2,048 tokens", async || prefill(&stack, 2048).await, || llama.bench("-p 2048 -n 0")).await;
     compare("Decode, one stream", async || decode(&stack, 1).await, || llama.bench("-p 0 -n 128")).await;
     compare("Decode, 16 streams", async || decode(&stack, 16).await, || llama.batched()).await;
@@ -57,11 +72,7 @@ async fn decode(api: &Api, streams: usize) -> f64 {
 async fn idle(api: &Api) {
     const WAIT: Duration = Duration::from_secs(10);
     let pid = api.workers().await[0]["pid"].as_u64().unwrap();
-    let busy = || {
-        let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-        let times = threads.map(|thread| std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
-        Duration::from_nanos(times.map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
-    };
+    let busy = || Usage::of(pid).cpu;
     let before = busy();
     tokio::time::sleep(WAIT).await;
     println!("An idle worker uses {:.3}% of a core", 100.0 * busy().saturating_sub(before).div_duration_f64(WAIT));

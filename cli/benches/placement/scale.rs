@@ -68,6 +68,15 @@ struct StandIn {
 impl worker_server::Worker for StandIn {
     type WatchStream = BoxStream<'static, Result<wire::StateUpdate, Status>>;
     type GenerateStream = BoxStream<'static, Result<wire::OutputBatch, Status>>;
+    type OfferStream = BoxStream<'static, Result<wire::Prefixes, Status>>;
+
+    async fn offer(&self, _: Request<wire::OfferRequest>) -> Result<Response<Self::OfferStream>, Status> {
+        Err(Status::unimplemented("it never leaves"))
+    }
+
+    async fn adopt(&self, _: Request<wire::Adoption>) -> Result<Response<wire::Adopted>, Status> {
+        Err(Status::unimplemented("it holds no bytes"))
+    }
 
     async fn watch(&self, _: Request<wire::WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         let text_digest = self.text_files.digest().to_vec();

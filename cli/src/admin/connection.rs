@@ -1,6 +1,7 @@
 //! Reaches an admin port: directly, or through the API server's pod proxy.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET, ROUTER_LABEL};
@@ -8,7 +9,7 @@ use baton_router::TOKEN_HEADER;
 use http::{Method, StatusCode};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::api::ListParams;
-use kube::config::{Config, KubeConfigOptions};
+use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use kube::{Api, ResourceExt};
 use serde_json::Value;
 
@@ -28,6 +29,9 @@ pub struct Target {
     /// The kubeconfig's context
     #[arg(long)]
     context: Option<String>,
+    /// The kubeconfig. By default, the one that kubectl uses
+    #[arg(long)]
+    kubeconfig: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -62,9 +66,10 @@ impl Target {
             let route = Route::Url(format!("{scheme}{}", url.trim_end_matches('/')));
             return Ok(Connection { route, token: self.token });
         }
-        let mut config = match self.context {
-            Some(context) => {
-                let options = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
+        let options = KubeConfigOptions { context: self.context, ..KubeConfigOptions::default() };
+        let mut config = match self.kubeconfig {
+            Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+            None if options.context.is_some() => {
                 Config::from_kubeconfig(&options).await.context("cannot use the kubeconfig")?
             }
             None => {

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use baton_crds::{API_GROUP, API_VERSION, Router, SecretKeyRef, WorkerPool};
+use anyhow::{Context, Result, bail, ensure};
+use baton_crds::{API_GROUP, API_VERSION, Invalid, Router, SecretKeyRef, WorkerPool};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::locate;
 use crate::input::read_text;
 
 const QUICKSTART: &str = include_str!("../../../examples/quickstart.yaml");
@@ -31,16 +32,38 @@ struct Found {
     secrets: BTreeMap<String, Entries>,
 }
 
+/// A mistake that is in one field of a resource.
+#[derive(Debug, thiserror::Error)]
+#[error("{field}: {problem}")]
+struct Mistake {
+    field: String,
+    problem: String,
+}
+
+impl From<Invalid> for Mistake {
+    fn from(Invalid { field, problem }: Invalid) -> Self {
+        Self { field: field.into(), problem: problem.into() }
+    }
+}
+
+impl Mistake {
+    fn new(field: String, problem: String) -> Self {
+        let advice = locate::suggestion(&problem).map(|meant| format!("; did you mean `{meant}`?"));
+        Self { field, problem: problem + &advice.unwrap_or_default() }
+    }
+}
+
 impl Stack {
     /// Each source is a file, a folder of them, or `-` for standard input. With none, the quickstart.
     pub fn read(sources: &[PathBuf]) -> Result<Self> {
         let mut found = Found::default();
         if sources.is_empty() {
-            found.add_file(QUICKSTART)?;
+            found.add_file("the quickstart", QUICKSTART)?;
         }
         for source in sources {
             for path in files_of(source).with_context(|| format!("cannot list {}", source.display()))? {
-                read_text(&path).and_then(|text| found.add_file(&text)).with_context(|| path.display().to_string())?;
+                let name = path.display().to_string();
+                found.add_file(&name, &read_text(&path).context(name.clone())?)?;
             }
         }
         found.into_stack()
@@ -69,16 +92,25 @@ fn files_of(source: &Path) -> std::io::Result<Vec<PathBuf>> {
 }
 
 impl Found {
-    fn add_file(&mut self, text: &str) -> Result<()> {
-        for document in serde_yaml::Deserializer::from_str(text) {
-            let mut document = serde_yaml::Value::deserialize(document)?;
-            document.apply_merge()?;
-            self.add(serde_json::to_value(document)?)?;
+    fn add_file(&mut self, name: &str, text: &str) -> Result<()> {
+        for (index, document) in serde_yaml::Deserializer::from_str(text).enumerate() {
+            let read = || -> Result<Value> {
+                let mut document = serde_yaml::Value::deserialize(document)?;
+                document.apply_merge()?;
+                Ok(serde_json::to_value(document)?)
+            };
+            let mut place = String::new();
+            self.add(read().context(name.to_owned())?, &mut place).map_err(|error| {
+                let field = error.downcast_ref::<Mistake>().map_or("kind", |mistake| &mistake.field);
+                let line = locate::line_of(text, index, &format!("{place}.{field}"));
+                error.context(line.map_or(name.to_owned(), |line| format!("{name}:{line}")))
+            })?;
         }
         Ok(())
     }
 
-    fn add(&mut self, mut object: Value) -> Result<()> {
+    /// If it fails in an item of a list, it leaves the path to that item in `place`.
+    fn add(&mut self, mut object: Value, place: &mut String) -> Result<()> {
         if object.is_null() {
             return Ok(());
         }
@@ -88,18 +120,20 @@ impl Found {
         };
         let name = text("/metadata/name").unwrap_or_default();
         if let Some(Value::Array(items)) = object.get_mut("items").filter(|_| kind.ends_with("List")).map(Value::take) {
-            return items.into_iter().try_for_each(|item| self.add(item));
+            return items.into_iter().enumerate().try_for_each(|(index, item)| {
+                self.add(item, place).inspect_err(|_| place.insert_str(0, &format!("items[{index}]")))
+            });
         }
         let mut add = || match (version.as_str(), kind.as_str()) {
             ("v1", "Secret") => insert(&mut self.secrets, &name, entries(parse(object.take())?)?),
             (API_VERSION, "Router") => {
                 let router: Router = parse(as_stored(object.take())?)?;
-                router.validate()?;
+                router.validate().map_err(Mistake::from)?;
                 insert(&mut self.routers, &name, router)
             }
             (API_VERSION, "WorkerPool") => {
                 let pool: WorkerPool = parse(as_stored(object.take())?)?;
-                pool.validate()?;
+                pool.validate().map_err(Mistake::from)?;
                 insert(&mut self.pools, &name, pool)
             }
             _ if version.starts_with(API_GROUP) => bail!("Baton has the kinds Router and WorkerPool, in {API_VERSION}"),
@@ -130,7 +164,8 @@ fn insert<T>(known: &mut BTreeMap<String, T>, name: &str, value: T) -> Result<()
 }
 
 fn parse<T: DeserializeOwned>(object: Value) -> Result<T> {
-    serde_path_to_error::deserialize(object).map_err(|error| anyhow!("{error}"))
+    Ok(serde_path_to_error::deserialize(object)
+        .map_err(|error| Mistake::new(error.path().to_string(), error.inner().to_string()))?)
 }
 
 /// What the API server does to a resource: it drops nulls and the status, and refuses unknown fields.
@@ -146,7 +181,9 @@ fn as_stored(mut object: Value) -> Result<Value> {
     fields.remove("status");
     fields.entry("spec").or_insert(json!({}));
     match fields.keys().find(|field| !["apiVersion", "kind", "metadata", "spec"].contains(&field.as_str())) {
-        Some(field) => bail!("unknown field `{field}`, expected `metadata` or `spec`"),
+        Some(field) => {
+            bail!(Mistake::new(field.clone(), format!("unknown field `{field}`, expected `metadata` or `spec`")))
+        }
         None => Ok(object),
     }
 }
@@ -199,6 +236,40 @@ mod tests {
         ] {
             assert_eq!(specs(read(saved).unwrap()), expected);
         }
+    }
+
+    #[test]
+    fn a_mistake_has_its_line_and_perhaps_a_suggestion() {
+        let line_of = |text: &str, word| text.lines().position(|line| line.contains(word)).unwrap() + 1;
+        let list = |text: &str| {
+            let items = text.replace('\n', "\n  ").replace("  ---", "-");
+            format!("apiVersion: v1\nkind: List\nitems:\n-\n  {items}")
+        };
+        for (sound, unsound, ending) in [
+            ("role: Decode", "rloe: Decode", "did you mean `role`?"),
+            ("role: Decode", "role: decode", "did you mean `Decode`?"),
+            ("device: 512Mi", "block_size: 32", "did you mean `blockSize`?"),
+            ("device: 512Mi", "colour: red", "`pool`"),
+            ("device: 512Mi", "blockSize: 15", "must be even for the Native engine"),
+            ("name: chat-decode", "name: 7.up", "not ending with a hyphen"),
+        ] {
+            for text in [QUICKSTART.replace(sound, unsound), list(&QUICKSTART.replace(sound, unsound))] {
+                let error = format!("{:#}", read(&text).err().unwrap());
+                assert!(
+                    error.contains(&format!(":{}: WorkerPool", line_of(&text, unsound))) && error.ends_with(ending),
+                    "{error}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn anchors_and_what_kubectl_prints_are_read() {
+        let shared = "{x: &shared {router: chat, model: {name: m}}, apiVersion: v1, kind: List, items: [";
+        let stored = "metadata: {name: p, namespace: n, uid: u, generation: 2, managedFields: [{manager: kubectl}]}, status: {replicas: 1}";
+        let pool =
+            format!("{{apiVersion: {API_VERSION}, kind: WorkerPool, {stored}, spec: {{<<: *shared, replicas: 3}}}}");
+        assert_eq!(read(format!("{shared}{ROUTER}, {pool}]}}")).unwrap().pools[0].spec.replicas, 3);
     }
 
     #[test]

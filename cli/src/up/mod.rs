@@ -2,6 +2,7 @@
 
 mod child;
 mod jobs;
+mod locate;
 mod manifests;
 
 use std::os::unix::fs::PermissionsExt;
@@ -38,7 +39,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> Result<()> {
-    crate::logging::start("up");
+    crate::logging::start("up")?;
     let stack = Stack::read(&arguments.files)?;
     let shutdown = crate::process::shutdown_signal()?;
     let scratch = tempfile::Builder::new().prefix("baton-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;

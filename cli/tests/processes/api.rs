@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn chat(changes: Value) -> Value {
-    merged(json!({"messages": [{"role": "user", "content": "héllo"}], "max_tokens": 60, "ignore_eos": true}), changes)
-}
-
 #[tokio::test]
 async fn a_stream_equals_the_whole_answer() {
     let stack = one_worker(&TinyModel::new(1), json!({})).await;
@@ -79,7 +75,10 @@ async fn a_bad_request_is_refused_with_its_cause() {
         (chat(json!({"top_p": 1.5})), 400, "`top_p` must be from 0 to 1"),
         (chat(json!({"max_tokens": 0})), 400, "at least 1"),
         (chat(json!({"max_tokens": 9000, "stream": true})), 400, "context length is 8192"),
-        (chat(json!({"presence_penalty": 1})), 400, "`presence_penalty` is not supported"),
+        (chat(json!({"best_of": 3})), 400, "`best_of` is not supported"),
+        (chat(json!({"logit_bias": {"999": 1}})), 400, "outside the model's vocabulary"),
+        (chat(json!({"tool_choice": "required"})), 400, "`tools` does not have"),
+        (chat(json!({"tools": [{"type": "web_search"}]})), 400, "type `web_search` is not supported"),
         (json!({"prompt": ""}), 400, "must not be empty"),
         (json!({"prompt": [1, 999]}), 400, "Token 999"),
         (json!({"prompt": "x".repeat(100_000)}), 400, "at least 20000"),
@@ -129,11 +128,4 @@ async fn keys_admit_tenants_who_share_no_cache() {
     };
     assert_eq!([cached("key-a", "").await, cached("key-b", "").await, cached("key-a", "salt").await], [0; 3]);
     assert_eq!([cached("key-a", "").await, cached("key-b", "").await, cached("key-a", "salt").await], [32; 3]);
-}
-
-#[tokio::test]
-async fn hanging_up_stops_the_work_and_frees_its_blocks() {
-    let stack = split(&TinyModel::with_context(1, 1_000_000), json!({})).await;
-    drop(stack.begin(streamed(TinyModel::request(1, 100, 900_000))).await);
-    assert!(stack.at_rest(2).await[0]["totals"]["generated_tokens"].as_u64().unwrap() < 900_000);
 }

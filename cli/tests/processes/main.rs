@@ -1,9 +1,16 @@
 //! Real router and worker processes, with a tiny random model. These need nothing but Rust.
 
 mod api;
+mod chaos;
+mod draining;
+mod faults;
+mod options;
 mod paths;
 mod placement;
+mod pressure;
+mod signals;
 mod simulate;
+mod takeover;
 mod tiers;
 mod up;
 
@@ -16,13 +23,25 @@ async fn one_worker(model: &TinyModel, changes: Value) -> Up {
 
 /// Its workers are `decode-0` and `prefill-0`.
 async fn split(model: &TinyModel, changes: Value) -> Up {
+    Up::start(&split_manifests(model, changes)).await
+}
+
+fn split_manifests(model: &TinyModel, changes: Value) -> [Value; 3] {
     let with_role = |name, role| pool(name, model, merged(json!({"role": role}), changes.clone()));
-    Up::start(&[
+    [
         router(json!({"placement": {"disaggregation": "Always"}})),
         with_role("prefill", "Prefill"),
         with_role("decode", "Decode"),
-    ])
-    .await
+    ]
+}
+
+fn chat(changes: Value) -> Value {
+    merged(json!({"messages": [{"role": "user", "content": "héllo"}], "max_tokens": 60, "ignore_eos": true}), changes)
+}
+
+/// Of an entry in `/topology`.
+fn pid(process: &Value) -> u64 {
+    process["pid"].as_u64().unwrap()
 }
 
 fn streamed(request: Value) -> Value {

@@ -1,7 +1,7 @@
 //! The same answer by every path.
 
 use baton_e2e::hand_over::Pair;
-use baton_e2e::{Fleet, Reply, Signal, signal};
+use baton_e2e::{Fleet, Reply};
 use baton_protocol::FleetToken;
 use futures::future::join_all;
 
@@ -104,24 +104,6 @@ async fn zeroing_the_transferred_bytes_changes_the_answer_and_losing_them_does_n
         alone.token_ids()
     );
     assert_eq!(pair.answer(&prompt, 20, async |_, _| {}).await, alone.token_ids());
-}
-
-#[tokio::test]
-async fn another_worker_goes_on_from_the_last_token() {
-    let model = TinyModel::new(1);
-    let stack = one_worker(&model, json!({"replicas": 2})).await;
-    let request = streamed(merged(TinyModel::request(1, 30, 6000), json!({"temperature": 1, "seed": 5})));
-    let workers = stack.workers().await;
-    let response = stack.begin(request.clone()).await;
-    let first = workers
-        .iter()
-        .position(|worker| response.headers()["x-baton-decode-worker"] == worker["id"].as_str().unwrap())
-        .unwrap();
-    signal(workers[first]["pid"].as_u64().unwrap(), Signal::KILL);
-    let disturbed = Reply::read(response).await;
-    stack.worker_when(workers[1 - first]["id"].as_str().unwrap(), |worker| worker["totals"]["requests"] == 1).await;
-    assert_eq!(disturbed.token_ids(), stack.ask(request).await.token_ids());
-    assert_eq!(disturbed.usage()["completion_tokens"], 6000);
 }
 
 #[tokio::test]

@@ -1,12 +1,12 @@
 //! `baton up` as a supervisor.
 
-use baton_e2e::{Reply, Signal, eventually, signal};
+use baton_e2e::{Signal, eventually, signal};
 
 use super::*;
 
 async fn pids(stack: &Up) -> Vec<u64> {
     let router = stack.topology().await["router"].clone();
-    stack.workers().await.iter().chain([&router]).map(|process| process["pid"].as_u64().unwrap()).collect()
+    stack.workers().await.iter().chain([&router]).map(pid).collect()
 }
 
 /// A field of `ps`, which is empty for a process that is gone.
@@ -44,16 +44,6 @@ async fn children_that_die_are_restarted() {
 }
 
 #[tokio::test]
-async fn a_terminated_worker_finishes_its_stream() {
-    let model = TinyModel::new(1);
-    let stack = one_worker(&model, json!({})).await;
-    let worker = pids(&stack).await[0];
-    let response = stack.begin(streamed(TinyModel::request(1, 10, 2000))).await;
-    signal(worker, Signal::TERM);
-    assert_eq!(Reply::read(response).await.token_ids().len(), 2000);
-}
-
-#[tokio::test]
 async fn what_cannot_be_honoured_stops_it_with_the_name() {
     let (model, gemma) = (TinyModel::new(1), TinyModel::new(1));
     gemma.write("config.json", json!({"architectures": ["Gemma2ForCausalLM"]}));
@@ -61,16 +51,16 @@ async fn what_cannot_be_honoured_stops_it_with_the_name() {
         (json!({"model": {"path": gemma.as_ref()}}), "Gemma2ForCausalLM is not supported"),
         (json!({"model": {"path": "/no/such/folder"}}), "model.path /no/such/folder is not a folder"),
         (json!({"model": {"tokenSecretRef": {"name": "hub", "key": "token"}}}), "no Secret named hub"),
-        (json!({"kvCache": {"blockSize": 15}}), "kvCache.blockSize is 15"),
+        (json!({"kvCache": {"blockSize": 15}}), "spec.kvCache.blockSize: must be even"),
         (json!({"kvCache": {"device": "1Ki"}}), "kvCache.device is 1Ki, but one block of this model takes 4Ki"),
         (json!({"kvCache": {"host": "1Ki"}}), "kvCache.host is 1Ki, but one block"),
         (
             json!({"kvCache": {"disk": {"size": "1Mi", "path": "/dev/null/x"}}}),
             "cannot use /dev/null/x for kvCache.disk",
         ),
-        (json!({"kvCache": {"pool": {"url": "valkey:6379"}}}), "kvCache.pool.url must be redis://"),
+        (json!({"kvCache": {"pool": {"url": "valkey:6379"}}}), "kvCache.pool.url: must be redis://"),
         (json!({"engine": {"args": ["--x"]}}), "engine.args"),
-        (json!({"gpus": 2}), "gpus is 2"),
+        (json!({"gpus": 2}), "spec.gpus: must be 0 or 1"),
     ] {
         let log = Up::refusal(&[router(json!({})), pool("w", &model, changes)]).await;
         assert!(log.contains(cause), "{log:?} lacks {cause:?}");
@@ -81,4 +71,10 @@ async fn what_cannot_be_honoured_stops_it_with_the_name() {
 async fn baton_check_passes_on_the_cpu() {
     let printed = baton_e2e::run(baton_e2e::baton().args(["check", "--quick"])).await.unwrap();
     assert!(printed.contains("from the disk tier") && printed.ends_with("by TCP\nAll checks passed.\n"), "{printed}");
+}
+
+#[tokio::test]
+async fn completions_are_written_for_a_shell() {
+    let script = baton_e2e::run(baton_e2e::baton().args(["completions", "bash"])).await.unwrap();
+    assert!(script.contains("complete -F _baton") && script.contains("--arrival-speedup"));
 }

@@ -11,20 +11,21 @@ use baton_crds::{PodTemplate, Status};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Resource, ResourceExt};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::merge::merge;
+pub use self::merge::merge;
 
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "baton-operator");
-/// On a Deployment: the image chosen for it, and a digest of its template apart from that choice.
-pub const IMAGE_ANNOTATION: &str = "serving.baton.dev/image";
-const TEMPLATE_ANNOTATION: &str = "serving.baton.dev/template";
+/// On a Deployment: its [`Rollout`].
+pub const ROLLOUT_ANNOTATION: &str = "serving.baton.dev/rollout";
 
 const FLEET_TOKEN_FOLDER: &str = "/etc/baton/fleet";
 /// The `nonroot` user of distroless images.
 const USER: u32 = 65532;
+/// Time for long answers to finish. A pod with none under way stops at once.
+const GRACE_SECONDS: u32 = 300;
 
 /// The operator's own image, which pods run unless their resource names another.
 #[derive(Debug, Clone)]
@@ -44,7 +45,10 @@ pub trait Workload:
     + 'static
 {
     const POD_LABEL: &'static str;
+    type Spec: Serialize + DeserializeOwned + PartialEq;
 
+    /// The spec, with the fields that do not bear on a pod at their defaults.
+    fn pod_inputs(&self) -> Self::Spec;
     fn deployment_name(&self) -> String;
     /// The Deployment's `spec`, without its selector and its template.
     fn scaling(&self) -> Value;
@@ -71,32 +75,64 @@ pub struct Container<'a> {
     pub overrides: Option<&'a PodTemplate>,
 }
 
-pub fn supporting_children<K: Workload>(resource: &K) -> Vec<Value> {
-    resource.other_children().into_iter().map(|child| owned(resource, child)).collect()
+/// A pod template, and what it was made from. It stands until that changes, so that a new operator, with another image
+/// or another idea of a pod, restarts nothing.
+#[derive(Serialize, Deserialize)]
+struct Rollout<Spec> {
+    inputs: Spec,
+    image: String,
+    template: Value,
 }
 
-/// Running pods keep their image across operator upgrades, until something else restarts them anyway.
+fn rollout_of<K: Workload>(deployment: &Deployment) -> Option<Rollout<K::Spec>> {
+    serde_json::from_str(deployment.annotations().get(ROLLOUT_ANNOTATION)?).ok()
+}
+
+pub fn image_of<K: Workload>(deployment: &Deployment) -> Option<String> {
+    rollout_of::<K>(deployment).map(|rollout| rollout.image)
+}
+
+pub fn supporting_children<K: Workload>(resource: &K) -> Vec<Value> {
+    let budget = json!({
+        "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": resource.deployment_name()},
+        "spec": {"selector": selector(resource), "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"},
+    });
+    resource.other_children().into_iter().chain([budget]).map(|child| owned(resource, child)).collect()
+}
+
 pub fn deployment<K: Workload>(resource: &K, images: &Images, live: Option<&Deployment>) -> Value {
-    let container = resource.container();
-    let chosen = container.image.filter(|image| !image.is_empty());
-    let template_digest = digest(&pod_template(resource, chosen.unwrap_or_default(), &images.pull_policy));
-    let unchanged =
-        live.map(ResourceExt::annotations).filter(|notes| notes.get(TEMPLATE_ANNOTATION) == Some(&template_digest));
-    let image = match chosen.or(unchanged.and_then(|notes| notes.get(IMAGE_ANNOTATION)).map(String::as_str)) {
-        Some(image) => image.to_owned(),
-        None if container.needs_cuda => format!("{}-cuda", images.default),
-        None => images.default.clone(),
-    };
+    let inputs = resource.pod_inputs();
+    let rollout = live.and_then(rollout_of::<K>).filter(|rollout| rollout.inputs == inputs).unwrap_or_else(|| {
+        let container = resource.container();
+        // A Deployment that was deleted by hand comes back with the image that it had.
+        let recorded = resource
+            .status()
+            .filter(|status| live.is_none() && Some(status.observed_generation) == resource.meta().generation);
+        let kept = [container.image, recorded.map(|status| status.image.as_str())];
+        let image = match kept.into_iter().flatten().find(|image| !image.is_empty()) {
+            Some(image) => image.to_owned(),
+            None if container.needs_cuda => format!("{}-cuda", images.default),
+            None => images.default.clone(),
+        };
+        Rollout { inputs, template: pod_template(resource, &image, &images.pull_policy), image }
+    });
+    let metadata =
+        json!({"name": resource.deployment_name(), "annotations": {ROLLOUT_ANNOTATION: json!(rollout).to_string()}});
     let mut spec = resource.scaling();
-    spec["selector"] = json!({"matchLabels": {K::POD_LABEL: resource.name_any()}});
-    spec["template"] = pod_template(resource, &image, &images.pull_policy);
-    let metadata = json!({"name": resource.deployment_name(), "annotations": {IMAGE_ANNOTATION: image, TEMPLATE_ANNOTATION: template_digest}});
+    (spec["selector"], spec["template"]) = (selector(resource), rollout.template);
     owned(resource, json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}))
+}
+
+fn selector<K: Workload>(resource: &K) -> Value {
+    json!({"matchLabels": {K::POD_LABEL: resource.name_any()}})
 }
 
 fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Value {
     let container = resource.container();
+    let overrides = json!(container.overrides.cloned().unwrap_or_default());
+    let grace = overrides["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(GRACE_SECONDS.into());
     let mut template = json!({"spec": {
+        "terminationGracePeriodSeconds": grace,
         // A Service named `baton` would otherwise put BATON_* variables into every pod.
         "enableServiceLinks": false,
         "securityContext": {
@@ -111,6 +147,8 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
             "env": [
                 {"name": "BATON_SPEC", "value": container.config},
                 {"name": "BATON_FLEET_TOKEN_FILE", "value": format!("{FLEET_TOKEN_FOLDER}/{FLEET_TOKEN_KEY}")},
+                {"name": "BATON_GRACE_SECONDS", "value": grace.to_string()},
+                {"name": "BATON_LOG_FORMAT", "value": "json"},
                 {"name": "BATON_ID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
                 {"name": "BATON_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             ],
@@ -124,7 +162,7 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
     for init in template["spec"].get_mut("initContainers").and_then(Value::as_array_mut).into_iter().flatten() {
         merge(init, json!({"image": image, "imagePullPolicy": pull_policy}));
     }
-    merge(&mut template, json!(container.overrides.cloned().unwrap_or_default()));
+    merge(&mut template, overrides);
     // Last, because the Deployment and the Service select by it.
     merge(&mut template, json!({"metadata": {"labels": {K::POD_LABEL: resource.name_any()}}}));
     template

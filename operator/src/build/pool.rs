@@ -1,10 +1,10 @@
 //! A WorkerPool's children.
 
 use baton_crds::names::{
-    MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE, POOL_SUFFIX, ROLE_ANNOTATION, SERVES_LABEL, TRANSFER_PORT,
-    WORKER_PORT,
+    MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE, POOL_SUFFIX, ROLE_ANNOTATION, ROUTER_LABEL, SERVES_LABEL,
+    TRANSFER_PORT, WORKER_PORT,
 };
-use baton_crds::{DiskTier, Engine, EngineKind, SecretKeyRef, Status, WorkerPool};
+use baton_crds::{DiskTier, Engine, EngineKind, SecretKeyRef, Status, WorkerPool, WorkerPoolSpec};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -14,10 +14,16 @@ const MODEL_CACHE_FOLDER: &str = "/var/cache/baton/models";
 const DISK_FOLDER: &str = "/var/cache/baton/blocks";
 const DEFAULT_VLLM_IMAGE: &str = "vllm/vllm-openai:v0.35.0";
 /// Routers retry a new worker once a second, and then need its snapshot and perhaps its tokenizer.
-const SECONDS_FOR_ROUTERS_TO_CONNECT: u32 = 3;
+const SECONDS_FOR_ROUTERS_TO_CONNECT: u32 = 5;
 
 impl Workload for WorkerPool {
     const POD_LABEL: &'static str = POOL_LABEL;
+    type Spec = WorkerPoolSpec;
+
+    fn pod_inputs(&self) -> WorkerPoolSpec {
+        let image = self.spec.image.clone().filter(|image| !image.is_empty());
+        WorkerPoolSpec { image, pod_template: self.spec.pod_template.clone(), ..self.spec.for_process() }
+    }
 
     fn deployment_name(&self) -> String {
         self.name_any() + POOL_SUFFIX
@@ -81,11 +87,21 @@ impl Workload for WorkerPool {
             "labels": {SERVES_LABEL: self.spec.router},
             "annotations": {MODEL_ANNOTATION: self.spec.model.name, ROLE_ANNOTATION: self.spec.role},
         });
-        vec![json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {
+        let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {
             "clusterIP": "None",
             "selector": {POOL_LABEL: self.name_any()},
             "ports": [{"name": "grpc", "port": WORKER_PORT, "targetPort": "grpc"}],
-        }})]
+        }});
+        // On any port, since NIXL chooses its own.
+        let fellows = [
+            json!({"podSelector": {"matchLabels": {ROUTER_LABEL: self.spec.router}}}),
+            json!({"podSelector": {"matchExpressions": [{"key": POOL_LABEL, "operator": "Exists"}]}}),
+        ];
+        let policy = json!({
+            "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": self.deployment_name()},
+            "spec": {"podSelector": super::selector(self), "policyTypes": ["Ingress"], "ingress": [{"from": fellows}]},
+        });
+        vec![service, policy]
     }
 
     fn status(&self) -> Option<&Status> {

@@ -1,7 +1,7 @@
 //! A Router's children.
 
 use baton_crds::names::{ADMIN_PORT, ROUTER_LABEL, ROUTER_SUFFIX, SERVING_PORT};
-use baton_crds::{Router, Status};
+use baton_crds::{Router, RouterSpec, Status};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -11,6 +11,15 @@ const API_KEYS_FOLDER: &str = "/etc/baton/api-keys";
 
 impl Workload for Router {
     const POD_LABEL: &'static str = ROUTER_LABEL;
+    type Spec = RouterSpec;
+
+    fn pod_inputs(&self) -> RouterSpec {
+        RouterSpec {
+            replicas: 1,
+            image: self.spec.image.clone().filter(|image| !image.is_empty()),
+            ..self.spec.clone()
+        }
+    }
 
     fn deployment_name(&self) -> String {
         self.name_any() + ROUTER_SUFFIX

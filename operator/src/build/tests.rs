@@ -42,6 +42,14 @@ fn scaling_and_an_operator_upgrade_restart_nothing() {
 }
 
 #[test]
+fn a_template_that_an_earlier_operator_made_is_kept() {
+    let mut first = build(json!({}), "baton:1", None);
+    let record = &mut first["metadata"]["annotations"][ROLLOUT_ANNOTATION];
+    *record = record.as_str().unwrap().replace("BATON_LOG_FORMAT", "EARLIER").replace(r#""gpus":0,"#, "").into();
+    assert!(container(&build(json!({}), "baton:2", Some(&first))).to_string().contains("EARLIER"));
+}
+
+#[test]
 fn a_change_that_restarts_pods_takes_up_the_new_image() {
     let first = build(json!({}), "baton:1", None);
     assert_eq!(container(&build(json!({"role": "Decode"}), "baton:2", Some(&first)))["image"], "baton:2");

@@ -1,15 +1,21 @@
-//! Turns a request's prompt into token ids that fit the model.
-
-use std::sync::Arc;
+//! Turns a request's prompts into token ids that fit the model.
 
 use super::ApiError;
-use super::request::{Prompt, Route};
-use crate::fleet::Revision;
+use super::request::{Prompt, Request, Route};
+use crate::fleet::Pinned;
+use crate::text::{Expectation, Reasoning, Unencoded};
 
 /// OpenAI's default for completions. A chat's default is the rest of the context.
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
-/// Larger bodies are tokenised on another thread, so that they delay no stream.
-const INLINE_BYTES: usize = 2048;
+/// Of all of a request's choices together, since each keeps its own copy of its prompt.
+const MAX_TOKENS_IN_ALL: usize = 16 << 20;
+
+pub struct Encoded {
+    pub tokens: Vec<u32>,
+    /// How many tokens the answer may have.
+    pub max_tokens: u32,
+    pub expectation: Expectation,
+}
 
 impl Route {
     fn prompt_field(self) -> &'static str {
@@ -17,38 +23,36 @@ impl Route {
     }
 }
 
-pub async fn tokenise(
-    prompt: Prompt,
-    route: Route,
-    revision: &Arc<Revision>,
-    context: u32,
-    body_bytes: usize,
-) -> Result<Vec<u32>, ApiError> {
-    let revision = revision.clone();
-    let work = move || encode(prompt, route.prompt_field(), &revision, context);
-    if body_bytes <= INLINE_BYTES {
-        return work();
+pub fn encode_all(request: &Request, pinned: &Pinned, tenant: &str) -> Result<Vec<Encoded>, ApiError> {
+    let all =
+        request.prompts.iter().map(|prompt| encode(prompt, request, pinned, tenant)).collect::<Result<Vec<_>, _>>()?;
+    if all.iter().map(|prompt| prompt.tokens.len() * request.n as usize).sum::<usize>() > MAX_TOKENS_IN_ALL {
+        return Err(ApiError::invalid(
+            "n",
+            format!("`n` times the prompts' tokens must be at most {MAX_TOKENS_IN_ALL}."),
+        ));
     }
-    tokio::task::spawn_blocking(work)
-        .await
-        .unwrap_or_else(|_| Err(ApiError::invalid(route.prompt_field(), "The tokenizer failed on this prompt.")))
+    Ok(all)
 }
 
-fn encode(prompt: Prompt, field: &str, revision: &Revision, context: u32) -> Result<Vec<u32>, ApiError> {
+fn encode(prompt: &Prompt, request: &Request, pinned: &Pinned, tenant: &str) -> Result<Encoded, ApiError> {
+    let (field, Pinned { revision, context, .. }) = (request.route.prompt_field(), pinned);
     let invalid = |message: String| ApiError::invalid(field, message);
-    let encode_text = |text: &str, add_special_tokens| {
-        let at_least = text.len() / revision.text.vocabulary.longest;
-        if at_least > context as usize {
-            return Err(too_long(field, context, format!("the prompt has at least {at_least}")));
-        }
-        revision.text.encode(text, add_special_tokens).map_err(invalid)
+    let encode_text = |text: &str| {
+        revision.text.encoder.encode(text, tenant, *context as usize).map_err(|unencoded| match unencoded {
+            Unencoded::TooLong(tokens) => too_long(field, *context, format!("the prompt has at least {tokens}")),
+            Unencoded::Failed(cause) => invalid(cause),
+        })
     };
-    let tokens = match prompt {
-        Prompt::Tokens(tokens) => tokens,
-        Prompt::Text(text) => encode_text(&text, true)?,
+    let (tokens, expectation) = match prompt {
+        Prompt::Tokens(tokens) => (tokens.clone(), Expectation::default()),
+        Prompt::Text(text) => (revision.text.encoder.frame(encode_text(text)?), Expectation::default()),
+        // A chat template writes its own special tokens.
         Prompt::Chat(variables) => {
             let template = revision.text.template.as_ref().map_err(|cause| invalid(cause.clone()))?;
-            encode_text(&template.render(&variables).map_err(invalid)?, false)?
+            let text = template.render(variables).map_err(invalid)?;
+            let reasoning = if revision.text.reasons { Reasoning::after(&text) } else { Reasoning::Never };
+            (encode_text(&text)?, request.guidance.expectation(template.call_format, reasoning))
         }
     };
     match tokens.iter().max() {
@@ -56,12 +60,14 @@ fn encode(prompt: Prompt, field: &str, revision: &Revision, context: u32) -> Res
         Some(token) if *token >= revision.vocab_size => {
             Err(invalid(format!("Token {token} is outside the model's vocabulary of {}.", revision.vocab_size)))
         }
-        Some(_) => Ok(tokens),
+        Some(_) => {
+            let max_tokens = output_allowance(request.route, tokens.len(), request.max_tokens, *context)?;
+            Ok(Encoded { tokens, max_tokens, expectation })
+        }
     }
 }
 
-/// How many tokens the answer may have.
-pub fn output_allowance(
+fn output_allowance(
     route: Route,
     prompt_tokens: usize,
     asked: Option<(&str, u32)>,

@@ -19,6 +19,7 @@ const PLANS_EXPLAINED: usize = 8;
 /// A request, or what is left of one.
 pub struct Order {
     pub request_id: String,
+    pub trace_parent: String,
     pub revision: Arc<Revision>,
     pub prompt: Vec<u32>,
     pub scope: CacheScope,
@@ -94,7 +95,14 @@ impl Fleet {
         let start = |(slot, mut call): (Slot, Call), work, peer| {
             let (request_id, prompt, scope) =
                 (order.request_id.clone(), order.prompt.clone(), Some(order.scope.clone()));
-            call.start(Start { request_id, prompt, scope, work: Some(work), peer });
+            call.start(Start {
+                request_id,
+                prompt,
+                scope,
+                work: Some(work),
+                peer,
+                trace_parent: order.trace_parent.clone(),
+            });
             Assignment { call, fleet: self.clone(), slot }
         };
         let (prefill, source) = prefill.unzip();
@@ -172,6 +180,8 @@ impl Fleet {
             peer: plan.peer.map(|index| workers[index].1.source(0, candidates[index].cached[2])),
             decision: decision(&job, &plans, &workers, &candidates, lookups > 0),
         };
+        let computes = booked.prefill.as_ref().map_or(booked.decode.0, |((slot, _), _)| *slot);
+        state.edit(computes, |worker| worker.heat.add(job.prompt_tokens - plan.uncached_tokens, Instant::now()));
         state.index_lookups += lookups;
         state.requests += u64::from(order.excluded.is_empty());
         state.book(&booked.decode, plan.decode_booking(&job));
@@ -212,7 +222,7 @@ impl Worker {
     }
 
     /// The host comes from discovery, so a worker can only ever be sent to one that discovery named.
-    fn source(&self, lease: u64, tokens: u32) -> Source {
+    pub(super) fn source(&self, lease: u64, tokens: u32) -> Source {
         let address = SocketAddr::new(self.endpoint.address.ip(), self.hello.transfer_port as u16).to_string();
         Source { address, lease, blocks: self.block_size().map_or(0, |size| tokens / size) }
     }

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::worker_client::WorkerClient;
-use baton_protocol::wire::{Hello, StateUpdate, TextFilesRequest, WatchRequest};
+use baton_protocol::wire::{Changes, Hello, StateUpdate, TextFilesRequest, WatchRequest};
 use baton_protocol::{FleetToken, HEARTBEAT, Identity, MAX_MESSAGE_BYTES};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
@@ -135,20 +136,15 @@ impl Member {
             .hash_one(Identity::new(&revision.weights_digest, &hello.cache_identity.clone().unwrap_or_default()));
 
         let mut state = fleet.state.lock();
-        let same = |known: &&Arc<Revision>| {
-            (&known.model, &known.weights_digest) == (&revision.model, &revision.weights_digest)
-                && Arc::ptr_eq(&known.text, &revision.text)
-        };
-        let known = state.workers().map(|(_, worker)| &worker.revision).find(same).cloned();
+        let revision = state.revisions.intern(revision);
         let free = state.workers.iter().position(Option::is_none).unwrap_or(state.workers.len());
         ensure!(free < usize::from(Slot::MAX), "the router has too many workers");
         if free == state.workers.len() {
             state.workers.push(None);
             state.briefs.push(Default::default());
         }
-        state.revisions_seen += u32::from(known.is_none());
         state.workers[free] = Some(Worker {
-            revision: known.unwrap_or_else(|| Arc::new(Revision { number: state.revisions_seen, ..revision })),
+            revision,
             role: hello.role(),
             max_tokens: hello.model.as_ref().map_or(0, |model| model.max_tokens),
             identity,
@@ -157,6 +153,7 @@ impl Member {
             zone,
             mirrored: None,
             ledger: Ledger::default(),
+            heat: Default::default(),
             session,
             load: Default::default(),
             endpoint: endpoint.clone(),
@@ -167,8 +164,11 @@ impl Member {
 
     /// Keeps the index equal to the worker's inventory. Requests go on while a snapshot is fetched again.
     async fn mirror(&self, client: Client, mut subscription: Subscription) -> Result<Infallible> {
+        let mut bequest = None;
         loop {
             let StateUpdate { sequence, update } = next(&mut subscription.updates).await?;
+            let is_leaving =
+                matches!(&update, Some(Update::Changes(Changes { load: Some(load), .. })) if load.draining);
             let is_sound = match update {
                 Some(Update::Snapshot(part)) if sequence == subscription.cursor.0 => {
                     self.fleet.apply_blocks(&mut self.fleet.state.lock(), self.slot, &part);
@@ -184,6 +184,10 @@ impl Member {
                 },
                 _ => true,
             };
+            if is_leaving && bequest.is_none() {
+                bequest =
+                    Some(AbortOnDropHandle::new(tokio::spawn(self.fleet.clone().bequeath(self.slot, client.clone()))));
+            }
             if !is_sound {
                 tracing::debug!(slot = self.slot, sequence, "missed a change; taking a new snapshot");
                 tokio::time::sleep(FIRST_RETRY).await;

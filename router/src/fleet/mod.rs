@@ -1,10 +1,13 @@
 //! The router's picture of its workers. One lock covers workers, index and booked load, so choosing
 //! and booking are one step, and a worker that has left is never booked.
 
+mod bequest;
 mod clear;
 mod cursor;
 mod dispatch;
+mod heat;
 mod link;
+mod revision;
 mod session;
 mod topology;
 
@@ -21,11 +24,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::clear::{Cleared, Selection};
 pub use self::dispatch::{Dispatch, Order, Unplaced};
+use self::heat::Heat;
+pub use self::revision::{Absent, Pinned, Revision};
 use self::session::Session;
 use crate::discovery::{Endpoint, Membership, Pool};
 use crate::index::{Index, Slot};
 use crate::placement::{Ledger, Sketch};
-use crate::text::{TextModel, TextModels};
+use crate::text::TextModels;
 
 /// A new router waits at most this long for discovery and for the workers' snapshots.
 const FIRST_SYNC_LIMIT: Duration = Duration::from_secs(10);
@@ -49,19 +54,9 @@ struct State {
     workers: Vec<Option<Worker>>,
     briefs: Vec<Brief>,
     index: Index,
-    revisions_seen: u32,
+    revisions: revision::Revisions,
     requests: u64,
     index_lookups: u64,
-}
-
-/// One set of weights and text files. A request stays with one from start to end.
-pub struct Revision {
-    /// Never 0, and never used again.
-    number: u32,
-    pub model: String,
-    pub weights_digest: Vec<u8>,
-    pub text: Arc<TextModel>,
-    pub vocab_size: u32,
 }
 
 /// What is read of every worker for every request, kept small and apart from the rest.
@@ -89,6 +84,7 @@ struct Worker {
     /// The number of the last change after which the index agreed with it. `None` until its first snapshot is whole.
     mirrored: Option<u64>,
     ledger: Ledger,
+    heat: Heat,
     session: Arc<Session>,
     load: wire::Load,
     endpoint: Endpoint,
@@ -138,12 +134,6 @@ impl State {
         self.briefs[usize::from(slot)] = worker.brief();
         Some(outcome)
     }
-}
-
-/// Why a model cannot be served.
-pub enum Absent {
-    UnknownModel,
-    NoWorker(String),
 }
 
 impl Fleet {
@@ -222,40 +212,6 @@ impl Fleet {
         *self.synced.borrow() && state.pools.iter().all(|pool| pool.awaited == 0 || routable(pool) >= pool.awaited)
     }
 
-    /// Every model of the pools, with its longest context while a worker is up.
-    pub fn models(&self) -> std::collections::BTreeMap<String, Option<u32>> {
-        let state = self.state.lock();
-        let mut models: std::collections::BTreeMap<_, _> =
-            state.pools.iter().map(|pool| (pool.model.clone(), None)).collect();
-        for (_, worker) in state.workers().filter(|(_, worker)| worker.role != Role::Prefill) {
-            let longest = models.entry(worker.revision.model.clone()).or_default();
-            *longest = Some(worker.max_tokens).max(*longest);
-        }
-        models
-    }
-
-    /// Pins a request to a revision, each in proportion to its workers, and gives its longest context.
-    pub fn pin(&self, model: &str) -> Result<(Arc<Revision>, u32), Absent> {
-        let state = self.state.lock();
-        // For each revision: its number, a slot that has it, its workers and its longest context.
-        let mut revisions: Vec<(u32, usize, u32, u32)> = Vec::new();
-        let decodes = |(_, brief): &(usize, &Brief)| brief.revision != 0 && brief.sketch.role != Role::Prefill;
-        for (slot, brief) in state.briefs.iter().enumerate().filter(decodes) {
-            match revisions.iter_mut().find(|(number, ..)| *number == brief.revision) {
-                Some((_, _, workers, longest)) => (*workers, *longest) = (*workers + 1, brief.max_tokens.max(*longest)),
-                None => revisions.push((brief.revision, slot, 1, brief.max_tokens)),
-            }
-        }
-        let (mut drawn, mut seen) = (None, 0);
-        for (_, slot, workers, longest) in revisions {
-            if let Some(worker) = state.workers[slot].as_ref().filter(|worker| worker.revision.model == model) {
-                seen += workers;
-                drawn = (fastrand::u32(..seen) < workers).then(|| (worker.revision.clone(), longest)).or(drawn);
-            }
-        }
-        drawn.ok_or_else(|| state.why_absent(model))
-    }
-
     fn apply_blocks(&self, state: &mut State, slot: Slot, change: &BlockChange) {
         // A tier that this version does not know is not one to route by.
         let Ok(tier) = wire::Tier::try_from(change.tier) else { return };
@@ -284,25 +240,5 @@ impl Fleet {
         });
         joined.flatten().inspect(|endpoint| self.note_outcome(&mut state, endpoint, String::new()));
         agrees
-    }
-}
-
-impl State {
-    fn why_absent(&self, model: &str) -> Absent {
-        let pools: Vec<_> = self.pools.iter().filter(|pool| pool.model == model).collect();
-        let decoding =
-            |name: &str| pools.iter().any(|pool| pool.name == name && pool.role != baton_crds::Role::Prefill);
-        if pools.is_empty() {
-            return Absent::UnknownModel;
-        }
-        let reason = if !pools.iter().any(|pool| decoding(&pool.name)) {
-            "it has only Prefill pools, and needs one with the role Decode or Both".to_owned()
-        } else {
-            match self.endpoints.keys().filter(|endpoint| decoding(&endpoint.pool)).count() {
-                0 => "its Decode and Both pools have no running worker".to_owned(),
-                count => format!("its {count} decode worker(s) are starting, stopping or out of reach"),
-            }
-        };
-        Absent::NoWorker(format!("No worker can serve {model} now: {reason}."))
     }
 }

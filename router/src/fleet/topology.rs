@@ -67,6 +67,7 @@ fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
         "running": load.running,
         "waiting": load.waiting,
         "booked": worker.ledger.bookings(),
+        "heat": worker.heat.at(std::time::Instant::now()).round(),
         "held_blocks": load.held_blocks,
         "capacity_blocks": load.capacity_blocks,
         "cached_blocks": {"device": cached(Tier::Device), "host": cached(Tier::Host), "disk": cached(Tier::Disk)},

@@ -1,6 +1,8 @@
 //! Turns messages into token ids and ids into text, with the files that a worker supplied.
 
 mod decoder;
+mod encoder;
+mod reply;
 mod template;
 mod vocabulary;
 
@@ -14,15 +16,19 @@ use serde_json::Value;
 use tokenizers::Tokenizer;
 
 pub use self::decoder::TextDecoder;
+pub use self::encoder::{Encoder, Unencoded};
+pub use self::reply::{Call, CallFormat, Expectation, Reasoning, Reply, ReplyReader, Tools};
 pub use self::template::ChatTemplate;
 use self::vocabulary::Vocabulary;
 
 pub struct TextModel {
-    tokenizer: Tokenizer,
+    pub encoder: Encoder,
     pub vocabulary: Vocabulary,
     /// If it cannot be used, why not. Completions work without it.
     pub template: Result<ChatTemplate, String>,
     pub end_tokens: Vec<u32>,
+    /// Whether it may open an answer with reasoning.
+    pub reasons: bool,
     pub defaults: SamplingDefaults,
 }
 
@@ -33,10 +39,11 @@ pub struct SamplingDefaults {
     pub top_p: Option<f32>,
     pub top_k: Option<i64>,
     pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
 }
 
 impl TextModel {
-    fn new(files: &TextFiles) -> Result<Self> {
+    pub fn new(files: &TextFiles) -> Result<Self> {
         let parse = |text: &str, name: &str| match text {
             "" => Ok(Value::Null),
             _ => serde_json::from_str::<Value>(text).with_context(|| format!("cannot parse {name}")),
@@ -56,19 +63,17 @@ impl TextModel {
             .collect();
         end_tokens.sort_unstable();
         end_tokens.dedup();
+        let vocabulary = Vocabulary::new(&tokenizer);
+        let template = ChatTemplate::new(&files.chat_template_jinja, &tokenizer_config);
         Ok(Self {
-            vocabulary: Vocabulary::new(&tokenizer),
-            template: ChatTemplate::new(&files.chat_template_jinja, &tokenizer_config),
+            reasons: tokenizer.token_to_id("<think>").is_some()
+                || template.as_ref().is_ok_and(|template| template.mentions("<think>")),
+            encoder: Encoder::new(tokenizer, &vocabulary)?,
+            vocabulary,
+            template,
             end_tokens,
             defaults: SamplingDefaults::deserialize(generation_config).unwrap_or_default(),
-            tokenizer,
         })
-    }
-
-    /// A chat template writes its own special tokens, so it is encoded without `add_special_tokens`.
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
-        let encoding = self.tokenizer.encode_fast(text, add_special_tokens).map_err(|error| error.to_string())?;
-        Ok(encoding.get_ids().to_vec())
     }
 }
 

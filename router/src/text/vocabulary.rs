@@ -18,8 +18,8 @@ impl Vocabulary {
             Some(DecoderWrapper::Sequence(sequence)) => sequence.get_decoders(),
             single => single.map_or(&[][..], std::slice::from_ref),
         };
-        let byte_level =
-            decoders.iter().any(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_))).then(byte_alphabet);
+        let is_byte_level = decoders.iter().any(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_)));
+        let byte_level = is_byte_level.then(|| byte_letters().zip(0..=u8::MAX).collect::<HashMap<_, _>>());
         let byte_fallback = decoders.iter().any(|decoder| matches!(decoder, DecoderWrapper::ByteFallback(_)));
         let added = tokenizer.get_added_tokens_decoder();
         let size = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last + 1);
@@ -59,13 +59,12 @@ fn text_after_itself(tokenizer: &Tokenizer, id: u32) -> String {
 }
 
 /// Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
-fn byte_alphabet() -> HashMap<char, u8> {
+pub fn byte_letters() -> impl Iterator<Item = char> {
     let mut substitutes = '\u{100}'..;
-    let letter = |byte: u8| match byte {
-        b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => (char::from(byte), byte),
-        _ => (substitutes.next().expect("there are more characters than bytes"), byte),
-    };
-    (0..=u8::MAX).map(letter).collect()
+    (0..=u8::MAX).map(move |byte| match byte {
+        b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte),
+        _ => substitutes.next().expect("there are more characters than bytes"),
+    })
 }
 
 #[cfg(test)]

@@ -366,6 +366,29 @@ mod tests {
         }
     }
 
+    #[tokio::test]
+    async fn mangled_requests_and_frames_never_panic_or_pass_for_a_block() {
+        let pull = Pull { lease: 9, hashes: vec![HASH; 3], skip: 1, can_map: false };
+        let request = Receiver::request(io::Cursor::new(Vec::new()), &token(), IDENTITY, &pull).await.unwrap();
+        let (request, reply, mut random) =
+            (request.stream.into_inner(), frame(HASH).await, fastrand::Rng::with_seed(1));
+        let mut mangle = |sound: &[u8]| {
+            let mut bytes = sound.to_vec();
+            for _ in 0..random.usize(1..4) {
+                let (start, filler) =
+                    (random.usize(..=bytes.len()), [random.u8(..8), random.u8(..), 0xff][random.usize(..3)]);
+                bytes.splice(start..bytes.len().min(start + random.usize(..5)), vec![filler; random.usize(..5)]);
+            }
+            bytes
+        };
+        for _ in 0..20_000 {
+            if let Ok((_, pull)) = Sender::accept(io::Cursor::new(mangle(&request)), &token(), IDENTITY).await {
+                assert!(pull.skip <= pull.hashes.len() && pull.hashes.len() <= 3);
+            }
+            assert!(receive(mangle(&reply)).await.ok().is_none_or(|bytes| bytes == [7; 40]));
+        }
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_silent_sender_is_given_up_on() {
         let (near, _far) = tokio::io::duplex(1024);

@@ -163,6 +163,15 @@ impl Setup<'_> {
             None => Tiers::default(),
         };
         let (token, state, leases) = (self.token.clone(), self.state.clone(), Default::default());
-        Ok(Store::new(store::Parts { device, tiers, identity, token, state, block_size, leases }))
+        Ok(Store::new(store::Parts {
+            device,
+            tiers,
+            identity,
+            token,
+            state,
+            block_size,
+            leases,
+            hot: Default::default(),
+        }))
     }
 }

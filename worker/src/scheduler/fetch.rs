@@ -51,17 +51,11 @@ impl Fetch {
         })
     }
 
-    /// Fills `hashes[found..]` through a few `scratch` blocks, which it uses again and again.
-    pub fn passing_on(
-        ticket: u64,
-        hashes: Vec<BlockHash>,
-        found: usize,
-        scratch: Vec<OpenBlock>,
-        pass_on: PassOn,
-    ) -> Self {
-        let (reusable, empty, pass_on) = (hashes.len(), scratch.into(), Some(pass_on));
+    /// Fills `hashes[found..]` into `empty`. With `pass_on`, those are scratch blocks that it uses again and again.
+    pub fn unscheduled(hashes: Vec<BlockHash>, found: usize, empty: Vec<OpenBlock>, pass_on: Option<PassOn>) -> Self {
+        let (reusable, empty) = (hashes.len(), empty.into());
         Self {
-            ticket,
+            ticket: 0,
             hashes,
             reusable,
             found,

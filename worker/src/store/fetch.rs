@@ -26,7 +26,7 @@ impl Store {
         }
         // A prefill worker looks in the shared pool itself.
         match fetch.prefill.take() {
-            Some(prefill) if fetch.needs_prefill() => self.pull(fetch, &prefill, fetch.hashes.len()).await,
+            Some(prefill) if fetch.needs_prefill() => _ = self.pull(fetch, &prefill, fetch.hashes.len()).await,
             _ => self.load(fetch, Level::Pool).await,
         }
     }
@@ -69,9 +69,10 @@ impl Store {
         Receiver::request(stream, &self.0.token, self.0.identity, pull).await
     }
 
-    async fn pull(&self, fetch: &mut Fetch, source: &Source, until: usize) {
+    /// Returns whether the other worker is sound, even if it lacked some blocks.
+    pub(super) async fn pull(&self, fetch: &mut Fetch, source: &Source, until: usize) -> bool {
         if fetch.present() >= until || fetch.empty.is_empty() {
-            return;
+            return true;
         }
         match self.try_pull(fetch, source, until).await {
             Ok(()) => {}
@@ -80,8 +81,10 @@ impl Store {
                 let is_damage = matches!(error, TransferError::Corrupt);
                 self.0.state.count(|totals| totals.rejected_blocks += u64::from(is_damage));
                 tracing::warn!(from = source.address, %error, "computing the blocks that a pull did not bring");
+                return false;
             }
         }
+        true
     }
 
     async fn try_pull(&self, fetch: &mut Fetch, source: &Source, until: usize) -> Result<(), TransferError> {

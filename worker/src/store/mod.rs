@@ -1,6 +1,8 @@
 //! Moves KV blocks between the device pool, the tiers below it and other workers.
 
 mod fetch;
+mod hot;
+mod inherit;
 mod leases;
 mod serve;
 pub mod tiers;
@@ -11,7 +13,9 @@ use std::time::Duration;
 use baton_blocks::BlockPool;
 use baton_blocks::tiers::Tiers;
 use baton_protocol::{FleetToken, Identity};
+use parking_lot::Mutex;
 
+use self::hot::HotPrefixes;
 pub use self::leases::{Lease, Leases};
 use crate::state::State;
 
@@ -26,6 +30,7 @@ pub struct Parts {
     pub state: State,
     pub block_size: usize,
     pub leases: Leases,
+    pub hot: Mutex<HotPrefixes>,
 }
 
 impl Store {

@@ -45,7 +45,16 @@ impl Store {
     async fn answer(&self, stream: TcpStream, engine: &Commands) -> Result<(), TransferError> {
         stream.set_nodelay(true)?;
         let (sender, pull) = Sender::accept(stream, &self.0.token, self.0.identity).await?;
-        let sent = self.send_blocks(sender, &pull).await;
+        // A stalled engine would keep the other worker waiting for blocks that never come.
+        let stalled = async {
+            while pull.lease == 0 || !engine.pulse.is_stalled() {
+                tokio::time::sleep(KEEP_ALIVE).await;
+            }
+        };
+        let sent = tokio::select! {
+            sent = self.send_blocks(sender, &pull) => sent,
+            () = stalled => Err(TransferError::Missing),
+        };
         // Either way the engine wakes, and sees that the blocks just sent are no longer held.
         engine.send(if sent.is_ok() && pull.lease != 0 { Command::Cancel(pull.lease) } else { Command::Wake }).await;
         sent

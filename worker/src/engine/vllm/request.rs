@@ -192,7 +192,7 @@ impl Job {
             load.filled += 1;
             Ok(())
         });
-        let mut fetch = Fetch::passing_on(self.request.ticket, hashes.to_vec(), found, scratch, write);
+        let mut fetch = Fetch::unscheduled(hashes.to_vec(), found, scratch, Some(write));
         (fetch.peer, fetch.prefill) = (self.request.peer.take(), self.prefill_source().cloned());
         tokio::select! {
             biased;

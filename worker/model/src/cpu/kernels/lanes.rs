@@ -185,7 +185,8 @@ impl Lanes for Neon {
             // SAFETY: the caller promises the CPU features and 16 readable pairs.
             unsafe {
                 let pairs = vld1q_u32(weights.add(quarter * 4));
-                let weights = if word == 0 { vshlq_n_u32::<16>(pairs) } else { vandq_u32(pairs, vdupq_n_u32(HIGH_HALF)) };
+                let weights =
+                    if word == 0 { vshlq_n_u32::<16>(pairs) } else { vandq_u32(pairs, vdupq_n_u32(HIGH_HALF)) };
                 *sum = vfmaq_n_f32(*sum, vreinterpretq_f32_u32(weights), f32::from_bits(input));
             }
         }

@@ -1,9 +1,11 @@
 //! Server-side apply, for children that differ from what they should be.
 
+mod edits;
+
 use baton_crds::names::{POOL_LABEL, ROUTER_LABEL};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::{Api, Client};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::build::{MANAGED_BY, digest};
 
@@ -38,16 +40,33 @@ pub async fn apply(client: &Client, mut child: Value) -> Result<Value, Failure> 
     let (kind, name) = (text("/kind"), text("/metadata/name"));
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
     let api = Api::<DynamicObject>::namespaced_with(client.clone(), text("/metadata/namespace"), &resource);
+    let forced = PatchParams::apply(FIELD_MANAGER).force();
     if let Some(live) = api.get_opt(name).await? {
         let live = serde_json::to_value(live)?;
         if !may_adopt(&live, &child) {
             return Err(Failure::Taken { kind: kind.to_owned(), name: name.to_owned() });
+        } else if let Some(managers) = edits::claimed(&live) {
+            let claim = json!({"metadata": {"managedFields": managers, "resourceVersion": live["metadata"]["resourceVersion"]}});
+            api.patch(name, &PatchParams::default(), &Patch::Merge(claim)).await?;
         } else if covers(&live, &child) {
             return Ok(live);
+        } else if live["metadata"]["annotations"][APPLIED_ANNOTATION]
+            == child["metadata"]["annotations"][APPLIED_ANNOTATION]
+        {
+            // The API server respells some values, such as 0.5 CPUs, so only it can tell whether they differ.
+            let rehearsed = api.patch(name, &forced.clone().dry_run(), &Patch::Apply(&child)).await?;
+            if without_managers(serde_json::to_value(rehearsed)?) == without_managers(live.clone()) {
+                return Ok(live);
+            }
         }
     }
     tracing::info!(kind, name, "applying");
-    Ok(serde_json::to_value(api.patch(name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(&child)).await?)?)
+    Ok(serde_json::to_value(api.patch(name, &forced, &Patch::Apply(&child)).await?)?)
+}
+
+fn without_managers(mut object: Value) -> Value {
+    object["metadata"]["managedFields"].take();
+    object
 }
 
 /// Only what was made for a resource of this kind and name, since it will be deleted with the resource.
@@ -71,8 +90,6 @@ fn covers(live: &Value, wanted: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -1,5 +1,7 @@
 //! The gRPC service: checks what routers send, and passes it to the engine.
 
+mod leaving;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +17,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Response, Status, Streaming};
 
+use self::leaving::Succession;
 use crate::engine::{Command, Commands, Description};
 use crate::guide::Guides;
 use crate::outputs::{Destination, Outbox, Outputs};
@@ -34,6 +37,7 @@ pub struct Parts {
     pub store: Store,
     pub outputs: Outputs,
     pub commands: Commands,
+    pub succession: Succession,
 }
 
 #[derive(Clone)]
@@ -56,19 +60,6 @@ impl Service {
             .await?)
     }
 
-    /// Refuses new requests, and returns when the others have finished.
-    pub async fn drain(&self) {
-        self.0.state.report([], |load| load.draining = true);
-        loop {
-            let idle = self.0.outputs.is_empty();
-            // Also lets the last outputs reach the socket.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            if idle {
-                return;
-            }
-        }
-    }
-
     async fn run_session(self, mut commands: Streaming<wire::Command>, outbox: Arc<Outbox>) {
         while let Ok(Some(wire::Command { ticket, action })) = commands.message().await {
             let command = match action {
@@ -79,7 +70,12 @@ impl Service {
                     }
                     Ok(request) => Command::Submit(Box::new(request)),
                     Err(error) => {
-                        outbox.push(wire::Output::refusal(ticket, error));
+                        let is_leaving = self.0.state.is_draining();
+                        outbox.push(if is_leaving {
+                            wire::Output::leaving(ticket)
+                        } else {
+                            wire::Output::refusal(ticket, error)
+                        });
                         outbox.flush();
                         continue;
                     }
@@ -129,11 +125,14 @@ impl Service {
         }
         let work = start.work.ok_or("the request has no work")?;
         check(&start.prompt, &work, hello.role(), description)?;
-        let span = tracing::info_span!("request", request_id = start.request_id);
+        let stage = if matches!(work, Work::Prefill(_)) { "prefill" } else { "decode" };
+        let span = tracing::info_span!("request", request_id = start.request_id, otel.name = stage);
+        baton_protocol::trace::join(&span, &start.trace_parent);
         tracing::debug!(parent: &span, prompt_tokens = start.prompt.len(), "accepted");
         let root = BlockHash::root(&description.weights_digest, &start.scope.unwrap_or_default());
         let hashes = root.chain(&start.prompt, description.block_size);
         let evicted_prefix = (state.evictions().known_prefix(&hashes) * description.block_size) as u32;
+        store.note_prompt(&hashes);
         outputs.open(ticket, Destination { outbox: outbox.clone(), span, evicted_prefix })?;
         Ok(Request {
             ticket,
@@ -173,6 +172,16 @@ type Reply<T> = Result<Response<T>, Status>;
 impl Worker for Service {
     type WatchStream = BoxStream<'static, Result<wire::StateUpdate, Status>>;
     type GenerateStream = BoxStream<'static, Result<wire::OutputBatch, Status>>;
+    type OfferStream = BoxStream<'static, Result<wire::Prefixes, Status>>;
+
+    async fn offer(&self, _: tonic::Request<wire::OfferRequest>) -> Reply<Self::OfferStream> {
+        self.open_offer().map(Response::new)
+    }
+
+    async fn adopt(&self, request: tonic::Request<wire::Adoption>) -> Reply<wire::Adopted> {
+        self.take_in(request.into_inner()).await;
+        Ok(Response::new(wire::Adopted {}))
+    }
 
     async fn watch(&self, _: tonic::Request<wire::WatchRequest>) -> Reply<Self::WatchStream> {
         Ok(Response::new(self.0.state.subscribe(self.0.hello.clone()).map(Ok).boxed()))
@@ -192,6 +201,7 @@ impl Worker for Service {
     async fn clear(&self, request: tonic::Request<wire::ClearRequest>) -> Reply<wire::Cleared> {
         let wire::ClearRequest { device, host, disk, pool } = request.into_inner();
         let levels: Vec<_> = Level::ALL.into_iter().filter(|level| [host, disk, pool][*level as usize]).collect();
+        let _no_adoption = self.0.succession.interrupt().await;
         let (clearing, (done, engine_is_done)) = (self.0.store.tiers().begin_clear(), oneshot::channel());
         self.0.commands.send(Command::Clear { device, done }).await;
         let on_device = engine_is_done.await.map_err(|_| Status::unavailable("the engine has stopped"))?;
