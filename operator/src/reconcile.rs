@@ -36,7 +36,7 @@ impl Context {
     }
 }
 
-#[tracing::instrument(skip_all, fields(kind = %K::kind(&()), namespace = resource.namespace(), name = resource.name_any()))]
+#[tracing::instrument(skip_all, fields(kind = %K::kind(&()), namespace = resource.namespace(), resource = resource.name_any()))]
 pub async fn reconcile<K: Workload>(
     resource: Arc<DeserializeGuard<K>>,
     context: Arc<Context>,

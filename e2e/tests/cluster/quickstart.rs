@@ -87,6 +87,9 @@ async fn keeps_blocks_on_a_node_and_clears_them() {
         })
         .await
     };
+    // The old pods have passed their blocks on.
+    await_two_with(2).await;
+    baton("clear").await.unwrap();
     await_two_with(0).await;
     ask_through_the_service().await.unwrap();
     await_two_with(2).await;

@@ -234,8 +234,8 @@ fn event_stream(mut answer: Answer, pieces: Pieces, mut unfinished: usize, pass:
         let is_open = held.is_some();
         match piece {
             Ok(piece) => {
-                answer.add_event(&piece, &mut events);
                 unfinished -= usize::from(piece.finish_reason.is_some());
+                answer.add_event(piece, &mut events);
                 if unfinished == 0 {
                     answer.add_usage(&mut events);
                     held = None;

@@ -113,12 +113,17 @@ impl Answer {
     }
 
     /// Appends the piece's event, if it has anything to show.
-    pub fn add_event(&mut self, piece: &Piece, events: &mut Vec<u8>) {
-        self.usage.count(piece);
+    pub fn add_event(&mut self, mut piece: Piece, events: &mut Vec<u8>) {
+        self.usage.count(&piece);
+        // OpenAI's client counts twice what comes in a choice's first event, so that has only the role.
+        if self.route == Route::Chat && std::mem::take(&mut piece.is_first) {
+            let opening = Piece { index: piece.index, is_first: true, ..Piece::default() };
+            write_event(events, &self.envelope(&[self.written(&opening, true)], true, piece.index == 0));
+        }
         let has_text = !piece.reply.content.is_empty() || !piece.reply.reasoning.is_empty();
         let shows_tokens = self.prompt_token_ids.is_some() || self.logprobs.is_some();
         if has_text || shows_tokens || piece.is_first || piece.finish_reason.is_some() {
-            write_event(events, &self.envelope(&[self.written(piece, true)], true, piece.is_first && piece.index == 0));
+            write_event(events, &self.envelope(&[self.written(&piece, true)], true, false));
         }
     }
 
