@@ -11,8 +11,8 @@ use crate::{Router, WorkerPool};
 /// The definitions of `Router` and `WorkerPool`.
 pub fn definitions() -> [Value; 2] {
     let router = definition::<Router>(|schema| {
-        // Every field is optional, so `spec` is too.
-        schema["required"] = json!([]);
+        // Every field is optional, so `spec` is too. The API server would drop an empty list, which reads as drift.
+        schema.as_object_mut().and_then(|schema| schema.shift_remove("required"));
         schema["properties"]["spec"]["default"] = json!({});
         add_rule(
             schema,

@@ -60,6 +60,7 @@ async fn one_vllm_with_tiers() {
     a_failed_load_is_computed(&stack, &usual, &expected, folder.path()).await;
     passes_on_options_and_cancellation(&stack).await;
     clears_idle_and_busy(&stack, &usual, &expected).await;
+    a_frozen_engine_is_left_until_it_recovers(&stack, &usual, &expected).await;
     restarts(&stack, &usual, &expected).await;
 }
 
@@ -140,6 +141,17 @@ async fn clears_idle_and_busy(api: &Api, usual: &Value, expected: &[u32]) {
     assert_eq!(cached().await, json!({"device": 0, "host": 0, "disk": 0}));
     assert_eq!(api.ask(merged(usual.clone(), json!({"max_tokens": 1}))).await.cached_tokens(), 0);
     api.worker_when("w-0", |worker| worker["cached_blocks"] == json!({"device": 12, "host": 12, "disk": 12})).await;
+}
+
+async fn a_frozen_engine_is_left_until_it_recovers(api: &Api, usual: &Value, expected: &[u32]) {
+    let processes = descendants(at_rest(api, "w-0").await["pid"].as_u64().unwrap());
+    let core = *processes.iter().find(|pid| name_of(**pid).contains("EngineCore")).unwrap();
+    let stream = api.begin(merged(usual.clone(), json!({"stream": true, "max_tokens": 20}))).await;
+    signal(core, Signal::STOP);
+    let is_noticed = async || api.topology().await["unreachable"][0]["problem"] == "its engine has stopped stepping";
+    eventually("the stall is noticed", async || is_noticed().await.then_some(())).await;
+    signal(core, Signal::CONT);
+    assert_eq!(Reply::read(stream).await.token_ids(), expected[..20]);
 }
 
 async fn restarts(api: &Api, usual: &Value, expected: &[u32]) {

@@ -100,10 +100,16 @@ pub async fn transfer() {
             }
         });
         let pull = Pull { hashes: blocks.hashes.clone(), ..Pull::default() };
-        let mut receiver = Receiver::request(stream, &Fleet::token(), IDENTITY, &pull).await.unwrap();
-        for (hash, block) in blocks.hashes.iter().zip(&mut blocks.target) {
-            receiver.receive(*hash, block.bytes_mut()).await.unwrap();
-        }
+        // On the runtime's threads, as in a worker.
+        let mut target = std::mem::take(&mut blocks.target);
+        let receiving = tokio::spawn(async move {
+            let mut receiver = Receiver::request(stream, &Fleet::token(), IDENTITY, &pull).await.unwrap();
+            for (hash, block) in pull.hashes.iter().zip(&mut target) {
+                receiver.receive(*hash, block.bytes_mut()).await.unwrap();
+            }
+            target
+        });
+        blocks.target = receiving.await.unwrap();
     };
     let raw = |blocks: &mut Blocks| {
         let (listener, source) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), blocks.source.clone());

@@ -67,6 +67,8 @@ impl Workload for WorkerPool {
             "ports": [{"name": "grpc", "containerPort": WORKER_PORT}, {"name": "transfer", "containerPort": TRANSFER_PORT}],
             // The port opens when the engine is ready. No liveness probe: a download may take any time.
             "readinessProbe": {"tcpSocket": {"port": "grpc"}, "periodSeconds": 2},
+            // As PID 1 it would never see a SIGTERM that came before its handler, and would use up its whole grace period.
+            "lifecycle": {"preStop": {"sleep": {"seconds": 1}}},
             "volumeMounts": [{"name": "baton-model-cache", "mountPath": MODEL_CACHE_FOLDER}],
         });
         if self.spec.gpus > 0 {

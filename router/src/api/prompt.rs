@@ -38,18 +38,22 @@ pub fn encode_all(request: &Request, pinned: &Pinned, tenant: &str) -> Result<Ve
 fn encode(prompt: &Prompt, request: &Request, pinned: &Pinned, tenant: &str) -> Result<Encoded, ApiError> {
     let (field, Pinned { revision, context, .. }) = (request.route.prompt_field(), pinned);
     let invalid = |message: String| ApiError::invalid(field, message);
-    let encode_text = |text: &str| {
-        revision.text.encoder.encode(text, tenant, *context as usize).map_err(|unencoded| match unencoded {
-            Unencoded::TooLong(tokens) => too_long(field, *context, format!("the prompt has at least {tokens}")),
-            Unencoded::Failed(cause) => invalid(cause),
-        })
+    let refusal = |unencoded| match unencoded {
+        Unencoded::TooLong(tokens) => too_long(field, *context, format!("the prompt has at least {tokens}")),
+        Unencoded::Failed(cause) => invalid(cause),
     };
+    let encode_text = |text: &str| revision.text.encoder.encode(text, tenant, *context as usize).map_err(refusal);
     let (tokens, expectation) = match prompt {
         Prompt::Tokens(tokens) => (tokens.clone(), Expectation::default()),
         Prompt::Text(text) => (revision.text.encoder.frame(encode_text(text)?), Expectation::default()),
         // A chat template writes its own special tokens.
         Prompt::Chat(variables) => {
             let template = revision.text.template.as_ref().map_err(|cause| invalid(cause.clone()))?;
+            // Rendering copies a text several times. A template may leave out other messages, but not the user's.
+            let messages =
+                variables["messages"].as_array().into_iter().flatten().filter(|message| message["role"] == "user");
+            let bytes = messages.filter_map(|message| Some(message["content"].as_str()?.trim().len())).sum();
+            revision.text.encoder.check_length(bytes, *context as usize).map_err(refusal)?;
             let text = template.render(variables).map_err(invalid)?;
             let reasoning = if revision.text.reasons { Reasoning::after(&text) } else { Reasoning::Never };
             (encode_text(&text)?, request.guidance.expectation(template.call_format, reasoning))

@@ -40,7 +40,7 @@ impl Fleet {
             heir.adoption.prefixes.push(prefix);
         }
         heirs.retain(|heir| !heir.adoption.prefixes.is_empty());
-        let adoptions = heirs.into_iter().map(async |mut heir| heir.client.adopt(heir.adoption).await);
+        let adoptions = heirs.into_iter().map(|mut heir| async move { heir.client.adopt(heir.adoption).await });
         Ok(join_all(adoptions).await.into_iter().try_for_each(|outcome| outcome.map(drop))?)
     }
 }

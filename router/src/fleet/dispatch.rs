@@ -126,12 +126,17 @@ impl Fleet {
         };
         // Ties go to the first candidate. Routers that agreed on that one would all send to it at once.
         let first = fastrand::usize(..state.briefs.len().max(1));
-        let briefs = (first..state.briefs.len()).chain(0..first).map(|slot| (slot, &state.briefs[slot]));
-        let able = briefs.filter(|(slot, brief)| brief.can_take(order) && !is_excluded(*slot));
+        let briefs = (first..).zip(&state.briefs[first..]).chain((0..).zip(&state.briefs[..first]));
+        let able =
+            briefs.filter(|(slot, brief)| brief.can_take(order) && (order.excluded.is_empty() || !is_excluded(*slot)));
         let has_choice = placement::has_choice(
             job.disaggregation,
             able.clone().map(|(_, brief)| (brief.sketch.role, brief.identity.into())),
         );
+        let first_size = able.clone().map(|(_, brief)| brief.block_size).find(|size| *size > 0 || !has_choice);
+        if let Some(size) = first_size.filter(|_| has_choice && chains.is_empty()) {
+            return Ok(Step::Hash(size as usize));
+        }
         let chains = if has_choice { &chains[..] } else { &[] };
         let depths: Vec<_> =
             chains.iter().map(|(block_size, hashes)| (*block_size as u32, state.index.lookup(hashes))).collect();
@@ -142,10 +147,12 @@ impl Fleet {
             None => (size == 0 || !has_choice).then_some([0; 3]),
         };
         let mut unhashed = None;
-        let sketches = able.map_while(|(slot, brief)| {
-            let held = cached(slot, brief.block_size);
-            unhashed = held.is_none().then_some(brief.block_size);
-            Some((slot, brief.sketch, held?[2]))
+        let sketches = able.map(|(slot, brief)| {
+            let held = cached(slot, brief.block_size).unwrap_or_else(|| {
+                unhashed = Some(brief.block_size);
+                [0; 3]
+            });
+            (slot, brief.sketch, held[2])
         });
         let slots = placement::shortlist(job.prompt_tokens, sketches);
         if let Some(size) = unhashed {
@@ -180,21 +187,23 @@ impl Fleet {
             peer: plan.peer.map(|index| workers[index].1.source(0, candidates[index].cached[2])),
             decision: decision(&job, &plans, &workers, &candidates, lookups > 0),
         };
-        let computes = booked.prefill.as_ref().map_or(booked.decode.0, |((slot, _), _)| *slot);
-        state.edit(computes, |worker| worker.heat.add(job.prompt_tokens - plan.uncached_tokens, Instant::now()));
         state.index_lookups += lookups;
         state.requests += u64::from(order.excluded.is_empty());
-        state.book(&booked.decode, plan.decode_booking(&job));
+        let reused = job.prompt_tokens - plan.uncached_tokens;
+        state.book(&booked.decode, plan.decode_booking(&job), if booked.prefill.is_some() { 0 } else { reused });
         if let Some((prefill, _)) = &booked.prefill {
-            state.book(prefill, plan.prefill_booking(&job));
+            state.book(prefill, plan.prefill_booking(&job), reused);
         }
         Ok(Step::Booked(Box::new(booked)))
     }
 }
 
 impl State {
-    fn book(&mut self, (slot, call): &(Slot, Call), booking: Pressure) {
-        self.edit(*slot, |worker| worker.ledger.book(call.ticket, booking));
+    fn book(&mut self, (slot, call): &(Slot, Call), booking: Pressure, reused_tokens: u32) {
+        self.edit(*slot, |worker| {
+            worker.ledger.book(call.ticket, booking);
+            worker.heat.add(reused_tokens, Instant::now());
+        });
     }
 }
 

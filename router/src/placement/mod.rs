@@ -312,18 +312,27 @@ impl<'a> Sources<'a> {
 struct Cheapest<T> {
     keep: usize,
     items: Vec<(f64, T)>,
+    /// The dearest cost that it has, once it is full. Most offers are turned down by this alone.
+    bar: Option<f64>,
 }
 
 impl<T> Cheapest<T> {
     fn new(keep: usize) -> Self {
-        Self { keep, items: Vec::with_capacity(keep + 1) }
+        Self { keep, items: Vec::with_capacity(keep + 1), bar: None }
     }
 
+    #[inline]
     fn offer(&mut self, cost: f64, item: T) {
-        if self.items.len() < self.keep || self.items.last().is_some_and(|(dearest, _)| cost < *dearest) {
-            self.items.insert(self.items.partition_point(|(other, _)| *other <= cost), (cost, item));
-            self.items.truncate(self.keep);
+        if self.bar.is_none_or(|bar| cost < bar) {
+            self.take(cost, item);
         }
+    }
+
+    #[cold]
+    fn take(&mut self, cost: f64, item: T) {
+        self.items.insert(self.items.partition_point(|(other, _)| *other <= cost), (cost, item));
+        self.items.truncate(self.keep);
+        self.bar = self.items.last().filter(|_| self.items.len() == self.keep).map(|(dearest, _)| *dearest);
     }
 
     fn is_empty(&self) -> bool {

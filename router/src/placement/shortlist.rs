@@ -35,7 +35,7 @@ impl Sketch {
 pub fn shortlist(prompt_tokens: u32, workers: impl Iterator<Item = (usize, Sketch, u32)>) -> Vec<usize> {
     let (mut warm, mut free) = ([(); 2].map(|()| Cheapest::new(PICKS)), [(); 2].map(|()| Cheapest::new(PICKS)));
     let (mut first, mut longest) = (Vec::with_capacity(SMALL_FLEET + 1), (0, None));
-    for (place, (worker, Sketch { role, backlog, token_seconds }, cached)) in workers.enumerate() {
+    workers.enumerate().for_each(|(place, (worker, Sketch { role, backlog, token_seconds }, cached))| {
         let cost =
             |tokens: u32, surcharge: f64| f64::from(backlog) + f64::from(tokens as f32 * token_seconds) * surcharge;
         let role = usize::from(role == Role::Prefill);
@@ -50,7 +50,7 @@ pub fn shortlist(prompt_tokens: u32, workers: impl Iterator<Item = (usize, Sketc
         if place <= SMALL_FLEET {
             first.push(worker);
         }
-    }
+    });
     if first.len() <= SMALL_FLEET {
         return first;
     }

@@ -64,9 +64,7 @@ impl Encoder {
     /// Gives up early on a text of more than `limit` tokens. Tenants share no cached stretch, so that one cannot time
     /// another's prompts.
     pub fn encode(&self, text: &str, tenant: &str, limit: usize) -> Result<Vec<u32>, Unencoded> {
-        if text.len() / self.longest_token > limit {
-            return Err(Unencoded::TooLong(text.len() / self.longest_token));
-        }
+        self.check_length(text.len(), limit)?;
         let mut tokens = Tokens { ids: Vec::with_capacity(limit.min(text.len() / 3)), limit };
         let (mut start, mut lead, mut is_plain) = (0, None, true);
         for found in self.finder.find_iter(text) {
@@ -81,6 +79,12 @@ impl Encoder {
         }
         self.encode_stretch(&text[start..], lead, is_plain, tenant, &mut tokens)?;
         Ok(tokens.ids)
+    }
+
+    /// Refuses a text that has too many bytes for any `limit` tokens to cover.
+    pub fn check_length(&self, bytes: usize, limit: usize) -> Result<(), Unencoded> {
+        let fewest = bytes / self.longest_token;
+        if fewest > limit { Err(Unencoded::TooLong(fewest)) } else { Ok(()) }
     }
 
     /// Adds the tokens that a completion's text starts and ends with, unless it has them already.

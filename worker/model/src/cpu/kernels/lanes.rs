@@ -5,6 +5,7 @@ use std::arch::aarch64::*;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::layout::LANES;
 
@@ -69,6 +70,10 @@ impl<L: Lanes, const R: usize, const C: usize> Tile<L, R, C> {
                 }
             }
             for word in (0..L::INPUT_WORDS).rev() {
+                if !L::WIDE {
+                    // Otherwise the compiler loads ahead, into registers that the sums need.
+                    compiler_fence(Ordering::SeqCst);
+                }
                 for row in 0..R {
                     for column in 0..C {
                         // SAFETY: these are exactly the reads that the caller has promised to be valid.
