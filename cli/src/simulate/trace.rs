@@ -30,9 +30,18 @@ pub struct Request {
 #[derive(Deserialize)]
 struct Line {
     timestamp: f64,
+    #[serde(deserialize_with = "whole_number")]
     input_length: u32,
+    #[serde(deserialize_with = "whole_number")]
     output_length: u32,
     hash_ids: Vec<Value>,
+}
+
+/// pandas writes 12 as 12.0 in a column that has had a gap.
+fn whole_number<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    let number = f64::deserialize(deserializer)?;
+    let whole = Some(number as u32).filter(|whole| f64::from(*whole) == number);
+    whole.ok_or_else(|| serde::de::Error::custom(format!("{number} is not a count of tokens")))
 }
 
 impl Trace {

@@ -102,7 +102,8 @@ impl Found {
             let mut place = String::new();
             self.add(read().context(name.to_owned())?, &mut place).map_err(|error| {
                 let field = error.downcast_ref::<Mistake>().map_or("kind", |mistake| &mistake.field);
-                let line = locate::line_of(text, index, &format!("{place}.{field}"));
+                let line =
+                    [field, "kind"].iter().find_map(|field| locate::line_of(text, index, &format!("{place}.{field}")));
                 error.context(line.map_or(name.to_owned(), |line| format!("{name}:{line}")))
             })?;
         }
