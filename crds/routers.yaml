@@ -159,7 +159,6 @@ spec:
             type: object
             default:
               observedGeneration: -1
-        required: []
         title: Router
         type: object
         x-kubernetes-validations:

@@ -127,7 +127,7 @@ mod tests {
     #[test]
     fn requests_are_sorted_and_share_what_their_ids_share() {
         let lines = [line(1_700_000_002_000, 5, r#"["7", "x"]"#), String::new(), line(1_700_000_000_000, 3, "[7, 8]")];
-        let trace = Trace::parse(&lines.join("\r\n"), 2).unwrap();
+        let trace = Trace::parse(&lines.join("\r\n").replace(": 5,", ": 5.0,"), 2).unwrap();
         let [first, second] = &trace.requests[..] else { panic!("not two requests") };
         assert_eq!([first.arrival_seconds, second.arrival_seconds], [0.0, 2.0]);
         assert_eq!((trace.prompt(first), trace.prompt(second)), (vec![0, 0, 2], vec![0, 0, 1, 1, second.own_token]));
@@ -137,7 +137,8 @@ mod tests {
     fn a_bad_line_is_named_with_its_cause() {
         for (bad, cause) in [
             (line(0, 9, "[1]"), "line 2: input_length 9 needs 5 hash_ids of 2 tokens, but there are 1"),
-            (line(0, -1, "[]"), "line 2: input_length: invalid value"),
+            (line(0, -1, "[]"), "line 2: input_length: -1 is not a count of tokens"),
+            (line(0, 1, "[1]").replace(": 2,", ": 2.5,"), "line 2: output_length: 2.5 is not a count of tokens"),
             (line(0, 0, "[]"), "line 2: input_length must be at least 1"),
             (line(0, 2, "[null]"), "line 2: hash_ids must be"),
             (r#"{"timestamp": 0}"#.to_owned(), "line 2: missing field `input_length`"),
