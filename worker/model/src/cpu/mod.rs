@@ -2,12 +2,14 @@
 
 mod kernels;
 
+use std::cell::RefCell;
+
 use anyhow::Result;
 use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
 pub use self::kernels::Isa;
-use self::kernels::{Attention, Matrix, Output, rms_norm, to_bf16};
+use self::kernels::{Attention, Matrix, Output, Slabs, rms_norm, to_bf16};
 use crate::weights::{Packer, Weights};
 use crate::{Checkpoint, Config, KvLayout, rope};
 
@@ -44,18 +46,19 @@ pub struct CpuModel {
 
 type Layer = crate::weights::Layer<Matrix, Vec<f32>>;
 
-struct Panels;
+#[derive(Default)]
+struct Panels(RefCell<Slabs>);
 
 impl Packer for Panels {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
 
     fn matrix(&self, weights: &[u16], bias: &[f32], inputs: usize) -> Result<Matrix> {
-        Ok(Matrix::new(weights, bias, inputs)?)
+        Ok(Matrix::new(&mut self.0.borrow_mut(), weights, bias, inputs)?)
     }
 
     fn gated(&self, gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> Result<Matrix> {
-        Ok(Matrix::gated(gate_and_up, inputs)?)
+        Ok(Matrix::gated(&mut self.0.borrow_mut(), gate_and_up, inputs)?)
     }
 
     fn vector(&self, values: Vec<f32>) -> Result<Vec<f32>> {
@@ -65,7 +68,7 @@ impl Packer for Panels {
 
 impl CpuModel {
     pub fn load(mut checkpoint: Checkpoint, config: Config, isa: Isa, threads: usize) -> Result<Self> {
-        let weights = Weights::load(&mut checkpoint, &config, &Panels)?;
+        let weights = Weights::load(&mut checkpoint, &config, &Panels::default())?;
         let threads =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|n| format!("compute-{n}")).build()?;
         Ok(Self { digest: checkpoint.finish(&config), config, weights, isa, threads })

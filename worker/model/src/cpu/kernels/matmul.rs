@@ -1,10 +1,10 @@
 //! Multiplies bf16 activations by a packed weight matrix.
 
-use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use super::lanes::{Strided, Tile, widen};
 use super::math::{from_bf16, silu, to_bf16};
+use super::slab::{Cut, Slabs};
 use super::{Isa, Kernel, Lanes, SharedOutput};
 use crate::layout::LANES;
 
@@ -15,7 +15,7 @@ const PREFETCH_DISTANCE: isize = 512;
 
 /// A linear layer, packed as `[outputs / PANEL][inputs / 2][PANEL][2]` so that a kernel reads it front to back.
 pub(crate) struct Matrix {
-    packed: MmapMut,
+    packed: Cut,
     /// Padded to whole panels, and zero if the layer has none.
     bias: Vec<f32>,
     inputs: usize,
@@ -32,28 +32,26 @@ pub(crate) enum Output<'a> {
 
 impl Matrix {
     /// `weights` is `[outputs][inputs]`, and `bias` is empty or `[outputs]`.
-    pub fn new(weights: &[u16], bias: &[f32], inputs: usize) -> std::io::Result<Self> {
-        let mut matrix = Self::zeroed(weights.len() / inputs, inputs)?;
+    pub fn new(slabs: &mut Slabs, weights: &[u16], bias: &[f32], inputs: usize) -> std::io::Result<Self> {
+        let mut matrix = Self::zeroed(slabs, weights.len() / inputs, inputs)?;
         matrix.fill(weights, bias, |output| output);
         Ok(matrix)
     }
 
     /// Packs the two halves of a gated unit so that each panel holds 16 gates and their 16 partners.
-    pub fn gated(gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> std::io::Result<Self> {
+    pub fn gated(slabs: &mut Slabs, gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> std::io::Result<Self> {
         let units = gate_and_up[0].0.len() / inputs;
-        let mut matrix = Self::zeroed(2 * units, inputs)?;
+        let mut matrix = Self::zeroed(slabs, 2 * units, inputs)?;
         for (half, (weights, bias)) in gate_and_up.iter().enumerate() {
             matrix.fill(weights, bias, |unit| unit / LANES * PANEL + half * LANES + unit % LANES);
         }
         Ok(matrix)
     }
 
-    fn zeroed(outputs: usize, inputs: usize) -> std::io::Result<Self> {
+    fn zeroed(slabs: &mut Slabs, outputs: usize, inputs: usize) -> std::io::Result<Self> {
         assert!(inputs.is_multiple_of(2), "the config check allows only even sizes");
         let padded = outputs.next_multiple_of(PANEL);
-        let packed = MmapMut::map_anon(padded * inputs * size_of::<u16>())?;
-        #[cfg(target_os = "linux")]
-        let _ = packed.advise(memmap2::Advice::HugePage);
+        let packed = slabs.zeroed(padded * inputs * size_of::<u16>())?;
         Ok(Self { packed, bias: vec![0.0; padded], inputs, outputs })
     }
 

@@ -14,12 +14,14 @@ mod isa;
 mod lanes;
 mod math;
 mod matmul;
+mod slab;
 
 pub(super) use attention::Attention;
 pub use isa::Isa;
 use lanes::Lanes;
 pub(super) use math::{rms_norm, to_bf16};
 pub(super) use matmul::{Matrix, Output};
+pub(super) use slab::Slabs;
 
 /// Work that [`Isa::run`] compiles for each instruction set.
 trait Kernel {
