@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 /// SmolLM2's, and far more of them than the CPU's caches hold.
 const BLOCK_BYTES: usize = 368_640;
 const BLOCKS: usize = 1500;
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 25;
 const IDENTITY: Identity = Identity([1; 32]);
 
 struct Blocks {

@@ -61,7 +61,8 @@ impl Shelf {
 
     pub fn read(&self, batch: &mut Batch) -> Result<(), Stop> {
         let slots = self.slots.lookup(&batch.hashes);
-        let outcome = if self.serves_a_gpu { self.read_together(&slots, batch) } else { self.read_each(&slots, batch) };
+        let outcome =
+            if self.serves_a_gpu { self.read_together(&slots, batch) } else { self.read_in_halves(&slots, batch) };
         if outcome.is_err() {
             self.slots.forget(batch.hashes[batch.filled]);
             self.medium.iter().for_each(|medium| medium.erase(slots[batch.filled].slot()));
@@ -69,9 +70,31 @@ impl Shelf {
         outcome.and(if slots.len() < batch.hashes.len() { Err(Stop::Missing) } else { Ok(()) })
     }
 
-    /// Checks each block where it has arrived, while it is in the CPU's cache.
-    fn read_each(&self, slots: &[SealedBlock], batch: &mut Batch) -> Result<(), Stop> {
-        for ((slot, hash), block) in slots.iter().zip(&batch.hashes).zip(&mut batch.blocks) {
+    /// One core that copies and then checks falls well short of the memory's speed.
+    fn read_in_halves(&self, slots: &[SealedBlock], batch: &mut Batch) -> Result<(), Stop> {
+        let half = slots.len().div_ceil(2);
+        let (first, second) = batch.blocks.split_at_mut(half);
+        let mut read_second = || self.read_each(&slots[half..], &batch.hashes[half..], second);
+        let halves = std::thread::scope(|scope| {
+            let helper = (half < slots.len()).then(|| scope.spawn(&mut read_second));
+            let first = self.read_each(&slots[..half], &batch.hashes, first);
+            [Some(first), helper.map(|helper| helper.join().expect("a read does not panic"))]
+        });
+        halves.into_iter().flatten().try_for_each(|(filled, outcome)| {
+            batch.filled += filled;
+            outcome
+        })
+    }
+
+    /// Checks each block where it has arrived, while it is in the CPU's cache. Gives how many it filled.
+    fn read_each(
+        &self,
+        slots: &[SealedBlock],
+        hashes: &[BlockHash],
+        blocks: &mut [OpenBlock],
+    ) -> (usize, Result<(), Stop>) {
+        let mut filled = 0;
+        let outcome = slots.iter().zip(hashes).zip(blocks).try_for_each(|((slot, hash), block)| {
             let bytes = block.bytes_mut();
             match &self.medium {
                 Some(medium) => medium.read(slot.slot(), bytes)?,
@@ -81,9 +104,10 @@ impl Shelf {
                 return Err(Stop::Damaged);
             }
             block.commit()?;
-            batch.filled += 1;
-        }
-        Ok(())
+            filled += 1;
+            Ok(())
+        });
+        (filled, outcome)
     }
 
     /// Checks the slots while the GPU reads them.
