@@ -24,3 +24,6 @@ pub const TRANSFER_PORT: u16 = 7001;
 
 /// Gives a worker the password of its shared pool.
 pub const POOL_PASSWORD_VARIABLE: &str = "BATON_POOL_PASSWORD";
+
+/// For a router's environment. It has malloc ask for huge pages, with which a large index is searched much faster.
+pub const HUGE_PAGES: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");

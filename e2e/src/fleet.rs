@@ -44,6 +44,7 @@ impl Fleet {
     async fn start(&self, arguments: &[&str], spec: &Value) -> (Process, Vec<SocketAddr>) {
         let mut command = baton();
         command.args(arguments).args(["--supervised", "--id", arguments[0], "--spec", &spec.to_string()]);
+        command.envs((arguments[0] == "router").then_some(baton_crds::names::HUGE_PAGES));
         let mut process = Process::spawn(command.arg("--fleet-token-file").arg(self.token_file.path()));
         let addresses = serde_json::from_str(&process.line("[").await).unwrap();
         (process, addresses)

@@ -11,6 +11,8 @@ pub type Slot = u16;
 const TIERS: usize = Tier::ALL.len();
 /// As many holders as fit beside the tag in 16 bytes.
 const FEW: usize = 7;
+/// The parts into which each round of a lookup divides a range.
+const WAYS: usize = 4;
 
 /// For each tier, how many leading blocks a worker can supply from that tier and the nearer ones.
 pub type Depths = [u32; TIERS];
@@ -79,35 +81,40 @@ impl Index {
 
     /// How much of `hashes` each worker holds, by slot. Slots beyond the result hold nothing.
     ///
-    /// Every look at a large table misses the CPU's caches, so it bisects instead of walking. That is exact
-    /// because tiers evict leaves first. Where a rejected block has left a gap, it may count past the gap.
+    /// Every look at a large table misses the CPU's caches, so it narrows a range instead of walking, with several
+    /// looks a round that wait for memory together. That is exact because tiers evict leaves first. Where a rejected
+    /// block has left a gap, it may count past the gap.
     pub fn lookup(&self, hashes: &[BlockHash]) -> Vec<Depths> {
         let mut depths = vec![Depths::default(); self.inventories.len()];
         let words = self.inventories.len().div_ceil(64);
         for (tier, holders) in self.holders.iter().enumerate().filter(|(_, holders)| !holders.is_empty()) {
-            let holding = |block: usize| {
-                let mut present = vec![0; words];
-                hashes.get(block).and_then(|hash| holders.get(&hash.short())).inspect(|found| found.mark(&mut present));
-                present
-            };
+            let Some(holding_any) = hashes.first().and_then(|hash| holders.get(&hash.short())) else { continue };
             // Sets of workers, each with the fewest and the most blocks that they may hold.
-            let mut undecided = vec![(holding(0), 1, hashes.len())];
-            while let Some((mut workers, fewest, most)) = undecided.pop() {
-                if workers.iter().all(|word| *word == 0) {
-                    continue;
-                }
+            let mut undecided = vec![(holding_any.as_set(words), 1, hashes.len())];
+            while let Some((mut workers, mut fewest, most)) = undecided.pop() {
                 if fewest == most {
                     for slot in members(&workers) {
                         depths[slot][tier..].iter_mut().for_each(|depth| *depth = (most as u32).max(*depth));
                     }
                     continue;
                 }
-                let middle = (fewest + most) / 2;
-                let mut deeper = holding(middle);
-                for (deeper, shallower) in deeper.iter_mut().zip(&mut workers) {
-                    (*deeper, *shallower) = (*shallower & *deeper, *shallower & !*deeper);
+                let step = (most - fewest + 1).div_ceil(WAYS);
+                let blocks = (fewest + step - 1..most).step_by(step);
+                let looks: Vec<_> = blocks.map(|block| (block, holders.get(&hashes[block].short()))).collect();
+                for (block, found) in looks.into_iter().chain([(most, None)]) {
+                    let mut deeper = found.map_or_else(|| vec![0; words], |found| found.as_set(words));
+                    for (deeper, shallower) in deeper.iter_mut().zip(&mut workers) {
+                        (*deeper, *shallower) = (*shallower & *deeper, *shallower & !*deeper);
+                    }
+                    let shallower = std::mem::replace(&mut workers, deeper);
+                    if shallower.iter().any(|word| *word != 0) {
+                        undecided.push((shallower, fewest, block));
+                    }
+                    if workers.iter().all(|word| *word == 0) {
+                        break;
+                    }
+                    fewest = block + 1;
                 }
-                undecided.extend([(workers, fewest, middle), (deeper, middle + 1, most)]);
             }
         }
         depths
@@ -172,7 +179,9 @@ impl Holders {
         }
     }
 
-    fn mark(&self, present: &mut [u64]) {
+    /// A bit for each slot.
+    fn as_set(&self, words: usize) -> Vec<u64> {
+        let mut present = vec![0; words];
         match self {
             Self::Few(count, slots) => {
                 slots[..usize::from(*count)]
@@ -182,6 +191,7 @@ impl Holders {
             }
             Self::Many(words) => present.iter_mut().zip(words.iter()).for_each(|(present, word)| *present |= word),
         }
+        present
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use baton_crds::names::POOL_PASSWORD_VARIABLE;
+use baton_crds::names::{HUGE_PAGES, POOL_PASSWORD_VARIABLE};
 use baton_crds::{RouterSpec, WorkerPoolSpec};
 use baton_router::discovery::{Endpoint, Membership};
 use serde_json::json;
@@ -30,7 +30,7 @@ impl Job for RouterJob {
 
     fn configure(&self, command: &mut Command) {
         let [port, admin_port] = self.ports.borrow().map(|port| port.to_string());
-        command.args(["router", "--port", &port, "--admin-port", &admin_port]);
+        command.args(["router", "--port", &port, "--admin-port", &admin_port]).envs([HUGE_PAGES]);
         command.env("BATON_SPEC", json!(self.spec).to_string()).env("BATON_FLEET_TOKEN_FILE", &self.token_file);
         command.envs(self.api_keys.as_ref().map(|folder| ("BATON_API_KEYS", folder)));
     }

@@ -1,6 +1,6 @@
 //! A Router's children.
 
-use baton_crds::names::{ADMIN_PORT, ROUTER_LABEL, ROUTER_SUFFIX, SERVING_PORT};
+use baton_crds::names::{ADMIN_PORT, HUGE_PAGES, ROUTER_LABEL, ROUTER_SUFFIX, SERVING_PORT};
 use baton_crds::{Router, RouterSpec, Status};
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -44,7 +44,7 @@ impl Workload for Router {
             "serviceAccountName": self.deployment_name(),
             "containers": [{
                 "name": "router",
-                "env": [{"name": "BATON_ROUTER", "value": self.name_any()}],
+                "env": [{"name": "BATON_ROUTER", "value": self.name_any()}, {"name": HUGE_PAGES.0, "value": HUGE_PAGES.1}],
                 "ports": [{"name": "http", "containerPort": SERVING_PORT}, {"name": "admin", "containerPort": ADMIN_PORT}],
                 "readinessProbe": {"httpGet": {"path": "/readyz", "port": "admin"}, "periodSeconds": 2},
                 "livenessProbe": {"httpGet": {"path": "/healthz", "port": "admin"}, "timeoutSeconds": 5},
