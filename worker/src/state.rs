@@ -83,7 +83,8 @@ impl State {
         inner.sequence
     }
 
-    /// Edits the load, which from now on counts the `accepted` tickets.
+    /// Edits the load, which from now on counts the `accepted` tickets. Pools call [`Self::record`] under their locks,
+    /// so `edit` must not wait for one.
     pub fn report(&self, accepted: impl IntoIterator<Item = u64>, edit: impl FnOnce(&mut Load)) {
         // Figures that move with every step ride along with the next message instead of causing one.
         let news =

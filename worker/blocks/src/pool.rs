@@ -7,6 +7,8 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use baton_protocol::BlockHash;
 use hashbrown::HashMap;
@@ -28,6 +30,8 @@ pub struct BlockPool(Arc<Shared>);
 struct Shared {
     arena: Arena,
     capacity: usize,
+    /// The state's own count, to read without its lock.
+    held: Arc<AtomicUsize>,
     state: Mutex<State>,
 }
 
@@ -36,7 +40,7 @@ struct State {
     slots: Vec<Slot>,
     free: Vec<usize>,
     by_hash: HashMap<BlockHash, usize>,
-    held: usize,
+    held: Arc<AtomicUsize>,
     listener: Box<dyn FnMut(Change) + Send>,
 }
 
@@ -52,7 +56,8 @@ struct Slot {
 
 impl BlockPool {
     /// With `block_bytes` 0 the pool only keeps accounts. `listener` hears every change in order, under
-    /// the pool's lock, so it must not call the pool.
+    /// the pool's lock, so it must not use the pool, and nor may the holder of a lock that it takes. [`Self::held`] and
+    /// [`Self::capacity`] take no lock.
     pub fn new(capacity: usize, block_bytes: usize, listener: impl FnMut(Change) + Send + 'static) -> io::Result<Self> {
         Self::at(Place::Host, capacity, block_bytes, listener)
     }
@@ -69,10 +74,10 @@ impl BlockPool {
             slots: vec![slot; capacity + 1],
             free: (0..capacity).rev().collect(),
             by_hash: HashMap::new(),
-            held: 0,
+            held: Arc::default(),
             listener: Box::new(listener),
         };
-        Ok(Self(Arc::new(Shared { arena, capacity, state: Mutex::new(state) })))
+        Ok(Self(Arc::new(Shared { arena, capacity, held: state.held.clone(), state: Mutex::new(state) })))
     }
 
     /// About `bytes` of blocks, and at least one, that belong to no cache.
@@ -100,13 +105,13 @@ impl BlockPool {
 
     /// Blocks that have a guard, and so cannot be evicted.
     pub fn held(&self) -> usize {
-        self.0.state.lock().held
+        self.0.held.load(Relaxed)
     }
 
     /// Takes `count` blocks, evicting as needed, or nothing if too many are held.
     pub fn allocate(&self, count: usize) -> Option<Vec<OpenBlock>> {
         let mut state = self.0.state.lock();
-        (count <= self.0.capacity - state.held).then(|| {
+        (count <= self.0.capacity - self.held()).then(|| {
             (0..count).map(|_| OpenBlock { guard: self.guard(state.take_slot()), draft: Vec::new() }).collect()
         })
     }
@@ -165,7 +170,7 @@ impl State {
             oldest
         });
         self.slots[slot].references = 1;
-        self.held += 1;
+        self.held.fetch_add(1, Relaxed);
         slot
     }
 
@@ -173,7 +178,7 @@ impl State {
         let slot = *self.by_hash.get(&hash)?;
         if self.slots[slot].references == 0 {
             self.unlink(slot);
-            self.held += 1;
+            self.held.fetch_add(1, Relaxed);
         }
         self.slots[slot].references += 1;
         Some(slot)
@@ -184,7 +189,7 @@ impl State {
         if self.slots[slot].references > 0 {
             return;
         }
-        self.held -= 1;
+        self.held.fetch_sub(1, Relaxed);
         if self.slots[slot].cached {
             let ring = self.ring();
             let newest = std::mem::replace(&mut self.slots[ring].older, slot);
@@ -388,6 +393,25 @@ mod tests {
         let (pool, changes) = pool(2);
         let _both = (store(&pool, &hashes(1, 1)), store(&pool, &hashes(1, 1)));
         assert_eq!((pool.held(), changes.lock().len()), (1, 1));
+    }
+
+    /// A worker reads it under the lock that its listener takes.
+    #[test]
+    fn the_count_of_held_blocks_does_not_wait_for_a_listener() {
+        let (entered, listening) = std::sync::mpsc::channel();
+        let (count, counted) = std::sync::mpsc::channel();
+        let (verdict, heard) = std::sync::mpsc::channel();
+        let listener = move |_| {
+            entered.send(()).unwrap();
+            verdict.send(counted.recv_timeout(std::time::Duration::from_secs(10))).unwrap();
+        };
+        let pool = BlockPool::new(1, 16, listener).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| store(&pool, &hashes(1, 1)));
+            listening.recv().unwrap();
+            count.send(pool.held()).unwrap();
+        });
+        assert_eq!(heard.recv().unwrap(), Ok(1));
     }
 
     #[test]
