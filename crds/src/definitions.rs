@@ -51,6 +51,7 @@ fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
     schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
     adjust(schema);
     drop_unknown_formats(schema);
+    drop_null_choices(schema);
     crd
 }
 
@@ -70,5 +71,16 @@ fn drop_unknown_formats(schema: &mut Value) {
     if let Value::Object(fields) = schema {
         fields.retain(|key, value| key != "format" || !value.as_str().is_some_and(|format| format.starts_with("uint")));
         fields.values_mut().for_each(drop_unknown_formats);
+    }
+}
+
+/// kubectl's own validation refuses a null in a list. Without `nullable`, the API server reads a null as no value.
+fn drop_null_choices(schema: &mut Value) {
+    if let Value::Object(fields) = schema {
+        if let Some(Value::Array(choices)) = fields.get_mut("enum") {
+            choices.retain(|choice| !choice.is_null());
+            fields.shift_remove("nullable");
+        }
+        fields.values_mut().for_each(drop_null_choices);
     }
 }

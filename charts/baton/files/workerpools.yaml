@@ -89,8 +89,6 @@ spec:
                     enum:
                     - Baton
                     - Nixl
-                    - null
-                    nullable: true
                     type: string
                 type: object
               gpus:
