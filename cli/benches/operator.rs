@@ -29,6 +29,13 @@ async fn await_reasons(reasons: &[&str]) {
     }
 }
 
+/// Kubernetes' own controllers are rate-limited, and a pool's status follows its Deployment's.
+async fn await_deployments() {
+    while kubectl("get deployments -o jsonpath={.items[*].status.replicas}").await.split(' ').count() <= POOLS {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
 /// The operator writes children and statuses by server-side apply, which nothing else on the cluster uses but its lease.
 async fn count_writes() -> f64 {
     let metrics = kubectl("get --raw /metrics").await;
@@ -54,6 +61,7 @@ async fn main() {
     await_reasons(&["Progressing", "Unschedulable"]).await;
     println!("{POOLS} pools have their children and a status after {:.0?}", started.elapsed());
     await_reasons(&["Unschedulable"]).await;
+    await_deployments().await;
     tokio::time::sleep(Duration::from_secs(15)).await;
     let (usage, settled) = (Usage::of(operator.pid), count_writes().await);
     println!(
@@ -62,14 +70,16 @@ async fn main() {
     );
 
     tokio::time::sleep(Duration::from_secs(15)).await;
+    let before_restart = count_writes().await;
+    println!("Idle: {} writes", before_restart - settled);
     signal(operator.pid, Signal::TERM);
     operator.exit().await;
     let successor = start();
     tokio::time::sleep(Duration::from_secs(30)).await;
     assert!(successor.log().contains("leading"));
     println!(
-        "Idle, and then restarted: {} writes, at most {:.0} MiB",
-        count_writes().await - settled,
+        "Restarted: {} writes, at most {:.0} MiB",
+        count_writes().await - before_restart,
         Usage::of(successor.pid).peak_mib
     );
 }
