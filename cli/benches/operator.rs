@@ -9,12 +9,18 @@ use tokio::process::Command;
 const POOLS: usize = 500;
 
 async fn kubectl(words: &str) -> String {
-    run(Command::new("kubectl").args(words.split(' '))).await.unwrap()
+    run(Command::new("kubectl").args(words.split(' ')))
+        .await
+        .unwrap()
 }
 
 async fn create(items: Vec<Value>) {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()).unwrap();
+    std::fs::write(
+        &file,
+        json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string(),
+    )
+    .unwrap();
     kubectl(&format!("create -f {}", file.path().display())).await;
 }
 
@@ -22,7 +28,12 @@ async fn create(items: Vec<Value>) {
 async fn await_reasons(reasons: &[&str]) {
     loop {
         let table = kubectl("get workerpools --no-headers").await;
-        if table.lines().filter(|row| reasons.iter().any(|reason| row.contains(reason))).count() == POOLS {
+        if table
+            .lines()
+            .filter(|row| reasons.iter().any(|reason| row.contains(reason)))
+            .count()
+            == POOLS
+        {
             return;
         }
         tokio::time::sleep(Duration::from_secs(2)).await;
@@ -31,7 +42,12 @@ async fn await_reasons(reasons: &[&str]) {
 
 /// Kubernetes' own controllers are rate-limited, and a pool's status follows its Deployment's.
 async fn await_deployments() {
-    while kubectl("get deployments -o jsonpath={.items[*].status.replicas}").await.split(' ').count() <= POOLS {
+    while kubectl("get deployments -o jsonpath={.items[*].status.replicas}")
+        .await
+        .split(' ')
+        .count()
+        <= POOLS
+    {
         tokio::time::sleep(Duration::from_secs(2)).await;
     }
 }
@@ -45,7 +61,11 @@ async fn count_writes() -> f64 {
             && line.contains("verb=\"APPLY\"")
             && !line.contains("leases")
     };
-    metrics.lines().filter(is_write).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    metrics
+        .lines()
+        .filter(is_write)
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+        .sum()
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -53,13 +73,19 @@ async fn main() {
     create(baton_crds::definitions().into()).await;
     kubectl("wait crd --all --for=condition=Established").await;
     create(
-        (0..POOLS).map(|index| pool(&format!("p{index}"), "/model", json!({}))).chain([router(json!({}))]).collect(),
+        (0..POOLS)
+            .map(|index| pool(&format!("p{index}"), "/model", json!({})))
+            .chain([router(json!({}))])
+            .collect(),
     )
     .await;
     let start = || Process::spawn(baton().args(["operator", "--image", "baton"]));
     let (mut operator, started) = (start(), Instant::now());
     await_reasons(&["Progressing", "Unschedulable"]).await;
-    println!("{POOLS} pools have their children and a status after {:.0?}", started.elapsed());
+    println!(
+        "{POOLS} pools have their children and a status after {:.0?}",
+        started.elapsed()
+    );
     await_reasons(&["Unschedulable"]).await;
     await_deployments().await;
     tokio::time::sleep(Duration::from_secs(15)).await;

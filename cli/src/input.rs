@@ -14,12 +14,23 @@ pub fn read_text(path: &Path) -> Result<String> {
         bytes = std::fs::read(path)?;
     }
     let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
+        String::from_utf16(
+            &bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|pair| unit(*pair))
+                .collect::<Vec<_>>(),
+        )
+        .ok()
     };
     let text = match bytes[..] {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         _ => String::from_utf8(bytes).ok(),
     };
-    Ok(text.context("it is neither UTF-8 nor UTF-16 text")?.trim_start_matches('\u{feff}').to_owned())
+    Ok(text
+        .context("it is neither UTF-8 nor UTF-16 text")?
+        .trim_start_matches('\u{feff}')
+        .to_owned())
 }

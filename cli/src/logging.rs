@@ -33,22 +33,41 @@ impl FormatTime for TimeAndName {
 }
 
 pub fn start(process: &str) -> Result<()> {
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
-    let lines = match std::env::var("BATON_LOG_FORMAT").unwrap_or_default().as_str() {
-        "" | "text" => {
-            lines.with_timer(TimeAndName(process.to_owned())).with_ansi(std::io::stderr().is_terminal()).boxed()
-        }
-        "json" => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    let lines = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_writer(std::io::stderr);
+    let lines = match std::env::var("BATON_LOG_FORMAT")
+        .unwrap_or_default()
+        .as_str()
+    {
+        "" | "text" => lines
+            .with_timer(TimeAndName(process.to_owned()))
+            .with_ansi(std::io::stderr().is_terminal())
+            .boxed(),
+        "json" => lines
+            .json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .boxed(),
         other => bail!("BATON_LOG_FORMAT is {other:?}, but must be text or json"),
     };
-    let wanted = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let wanted = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .from_env_lossy();
     // At its finest level, it logs the text that it is given.
     let wanted = wanted.add_directive("tokenizers=off".parse()?);
     let traces = provider(process)?.map(|provider| {
-        let layer = tracing_opentelemetry::layer().with_tracer(TRACES.get_or_init(|| provider).tracer("baton"));
-        layer.with_filter(Targets::new().with_targets([("baton_router", Level::DEBUG), ("baton_worker", Level::DEBUG)]))
+        let layer = tracing_opentelemetry::layer()
+            .with_tracer(TRACES.get_or_init(|| provider).tracer("baton"));
+        layer.with_filter(Targets::new().with_targets([
+            ("baton_router", Level::DEBUG),
+            ("baton_worker", Level::DEBUG),
+        ]))
     });
-    tracing_subscriber::registry().with(lines.with_filter(wanted)).with(traces).init();
+    tracing_subscriber::registry()
+        .with(lines.with_filter(wanted))
+        .with(traces)
+        .init();
     Ok(())
 }
 
@@ -57,13 +76,28 @@ fn provider(process: &str) -> Result<Option<SdkTracerProvider>> {
     if !is_set("OTEL_EXPORTER_OTLP_ENDPOINT") && !is_set("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") {
         return Ok(None);
     }
-    let exporter = SpanExporter::builder().with_tonic().build().context("cannot use OTEL_EXPORTER_OTLP_ENDPOINT")?;
-    let resource = Resource::builder().with_attribute(KeyValue::new("service.instance.id", process.to_owned()));
-    let resource = if is_set("OTEL_SERVICE_NAME") { resource } else { resource.with_service_name("baton") };
-    Ok(Some(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource.build()).build()))
+    let exporter = SpanExporter::builder()
+        .with_tonic()
+        .build()
+        .context("cannot use OTEL_EXPORTER_OTLP_ENDPOINT")?;
+    let resource = Resource::builder()
+        .with_attribute(KeyValue::new("service.instance.id", process.to_owned()));
+    let resource = if is_set("OTEL_SERVICE_NAME") {
+        resource
+    } else {
+        resource.with_service_name("baton")
+    };
+    Ok(Some(
+        SdkTracerProvider::builder()
+            .with_batch_exporter(exporter)
+            .with_resource(resource.build())
+            .build(),
+    ))
 }
 
 /// Sends the spans that are still gathered.
 pub fn finish() {
-    TRACES.get().inspect(|provider| drop(provider.shutdown_with_timeout(FLUSH_LIMIT)));
+    TRACES
+        .get()
+        .inspect(|provider| drop(provider.shutdown_with_timeout(FLUSH_LIMIT)));
 }

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_crds::names::{ADMIN_PORT, POOL_PASSWORD_VARIABLE, SERVING_PORT, TRANSFER_PORT, WORKER_PORT};
+use baton_crds::names::{
+    ADMIN_PORT, POOL_PASSWORD_VARIABLE, SERVING_PORT, TRANSFER_PORT, WORKER_PORT,
+};
 use baton_protocol::FleetToken;
 use baton_router::discovery::{Membership, kubernetes};
 use clap::Args;
@@ -112,8 +114,12 @@ impl Common {
     fn start<Spec: DeserializeOwned>(&self) -> Result<(Spec, FleetToken)> {
         logging::start(&self.id)?;
         allow_many_connections();
-        let spec = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.spec));
-        Ok((spec.context("cannot use the spec")?, FleetToken::from_file(self.fleet_token_file.clone())?))
+        let spec =
+            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.spec));
+        Ok((
+            spec.context("cannot use the spec")?,
+            FleetToken::from_file(self.fleet_token_file.clone())?,
+        ))
     }
 
     /// In a pod, a server listens on every address of the pod's family, so that port forwarding reaches it.
@@ -139,7 +145,10 @@ impl Common {
 
 /// Listens from the call on, not from the first poll.
 pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -152,44 +161,76 @@ pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
 fn allow_many_connections() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     // macOS reports no maximum, and refuses more than this.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(current.max(Some(10_240))), maximum });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum.or(current.max(Some(10_240))),
+            maximum,
+        },
+    );
 }
 
 fn follow_parent(on_line: impl FnMut(String) + Send + 'static) {
     std::thread::spawn(|| {
-        std::io::stdin().lines().map_while(Result::ok).for_each(on_line);
+        std::io::stdin()
+            .lines()
+            .map_while(Result::ok)
+            .for_each(on_line);
         std::process::exit(0);
     });
 }
 
 async fn cluster() -> Result<kube::Client> {
-    kube::Client::try_default().await.context("cannot find a cluster; to run without one, use `baton up`")
+    kube::Client::try_default()
+        .await
+        .context("cannot find a cluster; to run without one, use `baton up`")
 }
 
 pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
     logging::start("operator")?;
-    let images = baton_operator::Images { default: arguments.image, pull_policy: arguments.image_pull_policy };
-    let scope = baton_operator::Scope { client: cluster().await?, namespace: arguments.namespace };
+    let images = baton_operator::Images {
+        default: arguments.image,
+        pull_policy: arguments.image_pull_policy,
+    };
+    let scope = baton_operator::Scope {
+        client: cluster().await?,
+        namespace: arguments.namespace,
+    };
     let identity = format!("{}_{:08x}", arguments.id, fastrand::u32(..));
-    let candidate = baton_operator::Candidate { lease: arguments.lease, identity };
+    let candidate = baton_operator::Candidate {
+        lease: arguments.lease,
+        identity,
+    };
     candidate
-        .run(scope.client.clone(), || baton_operator::run(scope.clone(), images.clone()), shutdown_signal()?)
+        .run(
+            scope.client.clone(),
+            || baton_operator::run(scope.clone(), images.clone()),
+            shutdown_signal()?,
+        )
         .await;
     Ok(())
 }
 
 pub async fn run_router(arguments: RouterArguments) -> Result<()> {
-    let RouterArguments { common, router, port, admin_port, api_keys } = arguments;
+    let RouterArguments {
+        common,
+        router,
+        port,
+        admin_port,
+        api_keys,
+    } = arguments;
     let (spec, token) = common.start()?;
     let shutdown = shutdown_signal()?;
     let membership = match router.filter(|_| !common.supervised) {
         Some(router) => kubernetes::follow(cluster().await?, &router),
         None => {
             let (sender, receiver) = watch::channel(None);
-            follow_parent(move |line| match serde_json::from_str::<Membership>(&line) {
-                Ok(membership) => drop(sender.send_replace(Some(membership))),
-                Err(error) => tracing::warn!(%error, "cannot read the membership"),
-            });
+            follow_parent(
+                move |line| match serde_json::from_str::<Membership>(&line) {
+                    Ok(membership) => drop(sender.send_replace(Some(membership))),
+                    Err(error) => tracing::warn!(%error, "cannot read the membership"),
+                },
+            );
             receiver
         }
     };
@@ -210,10 +251,18 @@ pub async fn run_router(arguments: RouterArguments) -> Result<()> {
 }
 
 pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
-    let WorkerArguments { common, port, transfer_port, node, zone, gpu_share } = arguments;
-    let gpu_share = gpu_share
-        .try_into()
-        .map_or_else(|_| Default::default(), |[first, of]: [usize; 2]| baton_worker::GpuShare { first, of });
+    let WorkerArguments {
+        common,
+        port,
+        transfer_port,
+        node,
+        zone,
+        gpu_share,
+    } = arguments;
+    let gpu_share = gpu_share.try_into().map_or_else(
+        |_| Default::default(),
+        |[first, of]: [usize; 2]| baton_worker::GpuShare { first, of },
+    );
     let (spec, token) = common.start()?;
     let mut shutdown = Box::pin(shutdown_signal()?);
     if common.supervised {
@@ -223,7 +272,8 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
     let hub = baton_worker::download::Hub::from_env();
     let pool_password = std::env::var(POOL_PASSWORD_VARIABLE).ok();
     // A Secret made from a file often ends in a line break.
-    let pool_password = pool_password.map(|password| password.trim_end_matches(['\r', '\n']).to_owned());
+    let pool_password =
+        pool_password.map(|password| password.trim_end_matches(['\r', '\n']).to_owned());
     let options = baton_worker::Options {
         spec,
         host: common.host,
@@ -259,5 +309,7 @@ pub fn prepare_folder(FolderArguments { folder, owner }: FolderArguments) -> Res
 
 pub fn install(destination: &Path) -> Result<()> {
     let copied = std::env::current_exe().and_then(|binary| std::fs::copy(binary, destination));
-    copied.map(drop).with_context(|| format!("cannot write {}", destination.display()))
+    copied
+        .map(drop)
+        .with_context(|| format!("cannot write {}", destination.display()))
 }

@@ -26,7 +26,10 @@ impl FromStr for ByteSize {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        let (number, unit) = text.split_at(
+            text.find(|c: char| !c.is_ascii_digit() && c != '.')
+                .unwrap_or(text.len()),
+        );
         let scale = UNITS.iter().find(|(name, _)| *name == unit);
         match (number.parse::<f64>(), scale) {
             (Ok(value), Some((_, scale))) if !number.starts_with('.') && !number.ends_with('.') => {
@@ -39,7 +42,10 @@ impl FromStr for ByteSize {
 
 impl std::fmt::Display for ByteSize {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let exact = UNITS.iter().rev().find(|(_, scale)| self.0 >= *scale && self.0.is_multiple_of(*scale));
+        let exact = UNITS
+            .iter()
+            .rev()
+            .find(|(_, scale)| self.0 >= *scale && self.0.is_multiple_of(*scale));
         let (unit, scale) = exact.unwrap_or(&UNITS[0]);
         write!(formatter, "{}{unit}", self.0 / scale)
     }
@@ -49,7 +55,10 @@ impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match serde_json::Value::deserialize(deserializer)? {
             serde_json::Value::String(text) => text.parse(),
-            other => other.as_u64().map(Self).ok_or(format!("{other} is not a size such as 512Mi or 2Gi")),
+            other => other
+                .as_u64()
+                .map(Self)
+                .ok_or(format!("{other} is not a size such as 512Mi or 2Gi")),
         }
         .map_err(de::Error::custom)
     }
@@ -71,7 +80,12 @@ mod tests {
 
     #[test]
     fn sizes_follow_kubernetes_notation() {
-        for (text, bytes) in [("512Mi", 512 << 20), ("1.5Gi", 3 << 29), ("2G", 2_000_000_000), ("100", 100)] {
+        for (text, bytes) in [
+            ("512Mi", 512 << 20),
+            ("1.5Gi", 3 << 29),
+            ("2G", 2_000_000_000),
+            ("100", 100),
+        ] {
             assert_eq!(text.parse(), Ok(ByteSize(bytes)));
         }
         for text in ["", "Mi", "-1Gi", "1GB", "1 Gi", "1.Gi", "500m"] {

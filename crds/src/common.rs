@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 /// Leaves room in a 63-character Service name for a suffix.
 pub(crate) const MAX_NAME_LENGTH: usize = 55;
 pub(crate) const NAME_PATTERN: &str = "^[a-z]([-a-z0-9]*[a-z0-9])?$";
-pub(crate) const NAME_RULE: &str =
-    "must be at most 55 lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen";
+pub(crate) const NAME_RULE: &str = "must be at most 55 lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen";
 
 pub(crate) fn one() -> i32 {
     1

@@ -12,7 +12,9 @@ use crate::{Router, WorkerPool};
 pub fn definitions() -> [Value; 2] {
     let router = definition::<Router>(|schema| {
         // Every field is optional, so `spec` is too. The API server would drop an empty list, which reads as drift.
-        schema.as_object_mut().and_then(|schema| schema.shift_remove("required"));
+        schema
+            .as_object_mut()
+            .and_then(|schema| schema.shift_remove("required"));
         schema["properties"]["spec"]["default"] = json!({});
         add_rule(
             schema,
@@ -24,7 +26,10 @@ pub fn definitions() -> [Value; 2] {
         for rule in POOL_RULES.iter().filter(|rule| !rule.cel.is_empty()) {
             let field = rule.field.trim_start_matches("spec");
             let check = json!({"rule": rule.cel, "message": rule.problem, "fieldPath": field});
-            push(&mut schema["properties"]["spec"]["x-kubernetes-validations"], check);
+            push(
+                &mut schema["properties"]["spec"]["x-kubernetes-validations"],
+                check,
+            );
         }
     });
     [router, pool]
@@ -45,7 +50,9 @@ fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
         push(&mut version["additionalPrinterColumns"], column);
     }
     let schema = &mut version["schema"]["openAPIV3Schema"];
-    let rule = format!("size(self.metadata.name) <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')");
+    let rule = format!(
+        "size(self.metadata.name) <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
+    );
     add_rule(schema, &rule, &format!("metadata.name {NAME_RULE}"));
     // Flux and Helm take a resource that has no status to be ready.
     schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
@@ -56,7 +63,10 @@ fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
 }
 
 fn add_rule(schema: &mut Value, rule: &str, message: &str) {
-    push(&mut schema["x-kubernetes-validations"], json!({"rule": rule, "message": message}));
+    push(
+        &mut schema["x-kubernetes-validations"],
+        json!({"rule": rule, "message": message}),
+    );
 }
 
 fn push(list: &mut Value, item: Value) {
@@ -69,7 +79,12 @@ fn push(list: &mut Value, item: Value) {
 /// The API server warns about formats such as `uint16`; the bounds beside them say the same.
 fn drop_unknown_formats(schema: &mut Value) {
     if let Value::Object(fields) = schema {
-        fields.retain(|key, value| key != "format" || !value.as_str().is_some_and(|format| format.starts_with("uint")));
+        fields.retain(|key, value| {
+            key != "format"
+                || !value
+                    .as_str()
+                    .is_some_and(|format| format.starts_with("uint"))
+        });
         fields.values_mut().for_each(drop_unknown_formats);
     }
 }

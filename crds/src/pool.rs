@@ -11,8 +11,17 @@ pub(crate) const MAX_BLOCK_SIZE: u32 = 4096;
 
 /// Identical workers that serve one model in one role.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "serving.baton.dev", version = "v1alpha1", kind = "WorkerPool", namespaced, category = "baton")]
-#[kube(status = "Status", doc = "Identical workers that serve one model in one role.")]
+#[kube(
+    group = "serving.baton.dev",
+    version = "v1alpha1",
+    kind = "WorkerPool",
+    namespaced,
+    category = "baton"
+)]
+#[kube(
+    status = "Status",
+    doc = "Identical workers that serve one model in one role."
+)]
 #[kube(scale(
     spec_replicas_path = ".spec.replicas",
     status_replicas_path = ".status.replicas",
@@ -75,7 +84,10 @@ pub struct Rollout {
 
 impl Default for Rollout {
     fn default() -> Self {
-        Self { max_surge: 1, max_unavailable: 0 }
+        Self {
+            max_surge: 1,
+            max_unavailable: 0,
+        }
     }
 }
 
@@ -162,7 +174,13 @@ pub struct KvCache {
 
 impl Default for KvCache {
     fn default() -> Self {
-        Self { block_size: 16, device: None, host: None, disk: None, pool: None }
+        Self {
+            block_size: 16,
+            device: None,
+            host: None,
+            disk: None,
+            pool: None,
+        }
     }
 }
 

@@ -7,14 +7,27 @@ use crate::{PodTemplate, SecretRef, Status};
 
 /// An OpenAI endpoint for the pools that name it. It gets a Service of the same name, on port 8000.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "serving.baton.dev", version = "v1alpha1", kind = "Router", namespaced, category = "baton")]
-#[kube(status = "Status", doc = "Serves the OpenAI API and sends each request to where its cache is.")]
+#[kube(
+    group = "serving.baton.dev",
+    version = "v1alpha1",
+    kind = "Router",
+    namespaced,
+    category = "baton"
+)]
+#[kube(
+    status = "Status",
+    doc = "Serves the OpenAI API and sends each request to where its cache is."
+)]
 #[kube(scale(
     spec_replicas_path = ".spec.replicas",
     status_replicas_path = ".status.replicas",
     label_selector_path = ".status.selector"
 ))]
-#[kube(printcolumn(name = "Disaggregation", type_ = "string", json_path = ".spec.placement.disaggregation"))]
+#[kube(printcolumn(
+    name = "Disaggregation",
+    type_ = "string",
+    json_path = ".spec.placement.disaggregation"
+))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct RouterSpec {
     /// Router pods.
@@ -58,6 +71,11 @@ pub enum Disaggregation {
 impl RouterSpec {
     /// What the process reads. The rest is left out so that changing it does not change a pod's configuration.
     pub fn for_process(&self) -> Self {
-        Self { replicas: 1, image: None, pod_template: None, ..self.clone() }
+        Self {
+            replicas: 1,
+            image: None,
+            pod_template: None,
+            ..self.clone()
+        }
     }
 }

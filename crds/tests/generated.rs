@@ -8,14 +8,21 @@ fn assert_current(path: &str, expected: &str) {
         std::fs::write(&path, expected).unwrap();
     }
     let found = std::fs::read_to_string(&path).unwrap_or_default();
-    assert!(found == expected, "{} is out of date; run BATON_REGENERATE=1 cargo test", path.display());
+    assert!(
+        found == expected,
+        "{} is out of date; run BATON_REGENERATE=1 cargo test",
+        path.display()
+    );
 }
 
 #[test]
 fn the_definitions_are_current() {
     for crd in baton_crds::definitions() {
         let file = format!("{}.yaml", crd["spec"]["names"]["plural"].as_str().unwrap());
-        let yaml = format!("# Generated from crds/src. Do not edit.\n{}", serde_yaml::to_string(&crd).unwrap());
+        let yaml = format!(
+            "# Generated from crds/src. Do not edit.\n{}",
+            serde_yaml::to_string(&crd).unwrap()
+        );
         assert_current(&format!("crds/{file}"), &yaml);
         assert_current(&format!("charts/baton/files/{file}"), &yaml);
     }
@@ -25,16 +32,25 @@ fn describe(schema: &serde_json::Value, prefix: &str, table: &mut String) {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
         let path = format!("{prefix}{name}");
         let kind = match field["enum"].as_array() {
-            Some(values) => values.iter().filter_map(|value| value.as_str()).collect::<Vec<_>>().join(", "),
+            Some(values) => values
+                .iter()
+                .filter_map(|value| value.as_str())
+                .collect::<Vec<_>>()
+                .join(", "),
             None => field["type"].as_str().unwrap_or("size").to_owned(),
         };
-        let required = schema["required"].as_array().is_some_and(|names| names.iter().any(|required| required == name));
+        let required = schema["required"]
+            .as_array()
+            .is_some_and(|names| names.iter().any(|required| required == name));
         let default = match &field["default"] {
             _ if required => "required".to_owned(),
             serde_json::Value::Null | serde_json::Value::Object(_) => String::new(),
             value => format!("`{}`", value.to_string().trim_matches('"')),
         };
-        let meaning = field["description"].as_str().unwrap_or_default().replace('\n', " ");
+        let meaning = field["description"]
+            .as_str()
+            .unwrap_or_default()
+            .replace('\n', " ");
         table.push_str(&format!("| `{path}` | {kind} | {default} | {meaning} |\n"));
         describe(field, &format!("{path}."), table);
     }
@@ -48,7 +64,10 @@ fn the_field_reference_is_current() {
     );
     for crd in baton_crds::definitions() {
         let spec = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
-        let (kind, summary) = (crd["spec"]["names"]["kind"].as_str().unwrap(), spec["description"].as_str().unwrap());
+        let (kind, summary) = (
+            crd["spec"]["names"]["kind"].as_str().unwrap(),
+            spec["description"].as_str().unwrap(),
+        );
         page.push_str(&format!(
             "\n## {kind}\n\n{summary}\n\n| Field of `spec` | Type | Default | Meaning |\n|---|---|---|---|\n"
         ));
@@ -60,5 +79,9 @@ fn the_field_reference_is_current() {
 #[test]
 fn a_definition_takes_a_fraction_of_what_client_side_apply_allows() {
     const ANNOTATION_LIMIT: usize = 256 << 10;
-    assert!(baton_crds::definitions().iter().all(|crd| crd.to_string().len() < ANNOTATION_LIMIT / 8));
+    assert!(
+        baton_crds::definitions()
+            .iter()
+            .all(|crd| crd.to_string().len() < ANNOTATION_LIMIT / 8)
+    );
 }

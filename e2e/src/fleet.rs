@@ -43,18 +43,41 @@ impl Fleet {
 
     async fn start(&self, arguments: &[&str], spec: &Value) -> (Process, Vec<SocketAddr>) {
         let mut command = baton();
-        command.args(arguments).args(["--supervised", "--id", arguments[0], "--spec", &spec.to_string()]);
+        command.args(arguments).args([
+            "--supervised",
+            "--id",
+            arguments[0],
+            "--spec",
+            &spec.to_string(),
+        ]);
         command.envs((arguments[0] == "router").then_some(baton_crds::names::HUGE_PAGES));
-        let mut process = Process::spawn(command.arg("--fleet-token-file").arg(self.token_file.path()));
+        let mut process = Process::spawn(
+            command
+                .arg("--fleet-token-file")
+                .arg(self.token_file.path()),
+        );
         let addresses = serde_json::from_str(&process.line("[").await).unwrap();
         (process, addresses)
     }
 
     /// `pool` is a manifest, and `port` may be 0.
     pub async fn worker(&self, pool: &Value, port: u16) -> Worker {
-        let (process, addresses) =
-            self.start(&["worker", "--port", &port.to_string(), "--transfer-port", "0"], &pool["spec"]).await;
-        Worker { process, address: addresses[0] }
+        let (process, addresses) = self
+            .start(
+                &[
+                    "worker",
+                    "--port",
+                    &port.to_string(),
+                    "--transfer-port",
+                    "0",
+                ],
+                &pool["spec"],
+            )
+            .await;
+        Worker {
+            process,
+            address: addresses[0],
+        }
     }
 
     pub async fn workers(&self, pool: &Value, count: usize) -> Vec<Worker> {
@@ -66,9 +89,18 @@ impl Fleet {
         self.router_with(spec, workers, &[]).await
     }
 
-    pub async fn router_with(&self, spec: Value, workers: &[SocketAddr], flags: &[&str]) -> (Process, Api) {
-        let (mut process, addresses) =
-            self.start(&[&["router", "--port", "0", "--admin-port", "0"], flags].concat(), &spec).await;
+    pub async fn router_with(
+        &self,
+        spec: Value,
+        workers: &[SocketAddr],
+        flags: &[&str],
+    ) -> (Process, Api) {
+        let (mut process, addresses) = self
+            .start(
+                &[&["router", "--port", "0", "--admin-port", "0"], flags].concat(),
+                &spec,
+            )
+            .await;
         let endpoint = |(index, address): (usize, &SocketAddr)| Endpoint {
             id: format!("w{index}"),
             pool: "pool".into(),
@@ -85,9 +117,22 @@ impl Fleet {
             }],
             endpoints: workers.iter().enumerate().map(endpoint).collect(),
         };
-        process.child.stdin.as_mut().unwrap().write_all(format!("{}\n", json!(membership)).as_bytes()).await.unwrap();
-        let api = Api::new(&format!("http://{}", addresses[0]), &format!("http://{}", addresses[1]));
-        eventually("the router is ready", async || (api.admin("/readyz").await.status == 200).then_some(())).await;
+        process
+            .child
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(format!("{}\n", json!(membership)).as_bytes())
+            .await
+            .unwrap();
+        let api = Api::new(
+            &format!("http://{}", addresses[0]),
+            &format!("http://{}", addresses[1]),
+        );
+        eventually("the router is ready", async || {
+            (api.admin("/readyz").await.status == 200).then_some(())
+        })
+        .await;
         (process, api)
     }
 }
@@ -95,21 +140,31 @@ impl Fleet {
 impl Worker {
     /// What `index_digests` in `/topology` must be, worked out from a snapshot.
     pub async fn inventory_digests(&self) -> Value {
-        let mut updates = self.client(Fleet::token()).await.watch(WatchRequest {}).await.unwrap().into_inner();
+        let mut updates = self
+            .client(Fleet::token())
+            .await
+            .watch(WatchRequest {})
+            .await
+            .unwrap()
+            .into_inner();
         let mut digests = [0; Tier::ALL.len()];
         loop {
             match updates.message().await.unwrap().unwrap().update.unwrap() {
                 Update::Hello(_) => {}
-                Update::Snapshot(part) => {
-                    BlockHash::unpack(&part.hashes).for_each(|hash| digests[part.tier as usize] ^= hash.short())
-                }
+                Update::Snapshot(part) => BlockHash::unpack(&part.hashes)
+                    .for_each(|hash| digests[part.tier as usize] ^= hash.short()),
                 Update::Changes(_) => return json!(digests.map(|digest| format!("{digest:016x}"))),
             }
         }
     }
 
     pub async fn client(&self, token: FleetToken) -> Client {
-        let channel = Channel::from_shared(format!("http://{}", self.address)).unwrap().connect().await.unwrap();
-        WorkerClient::with_interceptor(channel, token).max_decoding_message_size(baton_protocol::MAX_MESSAGE_BYTES)
+        let channel = Channel::from_shared(format!("http://{}", self.address))
+            .unwrap()
+            .connect()
+            .await
+            .unwrap();
+        WorkerClient::with_interceptor(channel, token)
+            .max_decoding_message_size(baton_protocol::MAX_MESSAGE_BYTES)
     }
 }

@@ -53,5 +53,9 @@ pub fn merged(mut base: Value, changes: Value) -> Value {
 
 /// For a server that must come back on the same port, or cannot choose its own.
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 /// Whether the command line names this part of a benchmark, or names none.
 pub fn wanted(part: &str) -> bool {
-    let parts: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let parts: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|argument| argument != "--bench")
+        .collect();
     parts.is_empty() || parts.iter().any(|named| named == part)
 }
 
@@ -27,12 +30,27 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(pid: u64) -> Self {
-        let first_number = |text: &str| text.split_whitespace().next().unwrap().parse::<u64>().unwrap();
+        let first_number = |text: &str| {
+            text.split_whitespace()
+                .next()
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
+        };
         let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-        let times = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        let times = threads.filter_map(|thread| {
+            std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()
+        });
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let mib =
-            |field| first_number(status.lines().find_map(|line| line.strip_prefix(field)).unwrap()) as f64 / 1024.0;
+        let mib = |field| {
+            first_number(
+                status
+                    .lines()
+                    .find_map(|line| line.strip_prefix(field))
+                    .unwrap(),
+            ) as f64
+                / 1024.0
+        };
         Self {
             cpu: Duration::from_nanos(times.map(|line| first_number(&line)).sum()),
             resident_mib: mib("VmRSS:"),

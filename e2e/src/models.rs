@@ -11,7 +11,10 @@ pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// Downloads the model once, into Hugging Face's cache.
 pub async fn smollm2_folder() -> PathBuf {
     let spec = serde_json::from_value(json!({"router": "", "model": {"name": SMOLLM2}})).unwrap();
-    baton_worker::download::Hub::from_env().model_folder(&spec).await.unwrap()
+    baton_worker::download::Hub::from_env()
+        .model_folder(&spec)
+        .await
+        .unwrap()
 }
 
 /// A seeded random Llama with one token a byte. It is real enough for every path through Baton, and needs no download.
@@ -43,7 +46,10 @@ impl TinyModel {
             "num_hidden_layers": layers, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": context,
         }));
         let template = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}assistant:";
-        model.write("tokenizer_config.json", json!({"eos_token": "<end>", "chat_template": template}));
+        model.write(
+            "tokenizer_config.json",
+            json!({"eos_token": "<end>", "chat_template": template}),
+        );
         model.write("tokenizer.json", Self::tokenizer());
 
         let mut shapes = vec![
@@ -63,7 +69,8 @@ impl TinyModel {
                 ("mlp.up_proj", vec![intermediate, hidden]),
                 ("mlp.down_proj", vec![hidden, intermediate]),
             ];
-            shapes.extend(parts.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape)));
+            shapes
+                .extend(parts.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape)));
         }
         // Large enough that attention is sharp, so a wrong block changes the answer.
         let mut random = fastrand::Rng::with_seed(seed);
@@ -71,19 +78,26 @@ impl TinyModel {
             let centre = if shape.len() == 1 { 1.0 } else { 0.0 };
             // A wide layer's many inputs must not drown out attention.
             let spread = 0.7 * (96.0 / shape[shape.len() - 1] as f32).sqrt().min(1.0);
-            (0..shape.iter().product()).flat_map(|_| (centre + (random.f32() - 0.5) * spread).to_le_bytes()).collect()
+            (0..shape.iter().product())
+                .flat_map(|_| (centre + (random.f32() - 0.5) * spread).to_le_bytes())
+                .collect()
         };
         let data: Vec<_> = shapes.iter().map(|(_, shape)| fill(shape)).collect();
-        let tensors = shapes
-            .into_iter()
-            .zip(&data)
-            .map(|((name, shape), bytes)| (name + ".weight", TensorView::new(Dtype::F32, shape, bytes).unwrap()));
-        safetensors::serialize_to_file(tensors, None, &model.as_ref().join("model.safetensors")).unwrap();
+        let tensors = shapes.into_iter().zip(&data).map(|((name, shape), bytes)| {
+            (
+                name + ".weight",
+                TensorView::new(Dtype::F32, shape, bytes).unwrap(),
+            )
+        });
+        safetensors::serialize_to_file(tensors, None, &model.as_ref().join("model.safetensors"))
+            .unwrap();
         model
     }
 
     pub fn tokenizer() -> Value {
-        let vocab: Map<_, _> = (0..=255u8).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
+        let vocab: Map<_, _> = (0..=255u8)
+            .map(|byte| (format!("<0x{byte:02X}>"), json!(byte)))
+            .collect();
         json!({
             "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
             "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}]},

@@ -11,8 +11,17 @@ use crate::PATIENCE;
 
 /// The `baton` that was built beside the running test or benchmark.
 pub fn baton() -> Command {
-    let path: PathBuf = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("baton");
-    assert!(path.exists(), "{} is missing; run `cargo build` in the same profile", path.display());
+    let path: PathBuf = std::env::current_exe()
+        .unwrap()
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("baton");
+    assert!(
+        path.exists(),
+        "{} is missing; run `cargo build` in the same profile",
+        path.display()
+    );
     let mut command = Command::new(path);
     command.kill_on_drop(true);
     command
@@ -20,9 +29,16 @@ pub fn baton() -> Command {
 
 /// Standard output, or standard error if the command fails.
 pub async fn run(command: &mut Command) -> Result<String, String> {
-    let output = tokio::time::timeout(PATIENCE, command.output()).await.expect("the command did not end").unwrap();
+    let output = tokio::time::timeout(PATIENCE, command.output())
+        .await
+        .expect("the command did not end")
+        .unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    if output.status.success() {
+        Ok(text(output.stdout))
+    } else {
+        Err(text(output.stderr))
+    }
 }
 
 /// Only for processes that the test started, itself or through `baton up`.
@@ -33,7 +49,13 @@ pub fn signal(pid: u64, signal: Signal) {
 /// For a test that opens more connections than the usual limit of 1,024.
 pub fn allow_many_files() {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.min(Some(10_240)).or(Some(10_240)), maximum });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum.min(Some(10_240)).or(Some(10_240)),
+            maximum,
+        },
+    );
 }
 
 /// Killed on drop. Its log is shown if the test fails.
@@ -48,17 +70,28 @@ impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let stderr = std::fs::File::options().append(true).open(&log).unwrap();
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr).kill_on_drop(true).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(stderr)
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
         let output = BufReader::new(child.stdout.take().unwrap()).lines();
-        Self { pid: child.id().unwrap().into(), child, output, log }
+        Self {
+            pid: child.id().unwrap().into(),
+            child,
+            output,
+            log,
+        }
     }
 
     /// The next line of standard output that starts with `prefix`.
     pub async fn line(&mut self, prefix: &str) -> String {
         loop {
-            let line =
-                tokio::time::timeout(PATIENCE, self.output.next_line()).await.expect("the process printed nothing");
+            let line = tokio::time::timeout(PATIENCE, self.output.next_line())
+                .await
+                .expect("the process printed nothing");
             let line = line.unwrap().expect("the process exited");
             if line.starts_with(prefix) {
                 return line;
@@ -69,7 +102,10 @@ impl Process {
     pub async fn exit(&mut self) -> ExitStatus {
         // `wait` would close standard input, which by itself ends a supervised process.
         let _input = self.child.stdin.take();
-        tokio::time::timeout(PATIENCE, self.child.wait()).await.expect("the process did not exit").unwrap()
+        tokio::time::timeout(PATIENCE, self.child.wait())
+            .await
+            .expect("the process did not exit")
+            .unwrap()
     }
 
     pub fn log(&self) -> String {

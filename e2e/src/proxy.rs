@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use baton_protocol::wire::worker_server::{self, WorkerServer};
 use baton_protocol::wire::{
-    Adopted, Adoption, ClearRequest, Cleared, Command, OfferRequest, Output, OutputBatch, Prefixes, StateUpdate,
-    TextFiles, TextFilesRequest, WatchRequest,
+    Adopted, Adoption, ClearRequest, Cleared, Command, OfferRequest, Output, OutputBatch, Prefixes,
+    StateUpdate, TextFiles, TextFilesRequest, WatchRequest,
 };
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::net::TcpListener;
@@ -31,12 +31,25 @@ pub async fn proxy(
     edit: impl Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync + 'static,
 ) -> SocketAddr {
     let client = worker.client(Fleet::token()).await;
-    serve_worker(Proxy { client, edit: Arc::new(edit), edit_output: Arc::new(|_| {}) }).await
+    serve_worker(Proxy {
+        client,
+        edit: Arc::new(edit),
+        edit_output: Arc::new(|_| {}),
+    })
+    .await
 }
 
-pub async fn output_proxy(worker: &Worker, edit: impl Fn(&mut Output) + Send + Sync + 'static) -> SocketAddr {
+pub async fn output_proxy(
+    worker: &Worker,
+    edit: impl Fn(&mut Output) + Send + Sync + 'static,
+) -> SocketAddr {
     let client = worker.client(Fleet::token()).await;
-    serve_worker(Proxy { client, edit: Arc::new(|update, _| vec![update]), edit_output: Arc::new(edit) }).await
+    serve_worker(Proxy {
+        client,
+        edit: Arc::new(|update, _| vec![update]),
+        edit_output: Arc::new(edit),
+    })
+    .await
 }
 
 type Edit = dyn Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync;
@@ -54,7 +67,12 @@ impl worker_server::Worker for Proxy {
     type OfferStream = Streaming<Prefixes>;
 
     async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let updates = self.client.clone().watch(WatchRequest {}).await?.into_inner();
+        let updates = self
+            .client
+            .clone()
+            .watch(WatchRequest {})
+            .await?
+            .into_inner();
         let (edit, mut held) = (self.edit.clone(), Vec::new());
         let edited = updates
             .filter_map(async |update| update.ok())
@@ -62,7 +80,10 @@ impl worker_server::Worker for Proxy {
         Ok(Response::new(edited.map(Ok).boxed()))
     }
 
-    async fn offer(&self, request: Request<OfferRequest>) -> Result<Response<Self::OfferStream>, Status> {
+    async fn offer(
+        &self,
+        request: Request<OfferRequest>,
+    ) -> Result<Response<Self::OfferStream>, Status> {
         self.client.clone().offer(request.into_inner()).await
     }
 
@@ -70,17 +91,29 @@ impl worker_server::Worker for Proxy {
         self.client.clone().adopt(request.into_inner()).await
     }
 
-    async fn get_text_files(&self, _: Request<TextFilesRequest>) -> Result<Response<TextFiles>, Status> {
-        self.client.clone().get_text_files(TextFilesRequest {}).await
+    async fn get_text_files(
+        &self,
+        _: Request<TextFilesRequest>,
+    ) -> Result<Response<TextFiles>, Status> {
+        self.client
+            .clone()
+            .get_text_files(TextFilesRequest {})
+            .await
     }
 
     async fn clear(&self, request: Request<ClearRequest>) -> Result<Response<Cleared>, Status> {
         self.client.clone().clear(request.into_inner()).await
     }
 
-    async fn generate(&self, request: Request<Streaming<Command>>) -> Result<Response<Self::GenerateStream>, Status> {
+    async fn generate(
+        &self,
+        request: Request<Streaming<Command>>,
+    ) -> Result<Response<Self::GenerateStream>, Status> {
         let commands = tokio_stream::StreamExt::map_while(request.into_inner(), Result::ok);
-        let (batches, edit) = (self.client.clone().generate(commands).await?.into_inner(), self.edit_output.clone());
+        let (batches, edit) = (
+            self.client.clone().generate(commands).await?.into_inner(),
+            self.edit_output.clone(),
+        );
         let edited = batches.map_ok(move |mut batch| {
             batch.outputs.iter_mut().for_each(&*edit);
             batch

@@ -14,7 +14,10 @@ pub fn router(spec: Value) -> Value {
 
 /// A pool of the Router `chat` that serves the folder `model` under the name `m`.
 pub fn pool(name: &str, model: impl AsRef<Path>, changes: Value) -> Value {
-    let spec = merged(json!({"router": "chat", "model": {"name": "m", "path": model.as_ref()}}), changes);
+    let spec = merged(
+        json!({"router": "chat", "model": {"name": "m", "path": model.as_ref()}}),
+        changes,
+    );
     json!({"apiVersion": baton_crds::API_VERSION, "kind": "WorkerPool", "metadata": {"name": name}, "spec": spec})
 }
 
@@ -33,8 +36,15 @@ impl Up {
     pub async fn start_with(manifests: &[Value], configure: impl FnOnce(&mut Command)) -> Self {
         let (mut process, scratch) = Self::spawn(manifests, configure);
         let greeting = process.line("Baton is serving").await;
-        let urls: Vec<_> = greeting.split([' ', ')']).filter(|word| word.starts_with("http://")).collect();
-        Self { api: Api::new(urls[0], urls[1]), process, _scratch: scratch }
+        let urls: Vec<_> = greeting
+            .split([' ', ')'])
+            .filter(|word| word.starts_with("http://"))
+            .collect();
+        Self {
+            api: Api::new(urls[0], urls[1]),
+            process,
+            _scratch: scratch,
+        }
     }
 
     /// The log of a `baton up` that must fail.
@@ -52,20 +62,36 @@ impl Up {
 
     /// Kills a worker, and gives its successor's entry in `/topology`.
     pub async fn kill_and_await(&self, id: &str) -> Value {
-        let pid = self.worker_when(id, |_| true).await["pid"].as_u64().unwrap();
+        let pid = self.worker_when(id, |_| true).await["pid"]
+            .as_u64()
+            .unwrap();
         signal(pid, Signal::KILL);
-        self.worker_when(id, |worker| worker["pid"] != pid && worker["state"] == "Ready").await
+        self.worker_when(id, |worker| {
+            worker["pid"] != pid && worker["state"] == "Ready"
+        })
+        .await
     }
 
-    fn spawn(manifests: &[Value], configure: impl FnOnce(&mut Command)) -> (Process, tempfile::TempDir) {
+    fn spawn(
+        manifests: &[Value],
+        configure: impl FnOnce(&mut Command),
+    ) -> (Process, tempfile::TempDir) {
         let scratch = tempfile::tempdir().unwrap();
         let mut command = baton();
-        command.args(["up", "--port", "0", "--admin-port", "0"]).env("TMPDIR", scratch.path());
+        command
+            .args(["up", "--port", "0", "--admin-port", "0"])
+            .env("TMPDIR", scratch.path());
         configure(&mut command);
         if !manifests.is_empty() {
             let file = scratch.path().join("stack.yaml");
-            std::fs::write(&file, manifests.iter().map(|manifest| format!("---\n{manifest}\n")).collect::<String>())
-                .unwrap();
+            std::fs::write(
+                &file,
+                manifests
+                    .iter()
+                    .map(|manifest| format!("---\n{manifest}\n"))
+                    .collect::<String>(),
+            )
+            .unwrap();
             command.arg("-f").arg(file);
         }
         (Process::spawn(&mut command), scratch)

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use baton_e2e::{
-    Api, Damage, Process, Signal, TinyModel, Up, eventually, free_port, merged, pool, router, run, signal,
+    Api, Damage, Process, Signal, TinyModel, Up, eventually, free_port, merged, pool, router, run,
+    signal,
 };
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -15,22 +16,37 @@ struct Redis {
 }
 
 async fn shell(folder: &Path, line: &str) -> String {
-    run(Command::new("sh").args(["-ec", line]).current_dir(folder)).await.unwrap()
+    run(Command::new("sh").args(["-ec", line]).current_dir(folder))
+        .await
+        .unwrap()
 }
 
 impl Redis {
     async fn start(port: u16, options: &str) -> Self {
         let (folder, mut command) = (tempfile::tempdir().unwrap(), Command::new("redis-server"));
         command
-            .args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()])
+            .args([
+                "--bind",
+                "127.0.0.1",
+                "--save",
+                "",
+                "--port",
+                &port.to_string(),
+            ])
             .args(options.split_whitespace());
         let mut process = Process::spawn(command.current_dir(&folder));
         while !process.line("").await.contains("Ready to accept") {}
-        Self { process, port, _folder: folder }
+        Self {
+            process,
+            port,
+            _folder: folder,
+        }
     }
 
     fn query<T: redis::FromRedisValue>(&self, command: &mut redis::Cmd) -> T {
-        command.query(&mut redis::Client::open(url(self.port)).unwrap()).unwrap()
+        command
+            .query(&mut redis::Client::open(url(self.port)).unwrap())
+            .unwrap()
     }
 
     fn keys(&self) -> Vec<String> {
@@ -47,7 +63,11 @@ fn usual(family: u64) -> Value {
 }
 
 async fn worker(model: &TinyModel, cache: Value) -> Up {
-    Up::start(&[router(json!({})), pool("w", model, json!({"kvCache": cache}))]).await
+    Up::start(&[
+        router(json!({})),
+        pool("w", model, json!({"kvCache": cache})),
+    ])
+    .await
 }
 
 async fn connected(model: &TinyModel, port: u16) -> Up {
@@ -58,31 +78,56 @@ async fn connected(model: &TinyModel, port: u16) -> Up {
 
 /// Gives the tier's problem.
 async fn await_tier(api: &Api, tier: &str, state: &str) -> String {
-    api.worker_when("w-0", |worker| worker["tiers"][tier]["state"] == state).await["tiers"][tier]["problem"].to_string()
+    api.worker_when("w-0", |worker| worker["tiers"][tier]["state"] == state)
+        .await["tiers"][tier]["problem"]
+        .to_string()
 }
 
 /// Stores a new prompt, and takes it back from the pool alone.
 async fn round_trip(api: &Api, family: u64) {
     let first = api.ask(usual(family)).await;
-    api.at_rest(api.topology().await["router"]["totals"]["requests"].as_u64().unwrap()).await;
+    api.at_rest(
+        api.topology().await["router"]["totals"]["requests"]
+            .as_u64()
+            .unwrap(),
+    )
+    .await;
     assert_eq!(api.clear("?tier=device").await.status, 200);
     let again = api.ask(usual(family)).await;
-    assert_eq!((first.cached_tokens(), again.token_ids()), (0, first.token_ids()));
+    assert_eq!(
+        (first.cached_tokens(), again.token_ids()),
+        (0, first.token_ids())
+    );
     assert_eq!(api.explain(&again).await["tokens"]["reused_pool"], 192);
 }
 
 #[tokio::test]
 async fn workers_share_blocks_only_with_the_same_weights_and_salt() {
     let (model, redis) = (TinyModel::heavy(1), Redis::start(free_port(), "").await);
-    let (writer, reader) = (connected(&model, redis.port).await, connected(&model, redis.port).await);
+    let (writer, reader) = (
+        connected(&model, redis.port).await,
+        connected(&model, redis.port).await,
+    );
     let expected = writer.ask(usual(1)).await.token_ids();
     writer.ask(usual(1)).await;
-    assert_eq!((writer.total_at_rest(2, "offloaded_blocks").await, redis.keys().len()), (12, 12));
+    assert_eq!(
+        (
+            writer.total_at_rest(2, "offloaded_blocks").await,
+            redis.keys().len()
+        ),
+        (12, 12)
+    );
     let reply = reader.ask(usual(1)).await;
     assert_eq!((reply.token_ids(), reply.cached_tokens()), (expected, 192));
     assert_eq!(reader.total_at_rest(1, "offloaded_blocks").await, 0);
 
-    assert_eq!(reader.ask(merged(usual(1), json!({"cache_salt": "s"}))).await.cached_tokens(), 0);
+    assert_eq!(
+        reader
+            .ask(merged(usual(1), json!({"cache_salt": "s"})))
+            .await
+            .cached_tokens(),
+        0
+    );
     let other = connected(&TinyModel::heavy(2), redis.port).await;
     assert_eq!(other.ask(usual(1)).await.cached_tokens(), 0);
     other.at_rest(1).await;
@@ -101,7 +146,11 @@ async fn a_damaged_block_is_rejected_computed_and_stored_again() {
         stack.clear("?tier=device").await;
         let reply = stack.ask(request.clone()).await;
         requests += 1;
-        (reply.token_ids(), reply.cached_tokens(), stack.total_at_rest(requests, "rejected_blocks").await)
+        (
+            reply.token_ids(),
+            reply.cached_tokens(),
+            stack.total_at_rest(requests, "rejected_blocks").await,
+        )
     };
     let (expected, _, mut rejected) = ask().await;
     for damage in Damage::ALL.map(Some).into_iter().chain([None]) {
@@ -115,8 +164,16 @@ async fn a_damaged_block_is_rejected_computed_and_stored_again() {
             redis.query::<()>(redis::cmd("LPUSH").arg(&keys[0]).arg("not a string"));
         }
         let (first, second, third) = (ask().await, ask().await, ask().await);
-        assert!([&first.0, &second.0, &third.0].iter().all(|ids| **ids == expected), "{damage:?}");
-        assert!(first.1 < 32 && first.2 > rejected && third.1 == 32, "{damage:?}");
+        assert!(
+            [&first.0, &second.0, &third.0]
+                .iter()
+                .all(|ids| **ids == expected),
+            "{damage:?}"
+        );
+        assert!(
+            first.1 < 32 && first.2 > rejected && third.1 == 32,
+            "{damage:?}"
+        );
         rejected = third.2;
     }
 }
@@ -126,7 +183,11 @@ async fn the_pool_may_be_down_at_start_freeze_die_and_come_back() {
     let (model, port) = (TinyModel::heavy(1), free_port());
     let stack = worker(&model, json!({"pool": {"url": url(port)}})).await;
     stack.ask(usual(0)).await;
-    assert!(await_tier(&stack, "pool", "Degraded").await.contains("not connected"));
+    assert!(
+        await_tier(&stack, "pool", "Degraded")
+            .await
+            .contains("not connected")
+    );
     assert_eq!(stack.clear("").await.status, 502);
     for (family, fault) in [(1, Signal::STOP), (3, Signal::KILL)] {
         let redis = Redis::start(port, "").await;
@@ -150,10 +211,15 @@ async fn a_full_pool_is_degraded_and_still_serves_what_it_has() {
     let (model, redis) = (TinyModel::heavy(1), Redis::start(free_port(), "").await);
     let stack = connected(&model, redis.port).await;
     round_trip(&stack, 1).await;
-    let limit = |bytes: u64| redis.query::<()>(redis::cmd("CONFIG").arg("SET").arg("maxmemory").arg(bytes));
+    let limit =
+        |bytes: u64| redis.query::<()>(redis::cmd("CONFIG").arg("SET").arg("maxmemory").arg(bytes));
     limit(1);
     stack.ask(usual(2)).await;
-    assert!(await_tier(&stack, "pool", "Degraded").await.contains("full"));
+    assert!(
+        await_tier(&stack, "pool", "Degraded")
+            .await
+            .contains("full")
+    );
     stack.clear("?tier=device").await;
     assert_eq!(stack.ask(usual(1)).await.cached_tokens(), 192);
     limit(0);
@@ -163,32 +229,60 @@ async fn a_full_pool_is_degraded_and_still_serves_what_it_has() {
 
 #[tokio::test]
 async fn tls_and_a_password_from_a_secret() {
-    let (model, folder, port) = (TinyModel::heavy(1), tempfile::tempdir().unwrap(), free_port());
+    let (model, folder, port) = (
+        TinyModel::heavy(1),
+        tempfile::tempdir().unwrap(),
+        free_port(),
+    );
     let new_key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
     let extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-    shell(folder.path(), &format!("{new_key} -subj /CN=ca -keyout ca.key -out ca.pem")).await;
+    shell(
+        folder.path(),
+        &format!("{new_key} -subj /CN=ca -keyout ca.key -out ca.pem"),
+    )
+    .await;
     shell(
         folder.path(),
         &format!("{new_key} -subj /CN=pool -CA ca.pem -CAkey ca.key {extensions} -keyout key.pem -out cert.pem"),
     )
     .await;
-    let files = format!("--tls-cert-file {0}/cert.pem --tls-key-file {0}/key.pem", folder.path().display());
-    let _redis =
-        Redis::start(0, &format!("--tls-port {port} {files} --tls-auth-clients no --requirepass p@ss/word")).await;
+    let files = format!(
+        "--tls-cert-file {0}/cert.pem --tls-key-file {0}/key.pem",
+        folder.path().display()
+    );
+    let _redis = Redis::start(
+        0,
+        &format!("--tls-port {port} {files} --tls-auth-clients no --requirepass p@ss/word"),
+    )
+    .await;
 
     let start = async |password: &str, authority: &str| {
         let tier = json!({"url": format!("rediss://127.0.0.1:{port}"), "passwordSecretRef": {"name": "s", "key": "k"}});
-        let secret =
-            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "stringData": {"k": password}});
-        let manifests = [router(json!({})), pool("w", &model, json!({"kvCache": {"pool": tier}})), secret];
-        Up::start_with(&manifests, |command| _ = command.env("SSL_CERT_FILE", folder.path().join(authority))).await
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "stringData": {"k": password}});
+        let manifests = [
+            router(json!({})),
+            pool("w", &model, json!({"kvCache": {"pool": tier}})),
+            secret,
+        ];
+        Up::start_with(&manifests, |command| {
+            _ = command.env("SSL_CERT_FILE", folder.path().join(authority))
+        })
+        .await
     };
     let stack = start("p@ss/word\n", "ca.pem").await;
     await_tier(&stack, "pool", "Ready").await;
     round_trip(&stack, 1).await;
-    for (password, authority, cause) in [("wr0ng", "ca.pem", "password"), ("p@ss/word", "key.pem", "certificate")] {
+    for (password, authority, cause) in [
+        ("wr0ng", "ca.pem", "password"),
+        ("p@ss/word", "key.pem", "certificate"),
+    ] {
         let stack = start(password, authority).await;
-        let names_it = async || await_tier(&stack, "pool", "Degraded").await.contains(cause).then_some(());
+        let names_it = async || {
+            await_tier(&stack, "pool", "Degraded")
+                .await
+                .contains(cause)
+                .then_some(())
+        };
         eventually(&format!("the problem names the {cause}"), names_it).await;
         assert_eq!(stack.ask(usual(1)).await.cached_tokens(), 0);
         assert!(!stack.process.log().contains(password));
@@ -199,15 +293,34 @@ async fn tls_and_a_password_from_a_secret() {
 async fn a_cluster_is_found_from_one_node_and_cleared_on_all() {
     let mut nodes = Vec::new();
     for _ in 0..3 {
-        nodes.push(Redis::start(free_port(), &format!("--cluster-enabled yes --cluster-port {}", free_port())).await);
+        nodes.push(
+            Redis::start(
+                free_port(),
+                &format!("--cluster-enabled yes --cluster-port {}", free_port()),
+            )
+            .await,
+        );
     }
     for (node, slots) in nodes.iter().zip([[0, 5000], [5001, 11000], [11001, 16383]]) {
         node.query::<()>(redis::cmd("CLUSTER").arg("ADDSLOTSRANGE").arg(&slots));
-        let (_, bus): (String, u16) = node.query(redis::cmd("CONFIG").arg("GET").arg("cluster-port"));
-        nodes[0].query::<()>(redis::cmd("CLUSTER").arg("MEET").arg("127.0.0.1").arg(node.port).arg(bus));
+        let (_, bus): (String, u16) =
+            node.query(redis::cmd("CONFIG").arg("GET").arg("cluster-port"));
+        nodes[0].query::<()>(
+            redis::cmd("CLUSTER")
+                .arg("MEET")
+                .arg("127.0.0.1")
+                .arg(node.port)
+                .arg(bus),
+        );
     }
-    let is_whole = |node: &Redis| node.query::<String>(redis::cmd("CLUSTER").arg("INFO")).contains("cluster_state:ok");
-    eventually("the cluster has formed", async || nodes.iter().all(is_whole).then_some(())).await;
+    let is_whole = |node: &Redis| {
+        node.query::<String>(redis::cmd("CLUSTER").arg("INFO"))
+            .contains("cluster_state:ok")
+    };
+    eventually("the cluster has formed", async || {
+        nodes.iter().all(is_whole).then_some(())
+    })
+    .await;
 
     let stack = connected(&TinyModel::heavy(1), nodes[1].port).await;
     round_trip(&stack, 1).await;
@@ -221,7 +334,10 @@ struct SmallDisk(tempfile::TempDir);
 
 impl Drop for SmallDisk {
     fn drop(&mut self) {
-        let _ = std::process::Command::new("umount").arg("--lazy").arg(self.0.path()).status();
+        let _ = std::process::Command::new("umount")
+            .arg("--lazy")
+            .arg(self.0.path())
+            .status();
     }
 }
 
@@ -235,17 +351,30 @@ async fn a_full_disk_is_degraded_loses_no_answer_and_recovers() {
     let cache = json!({"disk": {"size": "1Gi", "path": folder}});
     let stack = worker(&model, cache.clone()).await;
     let expected = stack.ask(usual(1)).await.token_ids();
-    assert!(await_tier(&stack, "disk", "Degraded").await.contains("No space left"));
+    assert!(
+        await_tier(&stack, "disk", "Degraded")
+            .await
+            .contains("No space left")
+    );
     stack.kill_and_await("w-0").await;
     let reply = stack.ask(usual(1)).await;
-    assert_eq!((reply.token_ids(), reply.cached_tokens()), (expected.clone(), 7 * 16));
+    assert_eq!(
+        (reply.token_ids(), reply.cached_tokens()),
+        (expected.clone(), 7 * 16)
+    );
 
     let latecomer = worker(&model, cache).await;
     assert_eq!(latecomer.ask(usual(1)).await.token_ids(), expected);
-    assert!(await_tier(&latecomer, "disk", "Degraded").await.contains("No space left"));
+    assert!(
+        await_tier(&latecomer, "disk", "Degraded")
+            .await
+            .contains("No space left")
+    );
 
     std::fs::remove_file(folder.join("filler")).unwrap();
     stack.ask(usual(1)).await;
-    stack.worker_when("w-0", |worker| worker["cached_blocks"]["disk"] == 12).await;
+    stack
+        .worker_when("w-0", |worker| worker["cached_blocks"]["disk"] == 12)
+        .await;
     await_tier(&stack, "disk", "Ready").await;
 }

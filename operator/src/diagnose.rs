@@ -9,89 +9,160 @@ use crate::status::Problem;
 pub const PROGRESSING: &str = "Progressing";
 
 fn desired(deployment: &Deployment) -> i32 {
-    deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1)
+    deployment
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.replicas)
+        .unwrap_or(1)
 }
 
 pub fn has_rolled_out(deployment: &Deployment) -> bool {
     deployment.status.as_ref().is_some_and(|status| {
-        let counts = [status.replicas, status.updated_replicas, status.available_replicas];
+        let counts = [
+            status.replicas,
+            status.updated_replicas,
+            status.available_replicas,
+        ];
         status.observed_generation >= deployment.metadata.generation
-            && counts.iter().all(|count| count.unwrap_or(0) == desired(deployment))
+            && counts
+                .iter()
+                .all(|count| count.unwrap_or(0) == desired(deployment))
     })
 }
 
 /// A volume that cannot be mounted shows only in Events.
 pub fn is_being_created(pod: &Pod) -> bool {
-    let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-    let mut reasons = statuses.filter_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
+    let statuses = pod
+        .status
+        .iter()
+        .flat_map(|status| status.container_statuses.iter().flatten());
+    let mut reasons = statuses.filter_map(|container| {
+        container
+            .state
+            .as_ref()?
+            .waiting
+            .as_ref()?
+            .reason
+            .as_deref()
+    });
     reasons.any(|reason| matches!(reason, "ContainerCreating" | "PodInitializing"))
 }
 
-pub fn why_not_rolled_out(deployment: &Deployment, pods: &[Pod], failed_mounts: &[Event]) -> Problem {
+pub fn why_not_rolled_out(
+    deployment: &Deployment,
+    pods: &[Pod],
+    failed_mounts: &[Event],
+) -> Problem {
     let status = deployment.status.clone().unwrap_or_default();
     let refused = status
         .conditions
         .iter()
         .flatten()
         .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True");
-    let refused = refused
-        .map(|condition| Problem { reason: "PodsRefused", message: condition.message.clone().unwrap_or_default() });
-    let stuck = || pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()).find_map(why_stuck);
-    let unmounted = || {
-        let concerns =
-            |event: &&Event| pods.iter().any(|pod| is_being_created(pod) && pod.uid() == event.involved_object.uid);
-        Some(Problem { reason: "VolumeMissing", message: failed_mounts.iter().find(concerns)?.message.clone()? })
+    let refused = refused.map(|condition| Problem {
+        reason: "PodsRefused",
+        message: condition.message.clone().unwrap_or_default(),
+    });
+    let stuck = || {
+        pods.iter()
+            .filter(|pod| pod.metadata.deletion_timestamp.is_none())
+            .find_map(why_stuck)
     };
-    refused.or_else(|| stuck().map(|problem| blame_the_surge(problem, deployment))).or_else(unmounted).unwrap_or_else(
-        || {
+    let unmounted = || {
+        let concerns = |event: &&Event| {
+            pods.iter()
+                .any(|pod| is_being_created(pod) && pod.uid() == event.involved_object.uid)
+        };
+        Some(Problem {
+            reason: "VolumeMissing",
+            message: failed_mounts.iter().find(concerns)?.message.clone()?,
+        })
+    };
+    refused
+        .or_else(|| stuck().map(|problem| blame_the_surge(problem, deployment)))
+        .or_else(unmounted)
+        .unwrap_or_else(|| {
             let [updated, available] =
                 [status.updated_replicas, status.available_replicas].map(Option::unwrap_or_default);
-            let message = format!("{} pods wanted, {updated} up to date, {available} available", desired(deployment));
-            Problem { reason: PROGRESSING, message }
-        },
-    )
+            let message = format!(
+                "{} pods wanted, {updated} up to date, {available} available",
+                desired(deployment)
+            );
+            Problem {
+                reason: PROGRESSING,
+                message,
+            }
+        })
 }
 
 /// An old pod holds the GPU that its replacement waits for.
 fn blame_the_surge(problem: Problem, deployment: &Deployment) -> Problem {
-    let has_surged = deployment
-        .status
-        .as_ref()
-        .is_some_and(|status| status.replicas > status.updated_replicas && status.ready_replicas > Some(0));
-    if !(has_surged && problem.reason == "Unschedulable" && problem.message.contains("Insufficient nvidia.com/gpu")) {
+    let has_surged = deployment.status.as_ref().is_some_and(|status| {
+        status.replicas > status.updated_replicas && status.ready_replicas > Some(0)
+    });
+    if !(has_surged
+        && problem.reason == "Unschedulable"
+        && problem.message.contains("Insufficient nvidia.com/gpu"))
+    {
         return problem;
     }
-    let advice =
-        "there is no spare GPU for a new pod; set spec.rollout.maxUnavailable to 1 so that an old one goes first";
-    Problem { reason: "NoSpareGpu", message: format!("{advice} ({})", problem.message) }
+    let advice = "there is no spare GPU for a new pod; set spec.rollout.maxUnavailable to 1 so that an old one goes first";
+    Problem {
+        reason: "NoSpareGpu",
+        message: format!("{advice} ({})", problem.message),
+    }
 }
 
 fn why_stuck(pod: &Pod) -> Option<Problem> {
     let status = pod.status.as_ref()?;
     let problem = |reason, detail: Option<&str>| {
-        Some(Problem { reason, message: format!("pod {}: {}", pod.name_any(), detail?) })
+        Some(Problem {
+            reason,
+            message: format!("pod {}: {}", pod.name_any(), detail?),
+        })
     };
-    if let Some(condition) =
-        status.conditions.iter().flatten().find(|condition| condition.reason.as_deref() == Some("Unschedulable"))
+    if let Some(condition) = status
+        .conditions
+        .iter()
+        .flatten()
+        .find(|condition| condition.reason.as_deref() == Some("Unschedulable"))
     {
         return problem("Unschedulable", condition.message.as_deref());
     }
-    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    containers.filter(|container| !container.ready).find_map(|container| {
-        let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
-        let crash =
-            [&container.state, &container.last_state].into_iter().find_map(|state| state.as_ref()?.terminated.as_ref());
-        match waiting.and_then(|waiting| waiting.reason.as_deref()) {
-            Some(reason) if reason.contains("Image") => problem("ImagePullFailed", waiting?.message.as_deref()),
-            Some("CreateContainerConfigError") => problem("ContainerConfigInvalid", waiting?.message.as_deref()),
-            _ => {
-                // The message is the end of the log, where a failing `baton` prints its cause.
-                let crash = crash.filter(|crash| crash.exit_code != 0)?;
-                let cause = crash.message.iter().flat_map(|log| log.lines()).rfind(|line| line.starts_with("error: "));
-                problem("Crashed", cause.or(crash.reason.as_deref()))
+    let containers = status
+        .init_container_statuses
+        .iter()
+        .chain(&status.container_statuses)
+        .flatten();
+    containers
+        .filter(|container| !container.ready)
+        .find_map(|container| {
+            let waiting = container
+                .state
+                .as_ref()
+                .and_then(|state| state.waiting.as_ref());
+            let crash = [&container.state, &container.last_state]
+                .into_iter()
+                .find_map(|state| state.as_ref()?.terminated.as_ref());
+            match waiting.and_then(|waiting| waiting.reason.as_deref()) {
+                Some(reason) if reason.contains("Image") => {
+                    problem("ImagePullFailed", waiting?.message.as_deref())
+                }
+                Some("CreateContainerConfigError") => {
+                    problem("ContainerConfigInvalid", waiting?.message.as_deref())
+                }
+                _ => {
+                    // The message is the end of the log, where a failing `baton` prints its cause.
+                    let crash = crash.filter(|crash| crash.exit_code != 0)?;
+                    let cause = crash
+                        .message
+                        .iter()
+                        .flat_map(|log| log.lines())
+                        .rfind(|line| line.starts_with("error: "));
+                    problem("Crashed", cause.or(crash.reason.as_deref()))
+                }
             }
-        }
-    })
+        })
 }
 
 #[cfg(test)]
@@ -102,15 +173,21 @@ mod tests {
 
     fn deployment(observed: i64, [replicas, updated, available]: [i32; 3]) -> Deployment {
         let status = json!({"observedGeneration": observed, "replicas": replicas, "updatedReplicas": updated, "availableReplicas": available});
-        from_value(json!({"metadata": {"generation": 2}, "spec": {"replicas": 2}, "status": status})).unwrap()
+        from_value(
+            json!({"metadata": {"generation": 2}, "spec": {"replicas": 2}, "status": status}),
+        )
+        .unwrap()
     }
 
     #[test]
     fn a_rollout_is_over_only_when_all_pods_are_new_and_available() {
         assert!(has_rolled_out(&deployment(2, [2, 2, 2])));
-        for unfinished in
-            [deployment(1, [2, 2, 2]), deployment(2, [3, 2, 2]), deployment(2, [2, 1, 2]), deployment(2, [2, 2, 1])]
-        {
+        for unfinished in [
+            deployment(1, [2, 2, 2]),
+            deployment(2, [3, 2, 2]),
+            deployment(2, [2, 1, 2]),
+            deployment(2, [2, 2, 1]),
+        ] {
             assert!(!has_rolled_out(&unfinished));
         }
     }
@@ -119,16 +196,22 @@ mod tests {
     fn the_cause_comes_from_the_pod() {
         let cause = |status: Value| {
             let pod = from_value(json!({"metadata": {"name": "p"}, "status": status})).unwrap();
-            let Problem { reason, message } = why_not_rolled_out(&deployment(2, [2, 2, 1]), &[pod], &[]);
+            let Problem { reason, message } =
+                why_not_rolled_out(&deployment(2, [2, 2, 1]), &[pod], &[]);
             format!("{reason}: {message}")
         };
-        let unschedulable =
-            json!({"conditions": [{"reason": "Unschedulable", "message": "Insufficient nvidia.com/gpu"}]});
-        assert_eq!(cause(unschedulable), "Unschedulable: pod p: Insufficient nvidia.com/gpu");
+        let unschedulable = json!({"conditions": [{"reason": "Unschedulable", "message": "Insufficient nvidia.com/gpu"}]});
+        assert_eq!(
+            cause(unschedulable),
+            "Unschedulable: pod p: Insufficient nvidia.com/gpu"
+        );
         let pull = json!({"containerStatuses": [{"state": {"waiting": {"reason": "ImagePullBackOff", "message": "not found"}}}]});
         assert_eq!(cause(pull), "ImagePullFailed: pod p: not found");
         let crash = json!({"containerStatuses": [{"lastState": {"terminated": {"exitCode": 1, "message": "INFO hi\nerror: no model\n"}}}]});
         assert_eq!(cause(crash), "Crashed: pod p: error: no model");
-        assert_eq!(cause(json!({})), "Progressing: 2 pods wanted, 2 up to date, 1 available");
+        assert_eq!(
+            cause(json!({})),
+            "Progressing: 2 pods wanted, 2 up to date, 1 available"
+        );
     }
 }

@@ -14,23 +14,42 @@ use crate::build::{MANAGED_BY, Workload};
 const ENOUGH_OWNERS: usize = 16;
 
 pub async fn ensure<K: Workload>(client: &Client, resource: &K) -> Result<(), Failure> {
-    let secrets = Api::<Secret>::namespaced(client.clone(), &resource.namespace().unwrap_or_default());
-    let owner = resource.owner_ref(&()).expect("a stored resource has a name and a uid");
-    let metadata =
-        json!({"name": FLEET_TOKEN_SECRET, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "ownerReferences": [owner]});
+    let secrets =
+        Api::<Secret>::namespaced(client.clone(), &resource.namespace().unwrap_or_default());
+    let owner = resource
+        .owner_ref(&())
+        .expect("a stored resource has a name and a uid");
+    let metadata = json!({"name": FLEET_TOKEN_SECRET, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "ownerReferences": [owner]});
     match secrets.get_metadata_opt(FLEET_TOKEN_SECRET).await? {
-        Some(secret) if secret.owner_references().iter().any(|known| known.uid == owner.uid) => return Ok(()),
-        // A Secret that the user made is theirs to delete.
-        Some(secret) if secret.labels().get(MANAGED_BY.0).is_none_or(|manager| manager != MANAGED_BY.1) => {
+        Some(secret)
+            if secret
+                .owner_references()
+                .iter()
+                .any(|known| known.uid == owner.uid) =>
+        {
             return Ok(());
         }
-        Some(secret) if secret.owner_references().len() >= ENOUGH_OWNERS && resource.router().is_some() => {
+        // A Secret that the user made is theirs to delete.
+        Some(secret)
+            if secret
+                .labels()
+                .get(MANAGED_BY.0)
+                .is_none_or(|manager| manager != MANAGED_BY.1) =>
+        {
+            return Ok(());
+        }
+        Some(secret)
+            if secret.owner_references().len() >= ENOUGH_OWNERS && resource.router().is_some() =>
+        {
             return Ok(());
         }
         Some(_) => {}
         None => {
             let secret = json!({"metadata": metadata, "stringData": {FLEET_TOKEN_KEY: FleetToken::generate()?}});
-            match secrets.create(&PostParams::default(), &serde_json::from_value(secret)?).await {
+            match secrets
+                .create(&PostParams::default(), &serde_json::from_value(secret)?)
+                .await
+            {
                 // Another resource of the namespace got there first.
                 Err(kube::Error::Api(status)) if status.code == 409 => {}
                 created => return Ok(created.map(drop)?),
@@ -38,7 +57,11 @@ pub async fn ensure<K: Workload>(client: &Client, resource: &K) -> Result<(), Fa
         }
     }
     secrets
-        .patch_metadata(FLEET_TOKEN_SECRET, &PatchParams::default(), &Patch::Strategic(json!({"metadata": metadata})))
+        .patch_metadata(
+            FLEET_TOKEN_SECRET,
+            &PatchParams::default(),
+            &Patch::Strategic(json!({"metadata": metadata})),
+        )
         .await?;
     Ok(())
 }

@@ -46,8 +46,12 @@ impl Candidate {
         manager: &mut Option<LeaseManager>,
         work: impl Fn() -> F,
     ) -> Result<std::convert::Infallible, LeaseManagerError> {
-        let builder = LeaseManagerBuilder::new(client.clone(), &self.lease).with_namespace(client.default_namespace());
-        let builder = builder.with_identity(&self.identity).with_duration(LEASE_SECONDS).with_grace(RENEWAL_SECONDS);
+        let builder = LeaseManagerBuilder::new(client.clone(), &self.lease)
+            .with_namespace(client.default_namespace());
+        let builder = builder
+            .with_identity(&self.identity)
+            .with_duration(LEASE_SECONDS)
+            .with_grace(RENEWAL_SECONDS);
         let manager = manager.insert(builder.build().await?);
         loop {
             if manager.changed().await? {

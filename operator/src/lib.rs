@@ -51,18 +51,33 @@ pub struct Scope {
 
 /// Reconciles both kinds until it is dropped.
 pub async fn run(scope: Scope, images: Images) {
-    let context = Arc::new(Context::new(scope.client.clone(), images, Observations::new(scope.client.clone())));
+    let context = Arc::new(Context::new(
+        scope.client.clone(),
+        images,
+        Observations::new(scope.client.clone()),
+    ));
     let ((wake_pools, pool_news), (wake_routers, router_news)) = (unbounded(), unbounded());
-    let pools =
-        scope.controller::<WorkerPool>(pool_news).owns(scope.api::<Meta<NetworkPolicy>>(), ours::<WorkerPool>());
+    let pools = scope
+        .controller::<WorkerPool>(pool_news)
+        .owns(scope.api::<Meta<NetworkPolicy>>(), ours::<WorkerPool>());
     let known_pools = pools.store();
     // A pool's status says whether its Router exists.
-    let pools = pools.watches(scope.api::<Meta<Router>>(), watcher::Config::default(), move |router| {
-        let names_it =
-            |pool: &WorkerPool| pool.namespace() == router.namespace() && pool.spec.router == router.name_any();
-        let pools = known_pools.state().into_iter().filter(|pool| pool.0.as_ref().is_ok_and(names_it));
-        pools.map(|pool| ObjectRef::from_obj(&*pool)).collect::<Vec<_>>()
-    });
+    let pools = pools.watches(
+        scope.api::<Meta<Router>>(),
+        watcher::Config::default(),
+        move |router| {
+            let names_it = |pool: &WorkerPool| {
+                pool.namespace() == router.namespace() && pool.spec.router == router.name_any()
+            };
+            let pools = known_pools
+                .state()
+                .into_iter()
+                .filter(|pool| pool.0.as_ref().is_ok_and(names_it));
+            pools
+                .map(|pool| ObjectRef::from_obj(&*pool))
+                .collect::<Vec<_>>()
+        },
+    );
     let routers = scope
         .controller::<Router>(router_news)
         .owns(scope.api::<Meta<ServiceAccount>>(), ours::<Router>())
@@ -77,11 +92,21 @@ pub async fn run(scope: Scope, images: Images) {
 }
 
 fn ours<K: Workload>() -> watcher::Config {
-    watcher::Config::default().labels(&format!("{}={},{}", MANAGED_BY.0, MANAGED_BY.1, K::POD_LABEL))
+    watcher::Config::default().labels(&format!(
+        "{}={},{}",
+        MANAGED_BY.0,
+        MANAGED_BY.1,
+        K::POD_LABEL
+    ))
 }
 
 impl Scope {
-    fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned>(
+    fn api<
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+            + Clone
+            + Debug
+            + DeserializeOwned,
+    >(
         &self,
     ) -> Api<K> {
         match &self.namespace {
@@ -91,24 +116,40 @@ impl Scope {
     }
 
     /// The guard keeps one malformed resource from breaking the watch of all the others.
-    fn controller<K: Workload>(&self, news: UnboundedReceiver<()>) -> Controller<DeserializeGuard<K>> {
+    fn controller<K: Workload>(
+        &self,
+        news: UnboundedReceiver<()>,
+    ) -> Controller<DeserializeGuard<K>> {
         Controller::new(self.api(), watcher::Config::default())
-            .with_config(controller::Config::default().concurrency(CONCURRENCY).debounce(DEBOUNCE))
+            .with_config(
+                controller::Config::default()
+                    .concurrency(CONCURRENCY)
+                    .debounce(DEBOUNCE),
+            )
             .reconcile_all_on(news)
             .owns(self.api::<Meta<Deployment>>(), ours::<K>())
             .owns(self.api::<Meta<Service>>(), ours::<K>())
             .owns(self.api::<Meta<PodDisruptionBudget>>(), ours::<K>())
-            .watches(self.api::<Meta<Pod>>(), watcher::Config::default().labels(K::POD_LABEL), |pod| {
-                Some(ObjectRef::new(pod.labels().get(K::POD_LABEL)?).within(&pod.namespace()?))
-            })
+            .watches(
+                self.api::<Meta<Pod>>(),
+                watcher::Config::default().labels(K::POD_LABEL),
+                |pod| {
+                    Some(ObjectRef::new(pod.labels().get(K::POD_LABEL)?).within(&pod.namespace()?))
+                },
+            )
     }
 
     async fn wake_when_a_token_goes(&self, controllers: [UnboundedSender<()>; 2]) {
-        let by_name = watcher::Config::default().fields(&format!("metadata.name={FLEET_TOKEN_SECRET}"));
-        let mut events = watcher(self.api::<Meta<Secret>>(), by_name).default_backoff().boxed();
+        let by_name =
+            watcher::Config::default().fields(&format!("metadata.name={FLEET_TOKEN_SECRET}"));
+        let mut events = watcher(self.api::<Meta<Secret>>(), by_name)
+            .default_backoff()
+            .boxed();
         while let Some(event) = events.next().await {
             if let Ok(watcher::Event::Delete(_)) = event {
-                controllers.iter().for_each(|controller| _ = controller.unbounded_send(()));
+                controllers
+                    .iter()
+                    .for_each(|controller| _ = controller.unbounded_send(()));
             }
         }
     }
@@ -120,5 +161,8 @@ async fn drive<K: Workload>(controller: Controller<DeserializeGuard<K>>, context
             tracing::warn!(%error, "a watch failed");
         }
     };
-    controller.run(reconcile, retry, context).for_each(report).await;
+    controller
+        .run(reconcile, retry, context)
+        .for_each(report)
+        .await;
 }

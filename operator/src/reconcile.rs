@@ -32,7 +32,12 @@ pub struct Context {
 
 impl Context {
     pub fn new(client: Client, images: Images, observations: Observations) -> Self {
-        Self { events: Recorder::new(client.clone(), FIELD_MANAGER.into()), client, images, observations }
+        Self {
+            events: Recorder::new(client.clone(), FIELD_MANAGER.into()),
+            client,
+            images,
+            observations,
+        }
     }
 }
 
@@ -50,7 +55,9 @@ pub async fn reconcile<K: Workload>(
         }
     };
     let (client, namespace) = (&context.client, resource.namespace().unwrap_or_default());
-    let live = Api::<Deployment>::namespaced(client.clone(), &namespace).get_opt(&resource.deployment_name()).await?;
+    let live = Api::<Deployment>::namespaced(client.clone(), &namespace)
+        .get_opt(&resource.deployment_name())
+        .await?;
     let applied = apply_children(resource, live.as_ref(), &context).await;
     let (problem, look_again) = match &applied {
         Ok(deployment) => examine(resource, deployment, client).await?,
@@ -58,16 +65,34 @@ pub async fn reconcile<K: Workload>(
         Err(Failure::Api(kube::Error::Api(status))) if status.code == 409 => {
             return Ok(Action::requeue(Duration::ZERO));
         }
-        Err(failure) => (Some(Problem { reason: "ApplyFailed", message: failure.to_string() }), RETRY),
+        Err(failure) => (
+            Some(Problem {
+                reason: "ApplyFailed",
+                message: failure.to_string(),
+            }),
+            RETRY,
+        ),
     };
-    let findings = resource.router().and_then(|_| context.observations.of(&namespace, &resource.name_any()));
-    let status =
-        status::build(resource, applied.as_ref().ok().or(live.as_ref()), problem, findings, jiff::Timestamp::now());
+    let findings = resource
+        .router()
+        .and_then(|_| context.observations.of(&namespace, &resource.name_any()));
+    let status = status::build(
+        resource,
+        applied.as_ref().ok().or(live.as_ref()),
+        problem,
+        findings,
+        jiff::Timestamp::now(),
+    );
     if resource.status() != Some(&status) {
-        let patch = json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "status": status});
+        let patch =
+            json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "status": status});
         let api = Api::<K>::namespaced(client.clone(), &namespace);
-        api.patch_status(&resource.name_any(), &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(patch))
-            .await?;
+        api.patch_status(
+            &resource.name_any(),
+            &PatchParams::apply(FIELD_MANAGER).force(),
+            &Patch::Apply(patch),
+        )
+        .await?;
         announce(resource, &status, &context.events).await;
     }
     applied.map(|_| Action::requeue(look_again))
@@ -75,15 +100,29 @@ pub async fn reconcile<K: Workload>(
 
 /// An Event for each condition whose reason has changed, unless that is routine.
 async fn announce<K: Workload>(resource: &K, status: &Status, events: &Recorder) {
-    let earlier = resource.status().map_or(&[][..], |status| &status.conditions);
+    let earlier = resource
+        .status()
+        .map_or(&[][..], |status| &status.conditions);
     for condition in &status.conditions {
-        let is_known = earlier.iter().any(|old| (&old.type_, &old.reason) == (&condition.type_, &condition.reason));
-        let is_routine =
-            condition.reason == diagnose::PROGRESSING || (condition.status == "True" && condition.type_ != "Ready");
+        let is_known = earlier
+            .iter()
+            .any(|old| (&old.type_, &old.reason) == (&condition.type_, &condition.reason));
+        let is_routine = condition.reason == diagnose::PROGRESSING
+            || (condition.status == "True" && condition.type_ != "Ready");
         if !is_known && !is_routine {
-            let type_ = if condition.status == "True" { EventType::Normal } else { EventType::Warning };
+            let type_ = if condition.status == "True" {
+                EventType::Normal
+            } else {
+                EventType::Warning
+            };
             let (reason, note) = (condition.reason.clone(), Some(condition.message.clone()));
-            let event = Event { type_, reason, note, action: "Reconcile".into(), secondary: None };
+            let event = Event {
+                type_,
+                reason,
+                note,
+                action: "Reconcile".into(),
+                secondary: None,
+            };
             if let Err(error) = events.publish(&event, &resource.object_ref(&())).await {
                 tracing::warn!(%error, "cannot record an event");
             }
@@ -91,7 +130,11 @@ async fn announce<K: Workload>(resource: &K, status: &Status, events: &Recorder)
     }
 }
 
-pub fn retry<K: Workload>(resource: Arc<DeserializeGuard<K>>, failure: &Failure, _: Arc<Context>) -> Action {
+pub fn retry<K: Workload>(
+    resource: Arc<DeserializeGuard<K>>,
+    failure: &Failure,
+    _: Arc<Context>,
+) -> Action {
     tracing::warn!(kind = %K::kind(&()), namespace = resource.namespace(), name = resource.name_any(), %failure, "reconcile failed");
     Action::requeue(RETRY)
 }
@@ -106,12 +149,16 @@ async fn apply_children<K: Workload>(
         apply(&context.client, child).await?;
     }
     let wanted = build::deployment(resource, &context.images, live);
-    if let Some((live, router)) = live.filter(|live| coldest::has_choice(live, &wanted)).zip(resource.router())
+    if let Some((live, router)) = live
+        .filter(|live| coldest::has_choice(live, &wanted))
+        .zip(resource.router())
         && let Err(error) = coldest::mark(context, live, router).await
     {
         tracing::warn!(%error, "cannot tell which worker is coldest; Kubernetes will choose");
     }
-    Ok(serde_json::from_value(apply(&context.client, wanted).await?)?)
+    Ok(serde_json::from_value(
+        apply(&context.client, wanted).await?,
+    )?)
 }
 
 /// Why the resource is not ready, and when to look again.
@@ -122,22 +169,46 @@ async fn examine<K: Workload>(
 ) -> Result<(Option<Problem>, Duration), Failure> {
     let namespace = resource.namespace().unwrap_or_default();
     if let Some(router) = resource.router()
-        && Api::<Router>::namespaced(client.clone(), &namespace).get_metadata_opt(router).await?.is_none()
+        && Api::<Router>::namespaced(client.clone(), &namespace)
+            .get_metadata_opt(router)
+            .await?
+            .is_none()
     {
         let message = format!("there is no Router named {router} in this namespace");
-        return Ok((Some(Problem { reason: "RouterNotFound", message }), RESYNC));
+        return Ok((
+            Some(Problem {
+                reason: "RouterNotFound",
+                message,
+            }),
+            RESYNC,
+        ));
     }
     if diagnose::has_rolled_out(deployment) {
         return Ok((None, RESYNC));
     }
     // The API server's cache will do, since a pod's next change brings another reconcile.
-    let (cached, mut failed_mounts, mut look_again) = (ListParams::default().match_any(), Vec::new(), RESYNC);
-    let pods =
-        Api::<Pod>::namespaced(client.clone(), &namespace).list(&cached.labels(&resource.selector())).await?.items;
+    let (cached, mut failed_mounts, mut look_again) =
+        (ListParams::default().match_any(), Vec::new(), RESYNC);
+    let pods = Api::<Pod>::namespaced(client.clone(), &namespace)
+        .list(&cached.labels(&resource.selector()))
+        .await?
+        .items;
     if pods.iter().any(diagnose::is_being_created) {
         let events = Api::<v1::Event>::namespaced(client.clone(), &namespace);
-        (failed_mounts, look_again) =
-            (events.list(&ListParams::default().fields("reason=FailedMount")).await?.items, RETRY);
+        (failed_mounts, look_again) = (
+            events
+                .list(&ListParams::default().fields("reason=FailedMount"))
+                .await?
+                .items,
+            RETRY,
+        );
     }
-    Ok((Some(diagnose::why_not_rolled_out(deployment, &pods, &failed_mounts)), look_again))
+    Ok((
+        Some(diagnose::why_not_rolled_out(
+            deployment,
+            &pods,
+            &failed_mounts,
+        )),
+        look_again,
+    ))
 }

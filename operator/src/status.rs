@@ -25,35 +25,68 @@ pub fn build<K: Workload>(
     findings: Option<Findings>,
     now: jiff::Timestamp,
 ) -> Status {
-    let counts = deployment.and_then(|deployment| deployment.status.clone()).unwrap_or_default();
+    let counts = deployment
+        .and_then(|deployment| deployment.status.clone())
+        .unwrap_or_default();
     let generation = resource.meta().generation.unwrap_or(0);
-    let earlier = resource.status().map_or(&[][..], |status| &status.conditions);
+    let earlier = resource
+        .status()
+        .map_or(&[][..], |status| &status.conditions);
     let condition = |kind: &str, problem: Option<Problem>, reason, message: &str| {
         let holds = if problem.is_none() { "True" } else { "False" };
-        let Problem { reason, message } = problem.unwrap_or(Problem { reason, message: message.into() });
-        let unchanged = earlier.iter().find(|old| old.type_ == kind && old.status == holds);
+        let Problem { reason, message } = problem.unwrap_or(Problem {
+            reason,
+            message: message.into(),
+        });
+        let unchanged = earlier
+            .iter()
+            .find(|old| old.type_ == kind && old.status == holds);
         Condition {
             type_: kind.into(),
             status: holds.into(),
             reason: reason.into(),
             message: message.chars().take(MAX_MESSAGE_CHARS).collect(),
             observed_generation: Some(generation),
-            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+            last_transition_time: unchanged
+                .map_or(Time(now), |old| old.last_transition_time.clone()),
         }
     };
-    let mut conditions = vec![condition("Ready", problem, "RolledOut", "every pod runs the current spec")];
+    let mut conditions = vec![condition(
+        "Ready",
+        problem,
+        "RolledOut",
+        "every pod runs the current spec",
+    )];
     match findings {
         Some(Findings { routing, blocks }) => conditions.extend([
-            condition("CacheAwareRouting", routing, "Working", "routers know what every worker has cached"),
-            condition("BlocksManaged", blocks, "Working", "every worker's tiers and transfers are in use"),
+            condition(
+                "CacheAwareRouting",
+                routing,
+                "Working",
+                "routers know what every worker has cached",
+            ),
+            condition(
+                "BlocksManaged",
+                blocks,
+                "Working",
+                "every worker's tiers and transfers are in use",
+            ),
         ]),
         // No router has been asked yet, or none answers. What was last known stands.
-        None if counts.replicas > Some(0) => conditions
-            .extend(earlier.iter().filter(|old| !["Ready", RECONCILING].contains(&old.type_.as_str())).cloned()),
+        None if counts.replicas > Some(0) => conditions.extend(
+            earlier
+                .iter()
+                .filter(|old| !["Ready", RECONCILING].contains(&old.type_.as_str()))
+                .cloned(),
+        ),
         None => {}
     }
     if conditions[0].status == "False" {
-        conditions.push(Condition { type_: RECONCILING.into(), status: "True".into(), ..conditions[0].clone() });
+        conditions.push(Condition {
+            type_: RECONCILING.into(),
+            status: "True".into(),
+            ..conditions[0].clone()
+        });
     }
     Status {
         observed_generation: generation,

@@ -24,11 +24,17 @@ impl RecentEvictions {
             let (place, mark) = self.locate(*hash);
             place.load(Relaxed) == mark
         };
-        hashes.iter().rposition(remembered).map_or(0, |last| last + 1)
+        hashes
+            .iter()
+            .rposition(remembered)
+            .map_or(0, |last| last + 1)
     }
 
     fn locate(&self, hash: BlockHash) -> (&AtomicU32, u32) {
         let bits = hash.short();
-        (&self.0[bits as u32 as usize % self.0.len()], (bits >> 32) as u32 | 1)
+        (
+            &self.0[bits as u32 as usize % self.0.len()],
+            (bits >> 32) as u32 | 1,
+        )
     }
 }

@@ -28,7 +28,10 @@ impl FleetToken {
     }
 
     pub fn fixed(token: &str) -> Self {
-        Self(Arc::new(RwLock::new(Tokens { current: token.to_owned(), previous: None })))
+        Self(Arc::new(RwLock::new(Tokens {
+            current: token.to_owned(),
+            previous: None,
+        })))
     }
 
     /// Reads `path` now, and again in the background for as long as the token is in use.
@@ -38,7 +41,9 @@ impl FleetToken {
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RELOAD_INTERVAL).await;
-                let Some(tokens) = in_use.upgrade() else { return };
+                let Some(tokens) = in_use.upgrade() else {
+                    return;
+                };
                 match read(&path) {
                     Ok(latest) => Self(tokens).replace(latest),
                     Err(error) => tracing::debug!(%error, "keeping the last fleet token"),
@@ -65,19 +70,27 @@ impl FleetToken {
     pub fn accepts_digest(&self, digest: [u8; 32]) -> bool {
         let shown = blake3::Hash::from(digest);
         shown == self.digest()
-            || self.0.read().previous.is_some_and(|(old, since)| shown == old && since.elapsed() < OVERLAP)
+            || self
+                .0
+                .read()
+                .previous
+                .is_some_and(|(old, since)| shown == old && since.elapsed() < OVERLAP)
     }
 
     /// Checks the value of an `authorization` header.
     pub fn accepts_header(&self, header: &[u8]) -> bool {
-        header.strip_prefix(b"Bearer ").is_some_and(|token| self.accepts_digest(blake3::hash(token).into()))
+        header
+            .strip_prefix(b"Bearer ")
+            .is_some_and(|token| self.accepts_digest(blake3::hash(token).into()))
     }
 
     /// A gRPC interceptor for servers.
     pub fn check(&self, request: Request<()>) -> Result<Request<()>, Status> {
         match request.metadata().get("authorization") {
             Some(header) if self.accepts_header(header.as_bytes()) => Ok(request),
-            _ => Err(Status::unauthenticated("the fleet token is missing or wrong")),
+            _ => Err(Status::unauthenticated(
+                "the fleet token is missing or wrong",
+            )),
         }
     }
 }
@@ -86,16 +99,20 @@ impl FleetToken {
 impl tonic::service::Interceptor for FleetToken {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         let header = format!("Bearer {}", self.0.read().current).parse();
-        request
-            .metadata_mut()
-            .insert("authorization", header.map_err(|_| Status::internal("unprintable fleet token"))?);
+        request.metadata_mut().insert(
+            "authorization",
+            header.map_err(|_| Status::internal("unprintable fleet token"))?,
+        );
         Ok(request)
     }
 }
 
 fn read(path: &Path) -> io::Result<String> {
     let named = |error: &dyn std::fmt::Display| {
-        io::Error::other(format!("cannot use the fleet token {}: {error}", path.display()))
+        io::Error::other(format!(
+            "cannot use the fleet token {}: {error}",
+            path.display()
+        ))
     };
     let text = std::fs::read_to_string(path).map_err(|error| named(&error))?;
     let token = text.trim();

@@ -9,7 +9,12 @@ pub struct BlockHash(pub [u8; 16]);
 impl BlockHash {
     /// The parent of a sequence's first block.
     pub fn root(weights_digest: &[u8], scope: &CacheScope) -> Self {
-        let fields = [weights_digest, scope.adapter.as_bytes(), scope.tenant.as_bytes(), scope.salt.as_bytes()];
+        let fields = [
+            weights_digest,
+            scope.adapter.as_bytes(),
+            scope.tenant.as_bytes(),
+            scope.salt.as_bytes(),
+        ];
         Self(truncate(digest_fields("baton block root v1", &fields)))
     }
 
@@ -60,7 +65,11 @@ impl Identity {
     pub fn new(weights_digest: &[u8], cache: &CacheIdentity) -> Self {
         Self(digest_fields(
             "baton cache identity v1",
-            &[weights_digest, cache.dtype.as_bytes(), cache.layout.as_bytes()],
+            &[
+                weights_digest,
+                cache.dtype.as_bytes(),
+                cache.layout.as_bytes(),
+            ],
         ))
     }
 
@@ -82,7 +91,9 @@ pub struct StorageKey(pub [u8; 16]);
 pub(crate) fn digest_fields(context: &str, fields: &[&[u8]]) -> [u8; 32] {
     let mut hasher = blake3::Hasher::new_derive_key(context);
     for field in fields {
-        hasher.update(&(field.len() as u64).to_le_bytes()).update(field);
+        hasher
+            .update(&(field.len() as u64).to_le_bytes())
+            .update(field);
     }
     hasher.finalize().into()
 }
@@ -100,12 +111,22 @@ mod tests {
     fn root(weights: u8, adapter: &str, tenant: &str, salt: &str) -> BlockHash {
         BlockHash::root(
             &[weights; 32],
-            &CacheScope { adapter: adapter.into(), tenant: tenant.into(), salt: salt.into() },
+            &CacheScope {
+                adapter: adapter.into(),
+                tenant: tenant.into(),
+                salt: salt.into(),
+            },
         )
     }
 
     fn identity(weights: u8, dtype: &str, layout: &str) -> Identity {
-        Identity::new(&[weights; 32], &CacheIdentity { dtype: dtype.into(), layout: layout.into() })
+        Identity::new(
+            &[weights; 32],
+            &CacheIdentity {
+                dtype: dtype.into(),
+                layout: layout.into(),
+            },
+        )
     }
 
     /// Stored blocks are found by these values, so they may never change.
@@ -115,9 +136,18 @@ mod tests {
         let chain = root.chain(&[1, 2, 3, 4, 70_000], 2);
         let key = identity(7, "bf16", "layout").key(chain[1]);
         assert_eq!(format!("{root:?}"), "442b0ee309e924dcded30325496b0f69");
-        assert_eq!(format!("{chain:?}"), "[47a1d29f2e77cdda260ee788a24c9678, b997fb7f7e86698977483b9df213d40d]");
-        assert_eq!(format!("{:?}", chain[1].child(&[70_000])), "6acc32eb3d21c3459c6531167950a3e9");
-        assert_eq!(format!("{:032x}", u128::from_be_bytes(key.0)), "70030dbd10517dba41082a78fe4ea41a");
+        assert_eq!(
+            format!("{chain:?}"),
+            "[47a1d29f2e77cdda260ee788a24c9678, b997fb7f7e86698977483b9df213d40d]"
+        );
+        assert_eq!(
+            format!("{:?}", chain[1].child(&[70_000])),
+            "6acc32eb3d21c3459c6531167950a3e9"
+        );
+        assert_eq!(
+            format!("{:032x}", u128::from_be_bytes(key.0)),
+            "70030dbd10517dba41082a78fe4ea41a"
+        );
     }
 
     #[test]
@@ -131,13 +161,31 @@ mod tests {
             root(1, "", "ab", "c"),
             root(1, "", "a", "bc"),
         ];
-        assert_eq!(roots.iter().map(|root| root.child(&[1])).collect::<HashSet<_>>().len(), roots.len());
+        assert_eq!(
+            roots
+                .iter()
+                .map(|root| root.child(&[1]))
+                .collect::<HashSet<_>>()
+                .len(),
+            roots.len()
+        );
     }
 
     #[test]
     fn keys_differ_by_weights_dtype_and_layout() {
-        let identities =
-            [identity(1, "bf16", "a"), identity(2, "bf16", "a"), identity(1, "fp8", "a"), identity(1, "bf16", "b")];
-        assert_eq!(identities.iter().map(|identity| identity.key(BlockHash([0; 16]))).collect::<HashSet<_>>().len(), 4);
+        let identities = [
+            identity(1, "bf16", "a"),
+            identity(2, "bf16", "a"),
+            identity(1, "fp8", "a"),
+            identity(1, "bf16", "b"),
+        ];
+        assert_eq!(
+            identities
+                .iter()
+                .map(|identity| identity.key(BlockHash([0; 16])))
+                .collect::<HashSet<_>>()
+                .len(),
+            4
+        );
     }
 }

@@ -17,9 +17,10 @@ pub mod wire {
     /// The group whose block size the hashes use: the one that keeps every token. Window and Mamba groups drop
     /// blocks that a prefix needs, and may be smaller. `None` until that group is known.
     pub fn routing_group(groups: &[CacheGroup]) -> Option<usize> {
-        groups
-            .iter()
-            .position(|group| matches!(group.kind.as_str(), "full_attention" | "mla_attention") && group.block_size > 0)
+        groups.iter().position(|group| {
+            matches!(group.kind.as_str(), "full_attention" | "mla_attention")
+                && group.block_size > 0
+        })
     }
 }
 
@@ -36,21 +37,34 @@ impl wire::Tier {
 
 impl wire::Reuse {
     pub fn total(&self) -> u32 {
-        [self.device, self.host, self.disk, self.pool, self.peer].into_iter().fold(0, u32::saturating_add)
+        [self.device, self.host, self.disk, self.pool, self.peer]
+            .into_iter()
+            .fold(0, u32::saturating_add)
     }
 }
 
 impl wire::Output {
     pub fn refusal(ticket: u64, error: impl Into<String>) -> Self {
-        Self { ticket, finish: wire::Finish::Refused.into(), error: error.into(), ..Self::default() }
+        Self {
+            ticket,
+            finish: wire::Finish::Refused.into(),
+            error: error.into(),
+            ..Self::default()
+        }
     }
 
     pub fn invalid(ticket: u64, error: impl Into<String>) -> Self {
-        Self { finish: wire::Finish::Invalid.into(), ..Self::refusal(ticket, error) }
+        Self {
+            finish: wire::Finish::Invalid.into(),
+            ..Self::refusal(ticket, error)
+        }
     }
 
     pub fn leaving(ticket: u64) -> Self {
-        Self { finish: wire::Finish::Leaving.into(), ..Self::refusal(ticket, "it is shutting down") }
+        Self {
+            finish: wire::Finish::Leaving.into(),
+            ..Self::refusal(ticket, "it is shutting down")
+        }
     }
 
     /// Appends a later output of the same request.
@@ -79,16 +93,25 @@ mod tests {
     use super::wire::{CacheGroup, routing_group};
 
     fn block_size(groups: &[(&str, u32)]) -> Option<usize> {
-        let groups =
-            groups.iter().map(|&(kind, block_size)| CacheGroup { kind: kind.into(), block_size, window: None });
+        let groups = groups.iter().map(|&(kind, block_size)| CacheGroup {
+            kind: kind.into(),
+            block_size,
+            window: None,
+        });
         let groups: Vec<_> = groups.collect();
         routing_group(&groups).map(|index| groups[index].block_size as usize)
     }
 
     #[test]
     fn routing_uses_the_attention_group_and_never_guesses() {
-        assert_eq!(block_size(&[("mamba", 16), ("mla_attention", 64)]), Some(64));
-        assert_eq!(block_size(&[("sliding_window", 16), ("full_attention", 32)]), Some(32));
+        assert_eq!(
+            block_size(&[("mamba", 16), ("mla_attention", 64)]),
+            Some(64)
+        );
+        assert_eq!(
+            block_size(&[("sliding_window", 16), ("full_attention", 32)]),
+            Some(32)
+        );
         assert_eq!(block_size(&[("mamba", 16), ("full_attention", 0)]), None);
         assert_eq!(block_size(&[]), None);
     }

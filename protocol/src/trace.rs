@@ -13,7 +13,8 @@ const HEADER: &str = "traceparent";
 pub fn join(span: &Span, parent: &str) {
     if !parent.is_empty() {
         let _ = span.set_parent(
-            TraceContextPropagator::new().extract(&HashMap::from([(HEADER.to_owned(), parent.to_owned())])),
+            TraceContextPropagator::new()
+                .extract(&HashMap::from([(HEADER.to_owned(), parent.to_owned())])),
         );
     }
 }

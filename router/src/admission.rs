@@ -74,13 +74,38 @@ impl Admission {
 
 impl Line {
     /// Fails if the wait is too long, or if the line is full and this tenant has the most in it.
-    pub async fn enter(&self, tenant: &str, choices: usize, workers: usize) -> Result<Pass, &'static str> {
+    pub async fn enter(
+        &self,
+        tenant: &str,
+        choices: usize,
+        workers: usize,
+    ) -> Result<Pass, &'static str> {
         let (admit, admitted) = oneshot::channel();
-        let arrival = self.0.lock().add(Waiter { tenant: tenant.to_owned(), choices, admit }, workers);
+        let arrival = self.0.lock().add(
+            Waiter {
+                tenant: tenant.to_owned(),
+                choices,
+                admit,
+            },
+            workers,
+        );
         let (line, tenant) = (self.clone(), tenant.to_owned());
-        let mut pass = Pass { line, arrival, tenant, choices, admitted: Some(admitted), is_starting: true };
-        let outcome = tokio::time::timeout(LONGEST_WAIT, pass.admitted.as_mut().expect("it was just set")).await;
-        outcome.map_err(|_| "The request waited too long in the model's queue.")?.map_err(|_| FULL)?;
+        let mut pass = Pass {
+            line,
+            arrival,
+            tenant,
+            choices,
+            admitted: Some(admitted),
+            is_starting: true,
+        };
+        let outcome = tokio::time::timeout(
+            LONGEST_WAIT,
+            pass.admitted.as_mut().expect("it was just set"),
+        )
+        .await;
+        outcome
+            .map_err(|_| "The request waited too long in the model's queue.")?
+            .map_err(|_| FULL)?;
         pass.admitted = None;
         Ok(pass)
     }
@@ -100,11 +125,24 @@ impl Line {
 
     pub fn demand(&self) -> Demand {
         let state = self.0.lock();
-        let queued = state.waiting.values().map(|waiter| waiter.choices).sum::<usize>() + state.awaiting_worker;
-        let unserved = usize::from(state.last_unserved.is_some_and(|at| at.elapsed() < UNSERVED_DEMAND));
-        let [prefill, decode] =
-            [state.starting, state.under_way.values().sum()].map(|count| unserved.max(queued + count));
-        Demand { queued, prefill, decode }
+        let queued = state
+            .waiting
+            .values()
+            .map(|waiter| waiter.choices)
+            .sum::<usize>()
+            + state.awaiting_worker;
+        let unserved = usize::from(
+            state
+                .last_unserved
+                .is_some_and(|at| at.elapsed() < UNSERVED_DEMAND),
+        );
+        let [prefill, decode] = [state.starting, state.under_way.values().sum()]
+            .map(|count| unserved.max(queued + count));
+        Demand {
+            queued,
+            prefill,
+            decode,
+        }
     }
 }
 
@@ -128,9 +166,16 @@ impl State {
 
     fn admit(&mut self) {
         while self.starting < self.limit
-            && let Some((&next, _)) = self.waiting.iter().min_by_key(|(_, waiter)| self.under_way.get(&waiter.tenant))
+            && let Some((&next, _)) = self
+                .waiting
+                .iter()
+                .min_by_key(|(_, waiter)| self.under_way.get(&waiter.tenant))
         {
-            let Waiter { tenant, choices, admit } = self.waiting.remove(&next).expect("it was just found");
+            let Waiter {
+                tenant,
+                choices,
+                admit,
+            } = self.waiting.remove(&next).expect("it was just found");
             self.starting += choices;
             *self.under_way.entry(tenant).or_default() += choices;
             // A pass leaves the line before its receiver goes.
@@ -150,12 +195,19 @@ impl Pass {
 impl Drop for Pass {
     fn drop(&mut self) {
         let mut state = self.line.0.lock();
-        if self.admitted.as_mut().is_some_and(|admitted| admitted.try_recv().is_err()) {
+        if self
+            .admitted
+            .as_mut()
+            .is_some_and(|admitted| admitted.try_recv().is_err())
+        {
             state.waiting.remove(&self.arrival);
             return;
         }
         state.starting -= self.choices * usize::from(self.is_starting);
-        let under_way = state.under_way.get_mut(&self.tenant).expect("it counts this pass");
+        let under_way = state
+            .under_way
+            .get_mut(&self.tenant)
+            .expect("it counts this pass");
         *under_way -= self.choices;
         if *under_way == 0 {
             state.under_way.remove(&self.tenant);
@@ -183,17 +235,41 @@ mod tests {
             let mut entering = Box::pin(tokio::task::unconstrained(line.enter(tenant, 1, 1)));
             ((&mut entering).now_or_never(), entering)
         };
-        let mut starting: Vec<_> = (0..STARTING_A_WORKER).map(|_| enter("flood").0.unwrap().unwrap()).collect();
+        let mut starting: Vec<_> = (0..STARTING_A_WORKER)
+            .map(|_| enter("flood").0.unwrap().unwrap())
+            .collect();
         let mut flood: Vec<_> = (0..MAX_WAITING).map(|_| enter("flood").1).collect();
         assert_eq!(enter("flood").0.unwrap().err(), Some(FULL));
 
-        let (None, quiet) = enter("quiet") else { panic!("it must wait its turn") };
+        let (None, quiet) = enter("quiet") else {
+            panic!("it must wait its turn")
+        };
         assert_eq!(flood.pop().unwrap().await.err(), Some(FULL));
-        assert_eq!(line.demand(), Demand { queued: 1024, prefill: 1040, decode: 1040 });
+        assert_eq!(
+            line.demand(),
+            Demand {
+                queued: 1024,
+                prefill: 1040,
+                decode: 1040
+            }
+        );
         starting[0].note_started();
         let quiet = quiet.now_or_never().unwrap().unwrap();
-        assert_eq!(line.demand(), Demand { queued: 1023, prefill: 1039, decode: 1040 });
-        assert!(flood.pop().unwrap().await.is_err_and(|cause| cause.contains("too long")));
+        assert_eq!(
+            line.demand(),
+            Demand {
+                queued: 1023,
+                prefill: 1039,
+                decode: 1040
+            }
+        );
+        assert!(
+            flood
+                .pop()
+                .unwrap()
+                .await
+                .is_err_and(|cause| cause.contains("too long"))
+        );
 
         drop((starting, quiet, flood));
         assert_eq!(line.demand(), Demand::default());

@@ -111,7 +111,13 @@ impl Archive {
     }
 
     pub fn find(&self, request_id: &str) -> Result<Explanation, String> {
-        let found = self.0.lock().iter().rev().find(|kept| kept.request_id == request_id).cloned();
+        let found = self
+            .0
+            .lock()
+            .iter()
+            .rev()
+            .find(|kept| kept.request_id == request_id)
+            .cloned();
         found.ok_or_else(|| format!("This router knows no request {request_id}. It keeps its last {REQUESTS_KEPT}, each from its first token on."))
     }
 }
@@ -123,7 +129,9 @@ pub(crate) fn new_request_id(replica: &str) -> String {
 
 pub fn replica_of(request_id: &str) -> Option<&str> {
     let (replica, suffix) = request_id.rsplit_once('-')?;
-    let is_a_name = replica.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    let is_a_name = replica
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
     (is_a_name && suffix.len() == 16 && u64::from_str_radix(suffix, 16).is_ok()).then_some(replica)
 }
 
@@ -133,7 +141,12 @@ mod tests {
 
     use super::*;
 
-    fn outcomes(reused: u32, expected_reuse: u32, longest_held: u32, evicted_prefix: u32) -> Outcomes {
+    fn outcomes(
+        reused: u32,
+        expected_reuse: u32,
+        longest_held: u32,
+        evicted_prefix: u32,
+    ) -> Outcomes {
         let chosen = Considered {
             decode: String::new(),
             prefill: None,
@@ -142,35 +155,76 @@ mod tests {
             seconds: 0.0,
             cost: Cost::default(),
         };
-        let decision =
-            Decision { basis: "", considered: vec![chosen], longest_held, evicted_prefix, took: Duration::ZERO };
+        let decision = Decision {
+            basis: "",
+            considered: vec![chosen],
+            longest_held,
+            evicted_prefix,
+            took: Duration::ZERO,
+        };
         Outcomes::of(
             100,
             &decision,
-            &Output { reuse: Some(Reuse { device: reused, ..Reuse::default() }), ..Output::default() },
+            &Output {
+                reuse: Some(Reuse {
+                    device: reused,
+                    ..Reuse::default()
+                }),
+                ..Output::default()
+            },
         )
     }
 
     #[test]
     fn each_stretch_of_the_prompt_gets_its_outcome() {
-        let split = |found: Outcomes| [found.reused_device, found.passed_over, found.evicted, found.new];
+        let split = |found: Outcomes| {
+            [
+                found.reused_device,
+                found.passed_over,
+                found.evicted,
+                found.new,
+            ]
+        };
         assert_eq!(split(outcomes(16, 16, 48, 80)), [16, 32, 32, 20]);
-        assert_eq!(split(outcomes(16, 48, 48, 0)), [16, 0, 32, 52], "evicted between placement and admission");
-        assert_eq!(split(outcomes(64, 16, 48, 32)), [64, 0, 0, 36], "the worker had more than the index knew");
+        assert_eq!(
+            split(outcomes(16, 48, 48, 0)),
+            [16, 0, 32, 52],
+            "evicted between placement and admission"
+        );
+        assert_eq!(
+            split(outcomes(64, 16, 48, 32)),
+            [64, 0, 0, 36],
+            "the worker had more than the index knew"
+        );
     }
 
     #[test]
     fn outcomes_add_up_to_the_prompt() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..1000 {
-            let found = outcomes(random.u32(..100), random.u32(..120), random.u32(..120), random.u32(..120));
-            assert_eq!(found.by_name().iter().map(|(_, tokens)| tokens).sum::<u32>(), 100);
+            let found = outcomes(
+                random.u32(..100),
+                random.u32(..120),
+                random.u32(..120),
+                random.u32(..120),
+            );
+            assert_eq!(
+                found
+                    .by_name()
+                    .iter()
+                    .map(|(_, tokens)| tokens)
+                    .sum::<u32>(),
+                100
+            );
         }
     }
 
     #[test]
     fn a_request_id_names_its_replica() {
-        assert_eq!(replica_of(&new_request_id("chat-router-5d-x7")), Some("chat-router-5d-x7"));
+        assert_eq!(
+            replica_of(&new_request_id("chat-router-5d-x7")),
+            Some("chat-router-5d-x7")
+        );
         assert_eq!(replica_of("chat-router"), None);
     }
 }

@@ -49,7 +49,11 @@ pub struct Opening {
 
 impl Generation {
     /// Waits for the first token, so that a failure can still be answered with a status.
-    pub async fn start(app: Arc<App>, order: Order, is_explained: bool) -> Result<(Self, Opening), Unserved> {
+    pub async fn start(
+        app: Arc<App>,
+        order: Order,
+        is_explained: bool,
+    ) -> Result<(Self, Opening), Unserved> {
         let prompt_tokens = order.prompt.len() as u32;
         let mut generation = Self {
             metrics: app.metrics.stream(&order.revision.model),
@@ -65,8 +69,12 @@ impl Generation {
         let (output, mut dispatch) = generation.receive().await?;
         let Self { app, order, .. } = &generation;
         let prefill = dispatch.prefill.take();
-        let prefill =
-            prefill.filter(|prefill| prefill.call.try_next().is_none_or(|said| said.finish() == Finish::Prefilled));
+        let prefill = prefill.filter(|prefill| {
+            prefill
+                .call
+                .try_next()
+                .is_none_or(|said| said.finish() == Finish::Prefilled)
+        });
         let tokens = Outcomes::of(prompt_tokens, &dispatch.decision, &output);
         app.metrics.count_prompt(&order.revision.model, &tokens);
         if is_explained {
@@ -83,9 +91,20 @@ impl Generation {
         let decode_worker = dispatch.decode.call.session.worker_id.clone();
         let prefill_worker = prefill.map(|prefill| prefill.call.session.worker_id.clone());
         tracing::debug!(decode_worker, prefill_worker, prompt_tokens, "first token");
-        let cached_tokens = output.reuse.unwrap_or_default().total().min(generation.reuse_limit.unwrap_or(u32::MAX));
+        let cached_tokens = output
+            .reuse
+            .unwrap_or_default()
+            .total()
+            .min(generation.reuse_limit.unwrap_or(u32::MAX));
         generation.first = Some(generation.settle(output, dispatch));
-        Ok((generation, Opening { cached_tokens, decode_worker, prefill_worker }))
+        Ok((
+            generation,
+            Opening {
+                cached_tokens,
+                decode_worker,
+                prefill_worker,
+            },
+        ))
     }
 
     /// At least one more token. Not to be called after an output that has a finish.
@@ -106,7 +125,10 @@ impl Generation {
             };
             let output = dispatch.decode.call.next().await;
             if output.finish() == Finish::Invalid {
-                return Err(Unserved::Invalid(format!("The engine refused the request: {}.", output.error)));
+                return Err(Unserved::Invalid(format!(
+                    "The engine refused the request: {}.",
+                    output.error
+                )));
             } else if !output.tokens.is_empty() {
                 return Ok((output, dispatch));
             }
@@ -129,28 +151,44 @@ impl Generation {
             self.dispatch = Ok(dispatch);
             return output;
         }
-        let (session, has_failed) = (dispatch.decode.call.session.clone(), output.finish() == Finish::Refused);
+        let (session, has_failed) = (
+            dispatch.decode.call.session.clone(),
+            output.finish() == Finish::Refused,
+        );
         tracing::warn!(parent: &self.span, worker = session.worker_id, cause = output.error, "trying another worker");
-        self.app.metrics.count_takeover(&self.order.revision.model, has_failed);
-        self.reuse_limit.get_or_insert(dispatch.decision.longest_held);
+        self.app
+            .metrics
+            .count_takeover(&self.order.revision.model, has_failed);
+        self.reuse_limit
+            .get_or_insert(dispatch.decision.longest_held);
         self.failures += u32::from(has_failed);
         self.failures_without_a_token += u32::from(has_failed);
-        self.dispatch = Err(format!("{} could not go on ({})", session.worker_id, output.error));
+        self.dispatch = Err(format!(
+            "{} could not go on ({})",
+            session.worker_id, output.error
+        ));
         self.order.excluded.push(session);
         output.set_finish(Finish::None);
         output
     }
 
     async fn place(&mut self, mut cause: String) -> Result<Dispatch, Unserved> {
-        let unserved =
-            |cause: &str, rest: &str| Unserved::NoWorker(format!("The request cannot be served now: {cause}{rest}."));
-        if self.failures >= MAX_FAILURES || self.failures_without_a_token >= MAX_FAILURES_WITHOUT_A_TOKEN {
-            return Err(unserved(&cause, &format!(", and it has been tried on {} workers", self.failures)));
+        let unserved = |cause: &str, rest: &str| {
+            Unserved::NoWorker(format!("The request cannot be served now: {cause}{rest}."))
+        };
+        if self.failures >= MAX_FAILURES
+            || self.failures_without_a_token >= MAX_FAILURES_WITHOUT_A_TOKEN
+        {
+            return Err(unserved(
+                &cause,
+                &format!(", and it has been tried on {} workers", self.failures),
+            ));
         }
         let (started, has_lost_one) = (Instant::now(), !self.order.excluded.is_empty());
         // Without a token yet, it is better off starting again on the revision that has replaced its own.
-        let is_worth_waiting =
-            |order: &Order| order.decode.resumed_tokens > 0 || !self.app.fleet.has_replaced(&order.revision);
+        let is_worth_waiting = |order: &Order| {
+            order.decode.resumed_tokens > 0 || !self.app.fleet.has_replaced(&order.revision)
+        };
         loop {
             match self.app.fleet.dispatch(&self.order) {
                 Ok(dispatch) => return Ok(dispatch),
@@ -159,12 +197,18 @@ impl Generation {
                     self.order.excluded.push(session);
                 }
                 Err(Unplaced::NoWorker)
-                    if has_lost_one && started.elapsed() < TAKEOVER_PATIENCE && is_worth_waiting(&self.order) =>
+                    if has_lost_one
+                        && started.elapsed() < TAKEOVER_PATIENCE
+                        && is_worth_waiting(&self.order) =>
                 {
                     tokio::time::sleep(WORKER_POLL).await
                 }
-                Err(Unplaced::NoWorker) if self.order.excluded.is_empty() => return Err(unserved(&cause, "")),
-                Err(Unplaced::NoWorker) => return Err(unserved(&cause, ", and no other worker can take over")),
+                Err(Unplaced::NoWorker) if self.order.excluded.is_empty() => {
+                    return Err(unserved(&cause, ""));
+                }
+                Err(Unplaced::NoWorker) => {
+                    return Err(unserved(&cause, ", and no other worker can take over"));
+                }
             }
         }
     }

@@ -42,17 +42,25 @@ enum Holders {
 impl Index {
     pub fn insert(&mut self, slot: Slot, tier: Tier, hash: BlockHash) {
         if self.inventories.len() <= usize::from(slot) {
-            self.inventories.resize_with(usize::from(slot) + 1, Default::default);
+            self.inventories
+                .resize_with(usize::from(slot) + 1, Default::default);
         }
         let inventory = &mut self.inventories[usize::from(slot)][tier as usize];
         if inventory.keys.insert(hash.short()) {
             inventory.digest ^= hash.short();
-            self.holders[tier as usize].entry(hash.short()).or_insert(Holders::Few(0, [0; FEW])).add(slot);
+            self.holders[tier as usize]
+                .entry(hash.short())
+                .or_insert(Holders::Few(0, [0; FEW]))
+                .add(slot);
         }
     }
 
     pub fn remove(&mut self, slot: Slot, tier: Tier, hash: BlockHash) {
-        let Some(inventory) = self.inventories.get_mut(usize::from(slot)).map(|held| &mut held[tier as usize]) else {
+        let Some(inventory) = self
+            .inventories
+            .get_mut(usize::from(slot))
+            .map(|held| &mut held[tier as usize])
+        else {
             return;
         };
         if inventory.keys.remove(&hash.short()) {
@@ -62,9 +70,14 @@ impl Index {
     }
 
     pub fn forget(&mut self, slot: Slot) {
-        let Some(inventory) = self.inventories.get_mut(usize::from(slot)) else { return };
-        for (holders, Inventory { keys, .. }) in self.holders.iter_mut().zip(std::mem::take(inventory)) {
-            keys.into_iter().for_each(|key| remove_holder(holders, key, slot));
+        let Some(inventory) = self.inventories.get_mut(usize::from(slot)) else {
+            return;
+        };
+        for (holders, Inventory { keys, .. }) in
+            self.holders.iter_mut().zip(std::mem::take(inventory))
+        {
+            keys.into_iter()
+                .for_each(|key| remove_holder(holders, key, slot));
             if holders.len() <= holders.capacity() / 4 {
                 holders.shrink_to_fit();
             }
@@ -72,11 +85,15 @@ impl Index {
     }
 
     pub fn count(&self, slot: Slot, tier: Tier) -> usize {
-        self.inventories.get(usize::from(slot)).map_or(0, |held| held[tier as usize].keys.len())
+        self.inventories
+            .get(usize::from(slot))
+            .map_or(0, |held| held[tier as usize].keys.len())
     }
 
     pub fn digests(&self, slot: Slot) -> [u64; TIERS] {
-        self.inventories.get(usize::from(slot)).map_or([0; TIERS], |held| held.each_ref().map(|tier| tier.digest))
+        self.inventories
+            .get(usize::from(slot))
+            .map_or([0; TIERS], |held| held.each_ref().map(|tier| tier.digest))
     }
 
     /// How much of `hashes` each worker holds, by slot. Slots beyond the result hold nothing.
@@ -87,22 +104,35 @@ impl Index {
     pub fn lookup(&self, hashes: &[BlockHash]) -> Vec<Depths> {
         let mut depths = vec![Depths::default(); self.inventories.len()];
         let words = self.inventories.len().div_ceil(64);
-        for (tier, holders) in self.holders.iter().enumerate().filter(|(_, holders)| !holders.is_empty()) {
-            let Some(holding_any) = hashes.first().and_then(|hash| holders.get(&hash.short())) else { continue };
+        for (tier, holders) in self
+            .holders
+            .iter()
+            .enumerate()
+            .filter(|(_, holders)| !holders.is_empty())
+        {
+            let Some(holding_any) = hashes.first().and_then(|hash| holders.get(&hash.short()))
+            else {
+                continue;
+            };
             // Sets of workers, each with the fewest and the most blocks that they may hold.
             let mut undecided = vec![(holding_any.as_set(words), 1, hashes.len())];
             while let Some((mut workers, mut fewest, most)) = undecided.pop() {
                 if fewest == most {
                     for slot in members(&workers) {
-                        depths[slot][tier..].iter_mut().for_each(|depth| *depth = (most as u32).max(*depth));
+                        depths[slot][tier..]
+                            .iter_mut()
+                            .for_each(|depth| *depth = (most as u32).max(*depth));
                     }
                     continue;
                 }
                 let step = (most - fewest + 1).div_ceil(WAYS);
                 let blocks = (fewest + step - 1..most).step_by(step);
-                let looks: Vec<_> = blocks.map(|block| (block, holders.get(&hashes[block].short()))).collect();
+                let looks: Vec<_> = blocks
+                    .map(|block| (block, holders.get(&hashes[block].short())))
+                    .collect();
                 for (block, found) in looks.into_iter().chain([(most, None)]) {
-                    let mut deeper = found.map_or_else(|| vec![0; words], |found| found.as_set(words));
+                    let mut deeper =
+                        found.map_or_else(|| vec![0; words], |found| found.as_set(words));
                     for (deeper, shallower) in deeper.iter_mut().zip(&mut workers) {
                         (*deeper, *shallower) = (*shallower & *deeper, *shallower & !*deeper);
                     }
@@ -123,8 +153,8 @@ impl Index {
 
 fn members(words: &[u64]) -> impl Iterator<Item = usize> {
     words.iter().enumerate().flat_map(|(word, bits)| {
-        let rests =
-            std::iter::successors(Some(*bits), |bits| Some(bits & bits.wrapping_sub(1))).take_while(|bits| *bits != 0);
+        let rests = std::iter::successors(Some(*bits), |bits| Some(bits & bits.wrapping_sub(1)))
+            .take_while(|bits| *bits != 0);
         rests.map(move |bits| word * 64 + bits.trailing_zeros() as usize)
     })
 }
@@ -151,7 +181,10 @@ impl Holders {
             Self::Few(_, slots) => {
                 let slots = *slots;
                 *self = Self::Many(Box::default());
-                slots.into_iter().chain([slot]).for_each(|slot| self.add(slot));
+                slots
+                    .into_iter()
+                    .chain([slot])
+                    .for_each(|slot| self.add(slot));
             }
             Self::Many(words) => {
                 let (word, mask) = bit(slot);
@@ -166,7 +199,10 @@ impl Holders {
     fn remove(&mut self, slot: Slot) -> usize {
         match self {
             Self::Few(count, slots) => {
-                let place = slots.iter().position(|holder| *holder == slot).expect("the inventory lists this holder");
+                let place = slots
+                    .iter()
+                    .position(|holder| *holder == slot)
+                    .expect("the inventory lists this holder");
                 *count -= 1;
                 slots[place] = slots[usize::from(*count)];
                 usize::from(*count)
@@ -189,7 +225,10 @@ impl Holders {
                     .map(|slot| bit(*slot))
                     .for_each(|(word, mask)| present[word] |= mask);
             }
-            Self::Many(words) => present.iter_mut().zip(words.iter()).for_each(|(present, word)| *present |= word),
+            Self::Many(words) => present
+                .iter_mut()
+                .zip(words.iter())
+                .for_each(|(present, word)| *present |= word),
         }
         present
     }
@@ -206,8 +245,11 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut index, mut model) = (Index::default(), HashSet::new());
             for _ in 0..3000 {
-                let (slot, tier, block) =
-                    (random.u16(..slots), Tier::ALL[random.usize(..TIERS)], random.usize(..hashes.len()));
+                let (slot, tier, block) = (
+                    random.u16(..slots),
+                    Tier::ALL[random.usize(..TIERS)],
+                    random.usize(..hashes.len()),
+                );
                 match random.u8(..50) {
                     0 => {
                         index.forget(slot);
@@ -229,15 +271,26 @@ mod tests {
                 let depths = index.lookup(&hashes);
                 for slot in [slot, random.u16(..slots)] {
                     let holds = |farthest: usize, block| {
-                        Tier::ALL[..=farthest].iter().any(|tier| model.contains(&(slot, *tier, block)))
+                        Tier::ALL[..=farthest]
+                            .iter()
+                            .any(|tier| model.contains(&(slot, *tier, block)))
                     };
-                    let expected =
-                        [0, 1, 2].map(|tier| (0..hashes.len()).take_while(|block| holds(tier, *block)).count() as u32);
-                    assert_eq!(depths.get(usize::from(slot)).copied().unwrap_or_default(), expected);
+                    let expected = [0, 1, 2].map(|tier| {
+                        (0..hashes.len())
+                            .take_while(|block| holds(tier, *block))
+                            .count() as u32
+                    });
+                    assert_eq!(
+                        depths.get(usize::from(slot)).copied().unwrap_or_default(),
+                        expected
+                    );
                 }
             }
             (0..slots).for_each(|slot| index.forget(slot));
-            assert!(index.holders.iter().all(|holders| holders.capacity() == 0), "memory outlived the workers");
+            assert!(
+                index.holders.iter().all(|holders| holders.capacity() == 0),
+                "memory outlived the workers"
+            );
         }
     }
 }

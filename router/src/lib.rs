@@ -72,12 +72,20 @@ pub struct Router {
 
 impl Router {
     pub async fn start(options: Options) -> Result<Self> {
-        let bind =
-            async |address| TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
-        let (listener, admin_listener) = (bind(options.listen).await?, bind(options.admin_listen).await?);
+        let bind = async |address| {
+            TcpListener::bind(address)
+                .await
+                .with_context(|| format!("cannot listen on {address}"))
+        };
+        let (listener, admin_listener) = (
+            bind(options.listen).await?,
+            bind(options.admin_listen).await?,
+        );
         let keys = match options.spec.api_keys_secret_ref {
             Some(_) => {
-                Some(api::ApiKeys::follow(options.api_keys.context("apiKeysSecretRef is set, but --api-keys is not")?)?)
+                Some(api::ApiKeys::follow(options.api_keys.context(
+                    "apiKeysSecretRef is set, but --api-keys is not",
+                )?)?)
             }
             None => None,
         };
@@ -95,15 +103,24 @@ impl Router {
             admission: admission::Admission::default(),
             worker_wait: Duration::from_secs(options.spec.wait_for_worker_seconds.into()),
             heavy_work: Arc::new(Semaphore::new(
-                std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1),
+                std::thread::available_parallelism()
+                    .map_or(1, |cores| cores.get() - 1)
+                    .max(1),
             )),
         };
-        Ok(Self { app: Arc::new(app), listener, admin_listener })
+        Ok(Self {
+            app: Arc::new(app),
+            listener,
+            admin_listener,
+        })
     }
 
     /// The serving address and the admin address.
     pub fn addresses(&self) -> std::io::Result<[SocketAddr; 2]> {
-        Ok([self.listener.local_addr()?, self.admin_listener.local_addr()?])
+        Ok([
+            self.listener.local_addr()?,
+            self.admin_listener.local_addr()?,
+        ])
     }
 
     /// Serves until `shutdown`, and then for up to `drain_limit`, until the streams under way have finished.

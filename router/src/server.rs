@@ -12,9 +12,14 @@ use tokio::net::TcpListener;
 const HEADER_LIMIT: Duration = Duration::from_secs(75);
 
 /// Returns once `shutdown` has come and the answers under way have been sent.
-pub async fn serve(listener: TcpListener, routes: axum::Router, shutdown: impl Future<Output = ()>) {
+pub async fn serve(
+    listener: TcpListener,
+    routes: axum::Router,
+    shutdown: impl Future<Output = ()>,
+) {
     let (connections, mut http) = (GracefulShutdown::new(), http1::Builder::new());
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEADER_LIMIT);
     let accept = async {
         loop {
             match listener.accept().await {
@@ -22,7 +27,9 @@ pub async fn serve(listener: TcpListener, routes: axum::Router, shutdown: impl F
                     // Without this, a stream's small writes wait up to 40 ms for an acknowledgement.
                     let _ = stream.set_nodelay(true);
                     let service = TowerToHyperService::new(routes.clone());
-                    tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(stream), service)));
+                    tokio::spawn(
+                        connections.watch(http.serve_connection(TokioIo::new(stream), service)),
+                    );
                 }
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection");
@@ -48,7 +55,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn unfinished_headers_end_the_connection() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let mut client = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let mut client = tokio::net::TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
         client.write_all(b"GET / HTTP/1.1\r\nhost:").await.unwrap();
         tokio::spawn(serve(listener, axum::Router::new(), std::future::pending()));
         let ticking = async {

@@ -24,33 +24,50 @@ pub struct Guide {
 
 impl Guides {
     pub fn new(vocab_size: usize) -> Self {
-        Self { vocab_size, factory: OnceLock::new() }
+        Self {
+            vocab_size,
+            factory: OnceLock::new(),
+        }
     }
 
     /// It may take a while. After a takeover, the guide goes on from the end of `prompt`.
     pub fn compile(&self, tokenizer_json: &str, decode: &Decode, prompt: &[u32]) -> Result<Guide> {
-        let factory =
-            self.factory.get_or_init(|| self.build_factory(tokenizer_json).map_err(|error| format!("{error:#}")));
-        let factory =
-            factory.as_ref().map_err(|error| anyhow!("this model's tokenizer cannot follow a schema: {error}"))?;
+        let factory = self.factory.get_or_init(|| {
+            self.build_factory(tokenizer_json)
+                .map_err(|error| format!("{error:#}"))
+        });
+        let factory = factory
+            .as_ref()
+            .map_err(|error| anyhow!("this model's tokenizer cannot follow a schema: {error}"))?;
         let mut schema: Value = serde_json::from_str(&decode.json_schema)?;
         // Free whitespace lets a model fill its whole allowance with blanks.
-        let style =
-            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": true});
-        schema.as_object_mut().context("the schema must be an object")?.insert("x-guidance".into(), style);
-        let parser =
-            factory.create_parser(TopLevelGrammar::from_json_schema(schema)).context("the schema cannot be used")?;
+        let style = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": true});
+        schema
+            .as_object_mut()
+            .context("the schema must be an object")?
+            .insert("x-guidance".into(), style);
+        let parser = factory
+            .create_parser(TopLevelGrammar::from_json_schema(schema))
+            .context("the schema cannot be used")?;
         let mut matcher = Matcher::new(Ok(parser));
         matcher.consume_tokens(&prompt[prompt.len() - decode.resumed_tokens as usize..])?;
-        Ok(Guide { matcher, end: self.vocab_size as u32, end_tokens: decode.end_tokens.clone() })
+        Ok(Guide {
+            matcher,
+            end: self.vocab_size as u32,
+            end_tokens: decode.end_tokens.clone(),
+        })
     }
 
     fn build_factory(&self, tokenizer_json: &str) -> Result<ParserFactory> {
         let mut words = token_bytes_from_tokenizer_json(&serde_json::from_str(tokenizer_json)?)?;
         words.resize(self.vocab_size, Vec::new());
         words.push([&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"<|baton end|>"].concat());
-        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, self.vocab_size as u32), &words);
-        let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
+        let trie = TokTrie::from(
+            &TokRxInfo::new(words.len() as u32, self.vocab_size as u32),
+            &words,
+        );
+        let mut factory =
+            ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
         factory.quiet();
         Ok(factory)
     }
@@ -59,14 +76,24 @@ impl Guides {
 impl Guide {
     /// Rules out the tokens that would leave the schema, and follows the one that `draw` takes.
     pub fn pick(&mut self, logits: &mut [f32], draw: impl FnOnce(&[f32]) -> u32) -> Result<u32> {
-        let allowed = self.matcher.compute_mask_or_eos().context("the schema is too complex to follow")?;
+        let allowed = self
+            .matcher
+            .compute_mask_or_eos()
+            .context("the schema is too complex to follow")?;
         for (token, logit) in (0..).zip(logits.iter_mut()) {
-            if !allowed.is_allowed(if self.end_tokens.contains(&token) { self.end } else { token }) {
+            if !allowed.is_allowed(if self.end_tokens.contains(&token) {
+                self.end
+            } else {
+                token
+            }) {
                 *logit = f32::NEG_INFINITY;
             }
         }
         let token = draw(logits);
-        anyhow::ensure!(logits[token as usize] > f32::NEG_INFINITY, "no token can go on within the schema");
+        anyhow::ensure!(
+            logits[token as usize] > f32::NEG_INFINITY,
+            "no token can go on within the schema"
+        );
         if !self.end_tokens.contains(&token) {
             self.matcher.consume_token(token)?;
         }

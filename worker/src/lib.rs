@@ -69,7 +69,8 @@ impl Worker {
         let folder = options.hub.model_folder(&spec).await?;
         let text_files = download::read_text_files(&folder)?;
         let state = State::start();
-        let (outputs, (commands, inbox)) = (outputs::Outputs::default(), engine::Commands::channel());
+        let (outputs, (commands, inbox)) =
+            (outputs::Outputs::default(), engine::Commands::channel());
         let setup = engine::Setup {
             spec: &spec,
             folder: &folder,
@@ -82,13 +83,23 @@ impl Worker {
             commands: &commands,
             inbox,
         };
-        let engine::Running { description, store, handle: engine } = engine::start(setup).await?;
+        let engine::Running {
+            description,
+            store,
+            handle: engine,
+        } = engine::start(setup).await?;
 
         let pulse = commands.pulse.clone();
         state.before_publishing(move |load| load.stalled = pulse.is_stalled());
-        let bind =
-            async |address| TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
-        let (listener, transfer_listener) = (bind(options.listen).await?, bind(options.transfer_listen).await?);
+        let bind = async |address| {
+            TcpListener::bind(address)
+                .await
+                .with_context(|| format!("cannot listen on {address}"))
+        };
+        let (listener, transfer_listener) = (
+            bind(options.listen).await?,
+            bind(options.transfer_listen).await?,
+        );
         let hello = wire::Hello {
             incarnation: fastrand::u64(1..),
             role: match spec.role {
@@ -128,7 +139,12 @@ impl Worker {
             commands,
             succession: Default::default(),
         });
-        Ok(Self { listener, service, token, engine })
+        Ok(Self {
+            listener,
+            service,
+            token,
+            engine,
+        })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -136,7 +152,11 @@ impl Worker {
     }
 
     /// Serves until `shutdown`, and then for up to `drain_limit`, until the requests under way have finished.
-    pub async fn serve(self, shutdown: impl Future<Output = ()>, drain_limit: Duration) -> Result<()> {
+    pub async fn serve(
+        self,
+        shutdown: impl Future<Output = ()>,
+        drain_limit: Duration,
+    ) -> Result<()> {
         let drained = async {
             shutdown.await;
             self.service.drain(drain_limit).await;

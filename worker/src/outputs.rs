@@ -33,7 +33,12 @@ impl Outbox {
     pub async fn next_batch(&self) -> OutputBatch {
         loop {
             self.filled.notified().await;
-            let outputs: Vec<_> = self.unsent.lock().drain().map(|(_, output)| output).collect();
+            let outputs: Vec<_> = self
+                .unsent
+                .lock()
+                .drain()
+                .map(|(_, output)| output)
+                .collect();
             if !outputs.is_empty() {
                 return OutputBatch { outputs };
             }
@@ -58,7 +63,9 @@ impl Outputs {
         if requests.len() >= MAX_REQUESTS {
             return Err("the worker's queue is full");
         }
-        let Entry::Vacant(entry) = requests.entry(ticket) else { return Err("the ticket is in use") };
+        let Entry::Vacant(entry) = requests.entry(ticket) else {
+            return Err("the ticket is in use");
+        };
         entry.insert(destination);
         Ok(())
     }
@@ -69,7 +76,11 @@ impl Outputs {
 
     /// Closes a router's requests, and returns their tickets.
     pub fn close_all(&self, outbox: &Arc<Outbox>) -> Vec<u64> {
-        self.0.lock().extract_if(|_, open| Arc::ptr_eq(&open.outbox, outbox)).map(|(ticket, _)| ticket).collect()
+        self.0
+            .lock()
+            .extract_if(|_, open| Arc::ptr_eq(&open.outbox, outbox))
+            .map(|(ticket, _)| ticket)
+            .collect()
     }
 
     pub fn is_open(&self, ticket: u64) -> bool {
@@ -85,7 +96,10 @@ impl Outputs {
     }
 
     pub fn span(&self, ticket: u64) -> tracing::Span {
-        self.0.lock().get(&ticket).map_or_else(tracing::Span::none, |open| open.span.clone())
+        self.0
+            .lock()
+            .get(&ticket)
+            .map_or_else(tracing::Span::none, |open| open.span.clone())
     }
 
     /// Sends one step's outputs, as one batch a router.
@@ -94,8 +108,22 @@ impl Outputs {
         let mut touched: Vec<Arc<Outbox>> = Vec::new();
         for output in outputs {
             let (ticket, finish) = (output.ticket, output.finish());
-            let Some(Destination { outbox, span, evicted_prefix }) = requests.get(&ticket) else { continue };
-            outbox.push(Output { evicted_prefix: if output.reuse.is_some() { *evicted_prefix } else { 0 }, ..output });
+            let Some(Destination {
+                outbox,
+                span,
+                evicted_prefix,
+            }) = requests.get(&ticket)
+            else {
+                continue;
+            };
+            outbox.push(Output {
+                evicted_prefix: if output.reuse.is_some() {
+                    *evicted_prefix
+                } else {
+                    0
+                },
+                ..output
+            });
             if !touched.iter().any(|seen| Arc::ptr_eq(seen, outbox)) {
                 touched.push(outbox.clone());
             }

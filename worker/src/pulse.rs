@@ -32,6 +32,8 @@ impl Pulse {
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.0.lock().is_some_and(|since| since.elapsed() > STALL_AFTER)
+        self.0
+            .lock()
+            .is_some_and(|since| since.elapsed() > STALL_AFTER)
     }
 }

@@ -87,8 +87,15 @@ impl State {
     /// so `edit` must not wait for one.
     pub fn report(&self, accepted: impl IntoIterator<Item = u64>, edit: impl FnOnce(&mut Load)) {
         // Figures that move with every step ride along with the next message instead of causing one.
-        let news =
-            |load: &Load| (load.running, load.waiting, load.queued_prefill_tokens, load.held_blocks, load.draining);
+        let news = |load: &Load| {
+            (
+                load.running,
+                load.waiting,
+                load.queued_prefill_tokens,
+                load.held_blocks,
+                load.draining,
+            )
+        };
         let mut inner = self.0.inner.lock();
         let before = news(&inner.load);
         edit(&mut inner.load);
@@ -132,21 +139,34 @@ impl State {
         let mut opening = vec![Update::Hello(hello)];
         for (tier, blocks) in Tier::ALL.into_iter().zip(&inner.inventory) {
             let hashes: Vec<_> = blocks.iter().map(|hash| hash.0).collect();
-            let part = |hashes: &[[u8; 16]]| BlockChange { tier: tier.into(), removed: false, hashes: hashes.concat() };
+            let part = |hashes: &[[u8; 16]]| BlockChange {
+                tier: tier.into(),
+                removed: false,
+                hashes: hashes.concat(),
+            };
             opening.extend(hashes.chunks(SNAPSHOT_PART).map(part).map(Update::Snapshot));
         }
         let sequence = inner.sequence;
-        let changes = BroadcastStream::new(self.0.updates.subscribe()).filter_map(async |update| update.ok());
+        let changes =
+            BroadcastStream::new(self.0.updates.subscribe()).filter_map(async |update| update.ok());
         // The first Changes tells the subscriber that the snapshot is whole.
         self.0.changed.notify_one();
-        stream::iter(opening).map(move |update| StateUpdate { sequence, update: Some(update) }).chain(changes)
+        stream::iter(opening)
+            .map(move |update| StateUpdate {
+                sequence,
+                update: Some(update),
+            })
+            .chain(changes)
     }
 }
 
 impl Shared {
     fn publish(&self, inner: &mut Inner) {
         inner.sequence += 1;
-        inner.refresh.iter().for_each(|refresh| refresh(&mut inner.load));
+        inner
+            .refresh
+            .iter()
+            .for_each(|refresh| refresh(&mut inner.load));
         let changes = Changes {
             blocks: std::mem::take(&mut inner.unsent),
             accepted: std::mem::take(&mut inner.accepted),
@@ -154,7 +174,10 @@ impl Shared {
             inventory_digests: inner.digests.to_vec(),
         };
         // Having no subscriber is no error.
-        let _ = self.updates.send(StateUpdate { sequence: inner.sequence, update: Some(Update::Changes(changes)) });
+        let _ = self.updates.send(StateUpdate {
+            sequence: inner.sequence,
+            update: Some(Update::Changes(changes)),
+        });
     }
 }
 
@@ -171,7 +194,11 @@ impl Inner {
         self.digests[tier as usize] ^= hash.short();
         match self.unsent.last_mut() {
             Some(run) if run.tier() == tier && run.removed == removed => run.hashes.extend(hash.0),
-            _ => self.unsent.push(BlockChange { tier: tier.into(), removed, hashes: hash.0.to_vec() }),
+            _ => self.unsent.push(BlockChange {
+                tier: tier.into(),
+                removed,
+                hashes: hash.0.to_vec(),
+            }),
         }
     }
 }

@@ -24,12 +24,18 @@ async fn hub(cache: &std::path::Path) -> (Hub, Arc<AtomicUsize>) {
     let (requests, shard_requests) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
     let counted = requests.clone();
     let answer = async move |uri: Uri, headers: HeaderMap| {
-        if headers.get("authorization").is_none_or(|header| header != "Bearer secret") {
+        if headers
+            .get("authorization")
+            .is_none_or(|header| header != "Bearer secret")
+        {
             return Err(StatusCode::UNAUTHORIZED);
         } else if uri.path() == "/api/models/org/model/revision/main" {
             return Ok(json!({"sha": "abc", "siblings": FILES.map(|(name, _)| json!({"rfilename": name}))}).to_string());
         }
-        let file = uri.path().strip_prefix("/org/model/resolve/abc/").ok_or(StatusCode::NOT_FOUND)?;
+        let file = uri
+            .path()
+            .strip_prefix("/org/model/resolve/abc/")
+            .ok_or(StatusCode::NOT_FOUND)?;
         counted.fetch_add(1, SeqCst);
         if file.ends_with(".safetensors") && shard_requests.fetch_add(1, SeqCst) == 0 {
             return Err(StatusCode::BAD_GATEWAY);
@@ -43,7 +49,15 @@ async fn hub(cache: &std::path::Path) -> (Hub, Arc<AtomicUsize>) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-    (Hub { endpoint, cache: cache.into(), token: Some("secret".into()), offline: false }, requests)
+    (
+        Hub {
+            endpoint,
+            cache: cache.into(),
+            token: Some("secret".into()),
+            offline: false,
+        },
+        requests,
+    )
 }
 
 fn spec(name: &str) -> WorkerPoolSpec {
@@ -56,14 +70,29 @@ async fn workers_that_share_a_cache_download_once_and_then_need_no_hub() {
     let ((hub, requests), spec) = (hub(cache.path()).await, spec("org/model"));
     let (first, second) = tokio::join!(hub.model_folder(&spec), hub.model_folder(&spec));
     let folder = first.unwrap();
-    assert_eq!([&folder, &second.unwrap()], [&cache.path().join("models--org--model/snapshots/abc"); 2]);
-    assert_eq!(std::fs::read_to_string(folder.join("two.safetensors")).unwrap(), "2");
-    assert_eq!(requests.load(SeqCst), 6, "five files, and one of them twice");
+    assert_eq!(
+        [&folder, &second.unwrap()],
+        [&cache.path().join("models--org--model/snapshots/abc"); 2]
+    );
+    assert_eq!(
+        std::fs::read_to_string(folder.join("two.safetensors")).unwrap(),
+        "2"
+    );
+    assert_eq!(
+        requests.load(SeqCst),
+        6,
+        "five files, and one of them twice"
+    );
 
-    let offline = Hub { offline: true, ..hub };
+    let offline = Hub {
+        offline: true,
+        ..hub
+    };
     assert_eq!(offline.model_folder(&spec).await.unwrap(), folder);
     std::fs::remove_file(folder.join("two.safetensors")).unwrap();
-    assert!(format!("{:#}", offline.model_folder(&spec).await.unwrap_err()).contains("HF_HUB_OFFLINE"));
+    assert!(
+        format!("{:#}", offline.model_folder(&spec).await.unwrap_err()).contains("HF_HUB_OFFLINE")
+    );
 }
 
 #[tokio::test]
@@ -72,7 +101,14 @@ async fn a_refusal_names_the_model_and_the_fields_to_check() {
     let (hub, _) = hub(cache.path()).await;
     for (hub, name, cause) in [
         (hub.clone(), "org/absent", "404 Not Found: check model.name"),
-        (Hub { token: None, ..hub.clone() }, "org/model", "model.tokenSecretRef"),
+        (
+            Hub {
+                token: None,
+                ..hub.clone()
+            },
+            "org/model",
+            "model.tokenSecretRef",
+        ),
         (hub, "../model", "not a Hub id"),
     ] {
         let error = format!("{:#}", hub.model_folder(&spec(name)).await.unwrap_err());

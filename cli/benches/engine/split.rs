@@ -16,15 +16,21 @@ const PREFILL_LOAD: f64 = 0.6;
 
 pub async fn compare(model: &Path) {
     let mut interval = None;
-    for (roles, disaggregation) in [(["Both", "Both"], "Never"), (["Prefill", "Decode"], "Always")] {
-        let worker = |name, role| pool(name, model, json!({"role": role, "engine": {"threads": 1}}));
+    for (roles, disaggregation) in [
+        (["Both", "Both"], "Never"),
+        (["Prefill", "Decode"], "Always"),
+    ] {
+        let worker =
+            |name, role| pool(name, model, json!({"role": role, "engine": {"threads": 1}}));
         let placement = router(json!({"placement": {"disaggregation": disaggregation}}));
         let stack = Up::start(&[placement, worker("a", roles[0]), worker("b", roles[1])]).await;
         let started = Instant::now();
         stack.ask(request(LONG_PROMPT_TOKENS, 1)).await;
         let interval = *interval.get_or_insert(started.elapsed().div_f64(PREFILL_LOAD));
-        let streams =
-            join_all((0..STREAMS).map(|_| stack.token_times(merged(request(16, 1000), json!({"stream": true})))));
+        let streams = join_all(
+            (0..STREAMS)
+                .map(|_| stack.token_times(merged(request(16, 1000), json!({"stream": true})))),
+        );
         let mut waits = Vec::new();
         let long_prompts = async {
             let mut arrivals = tokio::time::interval(interval);

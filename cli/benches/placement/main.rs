@@ -31,7 +31,11 @@ enum Part {
 #[tokio::main]
 async fn main() {
     let Arguments { parts, trace, .. } = Arguments::parse();
-    for part in if parts.is_empty() { Part::value_variants() } else { &parts } {
+    for part in if parts.is_empty() {
+        Part::value_variants()
+    } else {
+        &parts
+    } {
         match (part, &trace) {
             (Part::Index, _) => scale::index(),
             (Part::Dynamo, _) => dynamo(),
@@ -46,6 +50,19 @@ async fn main() {
 
 fn dynamo() {
     let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/dynamo/Cargo.toml");
-    let arguments = ["run", "--quiet", "--release", "--locked", "--manifest-path", manifest];
-    assert!(std::process::Command::new(env!("CARGO")).args(arguments).status().unwrap().success());
+    let arguments = [
+        "run",
+        "--quiet",
+        "--release",
+        "--locked",
+        "--manifest-path",
+        manifest,
+    ];
+    assert!(
+        std::process::Command::new(env!("CARGO"))
+            .args(arguments)
+            .status()
+            .unwrap()
+            .success()
+    );
 }

@@ -19,7 +19,9 @@ fn hashes(prompt: &[u32]) -> Vec<BlockHash> {
 }
 
 fn inventory(worker: usize) -> Vec<BlockHash> {
-    (0..PROMPTS_A_WORKER).flat_map(|number| hashes(&prompt(worker, number))).collect()
+    (0..PROMPTS_A_WORKER)
+        .flat_map(|number| hashes(&prompt(worker, number)))
+        .collect()
 }
 
 /// The index alone, which is what Dynamo's crate can be compared with.
@@ -27,17 +29,27 @@ pub fn index() {
     let before = resident_bytes(std::process::id().into());
     let mut index = Index::default();
     for worker in 0..WORKERS {
-        inventory(worker).into_iter().for_each(|hash| index.insert(worker as u16, Tier::Device, hash));
+        inventory(worker)
+            .into_iter()
+            .for_each(|hash| index.insert(worker as u16, Tier::Device, hash));
     }
     let bytes = resident_bytes(std::process::id().into()) - before;
     let time = |prompt: Vec<u32>| {
         let (hashes, started) = (hashes(&prompt), Instant::now());
         let depths = index.lookup(&hashes);
         let took = started.elapsed();
-        assert!(depths.iter().any(|depths| depths[0] as usize == hashes.len()));
+        assert!(
+            depths
+                .iter()
+                .any(|depths| depths[0] as usize == hashes.len())
+        );
         took.as_secs_f64() * 1e6
     };
-    report("Baton's index, lookup alone", queries().map(time).collect(), bytes);
+    report(
+        "Baton's index, lookup alone",
+        queries().map(time).collect(),
+        bytes,
+    );
 }
 
 /// A real router, whose workers are stand-ins that report an inventory and answer at once.
@@ -46,17 +58,32 @@ pub async fn router() {
     let text_files = baton_worker::download::read_text_files(model.as_ref()).unwrap();
     let mut addresses = Vec::new();
     for number in 0..WORKERS {
-        addresses.push(serve_worker(StandIn { number, text_files: text_files.clone() }).await);
+        addresses.push(
+            serve_worker(StandIn {
+                number,
+                text_files: text_files.clone(),
+            })
+            .await,
+        );
     }
     let (process, api) = fleet.router(json!({}), &addresses).await;
     let bytes = resident_bytes(process.pid);
     let mut microseconds = Vec::new();
     for prompt in queries() {
-        let explanation = api.explain(&api.ask(json!({"prompt": prompt, "max_tokens": 1})).await).await;
-        assert_eq!(explanation["candidates"][0]["expected_reuse"], PROMPT_TOKENS - BLOCK_SIZE);
+        let explanation = api
+            .explain(&api.ask(json!({"prompt": prompt, "max_tokens": 1})).await)
+            .await;
+        assert_eq!(
+            explanation["candidates"][0]["expected_reuse"],
+            PROMPT_TOKENS - BLOCK_SIZE
+        );
         microseconds.push(explanation["placement_microseconds"].as_f64().unwrap());
     }
-    report("Baton's router, lookup, scoring and booking, with the whole process's memory", microseconds, bytes);
+    report(
+        "Baton's router, lookup, scoring and booking, with the whole process's memory",
+        microseconds,
+        bytes,
+    );
 }
 
 struct StandIn {
@@ -70,7 +97,10 @@ impl worker_server::Worker for StandIn {
     type GenerateStream = BoxStream<'static, Result<wire::OutputBatch, Status>>;
     type OfferStream = BoxStream<'static, Result<wire::Prefixes, Status>>;
 
-    async fn offer(&self, _: Request<wire::OfferRequest>) -> Result<Response<Self::OfferStream>, Status> {
+    async fn offer(
+        &self,
+        _: Request<wire::OfferRequest>,
+    ) -> Result<Response<Self::OfferStream>, Status> {
         Err(Status::unimplemented("it never leaves"))
     }
 
@@ -78,7 +108,10 @@ impl worker_server::Worker for StandIn {
         Err(Status::unimplemented("it holds no bytes"))
     }
 
-    async fn watch(&self, _: Request<wire::WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+    async fn watch(
+        &self,
+        _: Request<wire::WatchRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
         let text_digest = self.text_files.digest().to_vec();
         let hello = Update::Hello(wire::Hello {
             model: Some(wire::Model {
@@ -95,8 +128,17 @@ impl worker_server::Worker for StandIn {
             }],
             ..Default::default()
         });
-        let hashes = inventory(self.number).iter().flat_map(|hash| hash.0).collect();
-        let opening = [hello, Update::Snapshot(wire::BlockChange { hashes, ..Default::default() })];
+        let hashes = inventory(self.number)
+            .iter()
+            .flat_map(|hash| hash.0)
+            .collect();
+        let opening = [
+            hello,
+            Update::Snapshot(wire::BlockChange {
+                hashes,
+                ..Default::default()
+            }),
+        ];
         let rates = wire::Rates {
             step_seconds: 0.01,
             token_seconds: 25e-6,
@@ -115,19 +157,38 @@ impl worker_server::Worker for StandIn {
                 decode_tokens: u64::from(decodes) * 4000,
                 ..Default::default()
             };
-            (sequence, Update::Changes(wire::Changes { load: Some(load), ..Default::default() }))
+            (
+                sequence,
+                Update::Changes(wire::Changes {
+                    load: Some(load),
+                    ..Default::default()
+                }),
+            )
         });
         let updates = stream::iter(opening.map(|update| (0, update))).chain(heartbeats);
         Ok(Response::new(
-            updates.map(|(sequence, update)| Ok(wire::StateUpdate { sequence, update: Some(update) })).boxed(),
+            updates
+                .map(|(sequence, update)| {
+                    Ok(wire::StateUpdate {
+                        sequence,
+                        update: Some(update),
+                    })
+                })
+                .boxed(),
         ))
     }
 
-    async fn get_text_files(&self, _: Request<wire::TextFilesRequest>) -> Result<Response<wire::TextFiles>, Status> {
+    async fn get_text_files(
+        &self,
+        _: Request<wire::TextFilesRequest>,
+    ) -> Result<Response<wire::TextFiles>, Status> {
         Ok(Response::new(self.text_files.clone()))
     }
 
-    async fn clear(&self, _: Request<wire::ClearRequest>) -> Result<Response<wire::Cleared>, Status> {
+    async fn clear(
+        &self,
+        _: Request<wire::ClearRequest>,
+    ) -> Result<Response<wire::Cleared>, Status> {
         Err(Status::unimplemented("a stand-in has a fixed inventory"))
     }
 
@@ -136,11 +197,22 @@ impl worker_server::Worker for StandIn {
         request: Request<Streaming<wire::Command>>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
         let answer = async |command: Result<wire::Command, Status>| {
-            let ticket = command.ok().filter(|command| matches!(command.action, Some(Action::Start(_))))?.ticket;
-            let output =
-                wire::Output { ticket, tokens: vec![0], finish: wire::Finish::Length.into(), ..Default::default() };
-            Some(Ok(wire::OutputBatch { outputs: vec![output] }))
+            let ticket = command
+                .ok()
+                .filter(|command| matches!(command.action, Some(Action::Start(_))))?
+                .ticket;
+            let output = wire::Output {
+                ticket,
+                tokens: vec![0],
+                finish: wire::Finish::Length.into(),
+                ..Default::default()
+            };
+            Some(Ok(wire::OutputBatch {
+                outputs: vec![output],
+            }))
         };
-        Ok(Response::new(request.into_inner().filter_map(answer).boxed()))
+        Ok(Response::new(
+            request.into_inner().filter_map(answer).boxed(),
+        ))
     }
 }

@@ -14,7 +14,11 @@ const SYSTEM_TOKENS: usize = 512;
 pub fn prompt(worker: usize, number: usize) -> Vec<u32> {
     let own = worker * PROMPTS_A_WORKER + number;
     let token = |position: usize| {
-        let family = if position < SYSTEM_TOKENS { own % SYSTEM_PROMPTS } else { SYSTEM_PROMPTS + own };
+        let family = if position < SYSTEM_TOKENS {
+            own % SYSTEM_PROMPTS
+        } else {
+            SYSTEM_PROMPTS + own
+        };
         u32::from((family as u32).to_le_bytes()[position % 4])
     };
     (0..PROMPT_TOKENS).map(token).collect()
@@ -22,17 +26,28 @@ pub fn prompt(worker: usize, number: usize) -> Vec<u32> {
 
 /// Each is indexed whole, which is the most work for a lookup, and none is asked twice.
 pub fn queries() -> impl Iterator<Item = Vec<u32>> {
-    (0..QUERIES).map(|query| prompt(query * 7 % WORKERS, (query + query / WORKERS) % PROMPTS_A_WORKER))
+    (0..QUERIES).map(|query| {
+        prompt(
+            query * 7 % WORKERS,
+            (query + query / WORKERS) % PROMPTS_A_WORKER,
+        )
+    })
 }
 
 pub fn resident_bytes(pid: u64) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:"))
+        .unwrap();
     kib.trim_end_matches("kB").trim().parse::<f64>().unwrap() * 1024.0
 }
 
 pub fn report(what: &str, mut microseconds: Vec<f64>, bytes: f64) {
     microseconds.sort_by(f64::total_cmp);
     let [median, p99] = [50, 99].map(|percent| microseconds[microseconds.len() * percent / 100]);
-    println!("{what}: median {median:.1} µs, p99 {p99:.1} µs, {:.0} bytes a block", bytes / BLOCKS as f64);
+    println!(
+        "{what}: median {median:.1} µs, p99 {p99:.1} µs, {:.0} bytes a block",
+        bytes / BLOCKS as f64
+    );
 }

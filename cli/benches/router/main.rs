@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use baton_e2e::{Signal, TinyModel, Up, Usage, merged, pool, router, signal, smollm2_folder, wanted};
+use baton_e2e::{
+    Signal, TinyModel, Up, Usage, merged, pool, router, signal, smollm2_folder, wanted,
+};
 use futures::{StreamExt, stream};
 use serde_json::json;
 
@@ -11,9 +13,18 @@ use serde_json::json;
 async fn main() {
     if wanted("cost") {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dynamo");
-        let mut script = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/router/cost.sh"));
+        let mut script = std::process::Command::new(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/benches/router/cost.sh"
+        ));
         assert!(
-            script.arg(folder).arg(smollm2_folder().await).arg(env!("CARGO_BIN_EXE_baton")).status().unwrap().success()
+            script
+                .arg(folder)
+                .arg(smollm2_folder().await)
+                .arg(env!("CARGO_BIN_EXE_baton"))
+                .status()
+                .unwrap()
+                .success()
         );
     }
     if wanted("oversize") {
@@ -25,9 +36,15 @@ async fn main() {
 }
 
 async fn oversize() {
-    let stack =
-        Up::start(&[router(json!({})), pool("w", smollm2_folder().await, json!({"engine": {"kind": "Simulated"}}))])
-            .await;
+    let stack = Up::start(&[
+        router(json!({})),
+        pool(
+            "w",
+            smollm2_folder().await,
+            json!({"engine": {"kind": "Simulated"}}),
+        ),
+    ])
+    .await;
     let pid = stack.topology().await["router"]["pid"].as_u64().unwrap();
     let body = |bytes: usize| {
         let text = "the people of water ".repeat(bytes / 20);
@@ -55,7 +72,10 @@ async fn oversize() {
             times = stack.token_times(merged(TinyModel::request(1, 10, 1000), json!({"stream": true}))) => times,
             never = flood => never,
         };
-        let gaps = times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e3).collect();
+        let gaps = times
+            .windows(2)
+            .map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e3)
+            .collect();
         println!(
             "A stream's p99 gap beside prompts of {} KiB: {:.1} ms",
             bytes >> 10,
@@ -67,8 +87,10 @@ async fn oversize() {
 /// One worker is never disturbed, so that its memory can be followed too.
 async fn soak() {
     let engine = json!({"replicas": 4, "engine": {"kind": "Simulated", "speedup": 1000}, "kvCache": {"device": "8Gi"}});
-    let (stack, started) =
-        (Up::start(&[router(json!({})), pool("w", smollm2_folder().await, engine)]).await, Instant::now());
+    let (stack, started) = (
+        Up::start(&[router(json!({})), pool("w", smollm2_folder().await, engine)]).await,
+        Instant::now(),
+    );
     let ask = async |_| {
         let words: Vec<_> = (0..150).map(|_| fastrand::u16(..).to_string()).collect();
         stack.ask(json!({"messages": [{"role": "user", "content": words.join(" ")}], "max_tokens": 8, "return_token_ids": false})).await;
@@ -79,7 +101,11 @@ async fn soak() {
             tokio::time::sleep(Duration::from_millis(300)).await;
             signal(
                 workers[1 + round % 3]["pid"].as_u64().unwrap(),
-                if round % 2 == 0 { Signal::KILL } else { Signal::TERM },
+                if round % 2 == 0 {
+                    Signal::KILL
+                } else {
+                    Signal::TERM
+                },
             );
         };
         tokio::join!(stream::iter(0..5000).for_each_concurrent(16, &ask), churn);

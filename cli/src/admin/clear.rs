@@ -21,17 +21,39 @@ pub struct Arguments {
     tier: Vec<String>,
 }
 
-pub async fn run(Arguments { target, pool, model, tier }: Arguments) -> Result<()> {
+pub async fn run(
+    Arguments {
+        target,
+        pool,
+        model,
+        tier,
+    }: Arguments,
+) -> Result<()> {
     let [pool, model, tier] = [pool, model, tier].map(|names| (!names.is_empty()).then_some(names));
     let filters = json!({"pool": pool, "model": model, "tier": tier});
-    let reply = target.connect().await?.post("/clear_kv_blocks", &filters).await?;
+    let reply = target
+        .connect()
+        .await?
+        .post("/clear_kv_blocks", &filters)
+        .await?;
     match serde_json::from_value::<Vec<Cleared>>(reply.body["workers"].clone()) {
-        Ok(workers) if workers.is_empty() => println!("No worker is running, so nothing was cleared."),
+        Ok(workers) if workers.is_empty() => {
+            println!("No worker is running, so nothing was cleared.")
+        }
         Ok(workers) => {
-            let row = |Cleared { id, pool, error, .. }| {
-                [id, pool, error.map_or("cleared".into(), |error| format!("failed: {error}"))]
+            let row = |Cleared {
+                           id, pool, error, ..
+                       }| {
+                [
+                    id,
+                    pool,
+                    error.map_or("cleared".into(), |error| format!("failed: {error}")),
+                ]
             };
-            print!("{}", crate::table::render(["WORKER", "POOL", "RESULT"], workers.into_iter().map(row)));
+            print!(
+                "{}",
+                crate::table::render(["WORKER", "POOL", "RESULT"], workers.into_iter().map(row))
+            );
         }
         Err(_) => {}
     }

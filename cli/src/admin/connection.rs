@@ -60,59 +60,97 @@ pub struct Reply {
 
 impl Target {
     /// Connects to the URL, or else to the pod that `choose_pod` names.
-    pub async fn connect(self, choose_pod: impl AsyncFnOnce(&kube::Client) -> Result<String>) -> Result<Connection> {
+    pub async fn connect(
+        self,
+        choose_pod: impl AsyncFnOnce(&kube::Client) -> Result<String>,
+    ) -> Result<Connection> {
         if let Some(url) = self.url {
             let scheme = if url.contains("://") { "" } else { "http://" };
             let route = Route::Url(format!("{scheme}{}", url.trim_end_matches('/')));
-            return Ok(Connection { route, token: self.token });
+            return Ok(Connection {
+                route,
+                token: self.token,
+            });
         }
-        let options = KubeConfigOptions { context: self.context, ..KubeConfigOptions::default() };
+        let options = KubeConfigOptions {
+            context: self.context,
+            ..KubeConfigOptions::default()
+        };
         let mut config = match self.kubeconfig {
-            Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-            None if options.context.is_some() => {
-                Config::from_kubeconfig(&options).await.context("cannot use the kubeconfig")?
+            Some(path) => {
+                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
             }
-            None => {
-                Config::infer().await.ok().with_context(|| format!("there is no usable kubeconfig; {LOCAL_HINT}"))?
-            }
+            None if options.context.is_some() => Config::from_kubeconfig(&options)
+                .await
+                .context("cannot use the kubeconfig")?,
+            None => Config::infer()
+                .await
+                .ok()
+                .with_context(|| format!("there is no usable kubeconfig; {LOCAL_HINT}"))?,
         };
         config.default_namespace = self.namespace.unwrap_or(config.default_namespace);
         let client = kube::Client::try_from(config)?;
         let token = fleet_token(&client).await?;
-        Ok(Connection { route: Route::Pod { name: choose_pod(&client).await?, client }, token: Some(token) })
+        Ok(Connection {
+            route: Route::Pod {
+                name: choose_pod(&client).await?,
+                client,
+            },
+            token: Some(token),
+        })
     }
 }
 
 impl NamedTarget {
     pub async fn connect(self) -> Result<Connection> {
-        self.target.connect(async |client| ready_pod(client, self.router.as_deref()).await).await
+        self.target
+            .connect(async |client| ready_pod(client, self.router.as_deref()).await)
+            .await
     }
 }
 
 /// Any replica will do, since each follows all workers.
 async fn ready_pod(client: &kube::Client, router: Option<&str>) -> Result<String> {
     let namespace = client.default_namespace();
-    let pods = Api::<Pod>::default_namespaced(client.clone()).list(&ListParams::default().labels(ROUTER_LABEL)).await?;
-    let routers: BTreeSet<&str> = pods.iter().map(|pod| pod.labels()[ROUTER_LABEL].as_str()).collect();
+    let pods = Api::<Pod>::default_namespaced(client.clone())
+        .list(&ListParams::default().labels(ROUTER_LABEL))
+        .await?;
+    let routers: BTreeSet<&str> = pods
+        .iter()
+        .map(|pod| pod.labels()[ROUTER_LABEL].as_str())
+        .collect();
     let router = router.or(routers.first().copied().filter(|_| routers.len() == 1));
     let router = router.filter(|router| routers.contains(router));
-    let router =
-        router.with_context(|| format!("name one of the Routers that have pods in {namespace}: {routers:?}"))?;
+    let router = router.with_context(|| {
+        format!("name one of the Routers that have pods in {namespace}: {routers:?}")
+    })?;
     let is_ready = |pod: &&Pod| {
-        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        pod.metadata.deletion_timestamp.is_none() && conditions.any(|is| is.type_ == "Ready" && is.status == "True")
+        let mut conditions = pod
+            .status
+            .iter()
+            .flat_map(|status| status.conditions.iter().flatten());
+        pod.metadata.deletion_timestamp.is_none()
+            && conditions.any(|is| is.type_ == "Ready" && is.status == "True")
     };
-    let pod = pods.iter().filter(is_ready).find(|pod| pod.labels()[ROUTER_LABEL] == router);
-    pod.map(Pod::name_any).with_context(|| format!("the Router {router} has no ready pod"))
+    let pod = pods
+        .iter()
+        .filter(is_ready)
+        .find(|pod| pod.labels()[ROUTER_LABEL] == router);
+    pod.map(Pod::name_any)
+        .with_context(|| format!("the Router {router} has no ready pod"))
 }
 
 async fn fleet_token(client: &kube::Client) -> Result<String> {
     let namespace = client.default_namespace();
-    let secret = Api::<Secret>::default_namespaced(client.clone()).get_opt(FLEET_TOKEN_SECRET).await;
-    let secret = secret.with_context(|| format!("cannot read the fleet token from the cluster ({LOCAL_HINT})"))?;
+    let secret = Api::<Secret>::default_namespaced(client.clone())
+        .get_opt(FLEET_TOKEN_SECRET)
+        .await;
+    let secret = secret
+        .with_context(|| format!("cannot read the fleet token from the cluster ({LOCAL_HINT})"))?;
     let token = secret.and_then(|secret| secret.data?.remove(FLEET_TOKEN_KEY));
-    let token =
-        token.with_context(|| format!("the namespace {namespace} runs no Baton; try --namespace, or {LOCAL_HINT}"))?;
+    let token = token.with_context(|| {
+        format!("the namespace {namespace} runs no Baton; try --namespace, or {LOCAL_HINT}")
+    })?;
     Ok(String::from_utf8(token.0)?)
 }
 
@@ -132,21 +170,34 @@ impl Connection {
         }
         let (place, status, bytes) = match &self.route {
             Route::Url(url) => {
-                let request =
-                    request.uri(format!("{url}{path}")).body(body).with_context(|| format!("bad URL {url}"))?;
+                let request = request
+                    .uri(format!("{url}{path}"))
+                    .body(body)
+                    .with_context(|| format!("bad URL {url}"))?;
                 let response = super::local_client()?.execute(request.try_into()?).await;
                 let response = response.with_context(|| format!("cannot reach {url}"))?;
                 (url, response.status(), response.bytes().await?)
             }
             Route::Pod { client, name } => {
-                let proxy = format!("/api/v1/namespaces/{}/pods/{name}:{ADMIN_PORT}/proxy", client.default_namespace());
-                let response = client.send(request.uri(proxy + path).body(body.into())?).await?;
-                (name, response.status(), response.into_body().collect_bytes().await?)
+                let proxy = format!(
+                    "/api/v1/namespaces/{}/pods/{name}:{ADMIN_PORT}/proxy",
+                    client.default_namespace()
+                );
+                let response = client
+                    .send(request.uri(proxy + path).body(body.into())?)
+                    .await?;
+                (
+                    name,
+                    response.status(),
+                    response.into_body().collect_bytes().await?,
+                )
             }
         };
         match serde_json::from_slice::<Value>(&bytes) {
             Ok(body) if body["error"]["code"] != "unknown_url" => Ok(Reply { status, body }),
-            _ => bail!("{place} answered {status}, and is not a router's admin port (usually {ADMIN_PORT})"),
+            _ => bail!(
+                "{place} answered {status}, and is not a router's admin port (usually {ADMIN_PORT})"
+            ),
         }
     }
 }
@@ -154,7 +205,10 @@ impl Connection {
 impl Reply {
     /// The body, or the router's or the API server's error.
     pub fn success(self) -> Result<Value> {
-        match self.body["error"]["message"].as_str().or(self.body["message"].as_str()) {
+        match self.body["error"]["message"]
+            .as_str()
+            .or(self.body["message"].as_str())
+        {
             _ if self.status.is_success() => Ok(self.body),
             Some(message) => bail!("{message}"),
             None => bail!("the router answered {}", self.status),

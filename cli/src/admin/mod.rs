@@ -11,5 +11,8 @@ use anyhow::Result;
 
 /// For routers, which are never behind the proxy that the environment may name.
 pub fn local_client() -> Result<reqwest::Client> {
-    Ok(baton_worker::download::http_client().no_proxy().timeout(Duration::from_secs(60)).build()?)
+    Ok(baton_worker::download::http_client()
+        .no_proxy()
+        .timeout(Duration::from_secs(60))
+        .build()?)
 }

@@ -28,9 +28,17 @@ enum Device {
     Cuda,
 }
 
-pub async fn run(Arguments { device, quick, pull_from }: Arguments) -> Result<()> {
-    let gpu: Option<Arc<Gpu>> =
-        (device == Device::Cuda).then(|| Gpu::open(0)).transpose().context("CUDA cannot be used")?;
+pub async fn run(
+    Arguments {
+        device,
+        quick,
+        pull_from,
+    }: Arguments,
+) -> Result<()> {
+    let gpu: Option<Arc<Gpu>> = (device == Device::Cuda)
+        .then(|| Gpu::open(0))
+        .transpose()
+        .context("CUDA cannot be used")?;
     if let Some(port) = pull_from {
         return copies::pull(gpu.as_ref(), port).await;
     }
@@ -48,7 +56,9 @@ pub async fn run(Arguments { device, quick, pull_from }: Arguments) -> Result<()
         }
         None => model::compare_instruction_sets().context("the CPU kernels disagree")?,
     }
-    copies::round_trips(gpu.as_ref()).await.context("blocks do not come back as they were")?;
+    copies::round_trips(gpu.as_ref())
+        .await
+        .context("blocks do not come back as they were")?;
     if !quick {
         copies::speeds(gpu.as_ref()).await?;
         model::decode_speed(gpu.as_ref())?;
@@ -60,5 +70,8 @@ pub async fn run(Arguments { device, quick, pull_from }: Arguments) -> Result<()
 /// Speeds are for the reader to judge, and never fail a check.
 fn report_speed(what: &str, bytes_a_second: f64, limit: &str, limit_bytes_a_second: f64) {
     let [ours, theirs] = [bytes_a_second, limit_bytes_a_second].map(|speed| speed / 1e9);
-    println!("      {what}: {ours:.1} GB/s, {:.2}× {limit} ({theirs:.1} GB/s)", ours / theirs);
+    println!(
+        "      {what}: {ours:.1} GB/s, {:.2}× {limit} ({theirs:.1} GB/s)",
+        ours / theirs
+    );
 }

@@ -6,7 +6,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use baton_blocks::{BlockPool, OpenBlock};
 use baton_cuda::{Gpu, Memory};
-use baton_model::{Checkpoint, Config, CpuModel, CudaModel, GpuChunk, Isa, KvLayout, Limits, Sampling, SequenceChunk};
+use baton_model::{
+    Checkpoint, Config, CpuModel, CudaModel, GpuChunk, Isa, KvLayout, Limits, Sampling,
+    SequenceChunk,
+};
 use serde_json::{Value, json};
 
 /// The logits have a spread of about 1, and another order of sums and roundings moves them by about 0.01.
@@ -15,11 +18,22 @@ const TOLERANCE: f32 = 0.1;
 /// the last steps only decode, first to record a graph and then to replay it.
 const STEPS: [[usize; 3]; 5] = [[131, 1, 0], [9, 17, 3], [1, 1, 1], [1, 1, 1], [1, 0, 0]];
 const BLOCKS_A_SEQUENCE: usize = 24;
-const LIMITS: Limits = Limits { tokens: 160, sequences: 4 };
+const LIMITS: Limits = Limits {
+    tokens: 160,
+    sequences: 4,
+};
 
 fn config(
     architecture: &str,
-    [hidden, intermediate, layers, heads, kv_heads, head_size, vocab]: [usize; 7],
+    [
+        hidden,
+        intermediate,
+        layers,
+        heads,
+        kv_heads,
+        head_size,
+        vocab,
+    ]: [usize; 7],
     more: Value,
 ) -> Result<Config> {
     let mut fields = json!({
@@ -27,19 +41,34 @@ fn config(
         "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_size, "vocab_size": vocab,
         "max_position_embeddings": 4096,
     });
-    more.as_object().into_iter().flatten().for_each(|(name, value)| fields[name] = value.clone());
+    more.as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(name, value)| fields[name] = value.clone());
     Config::parse(&fields.to_string())
 }
 
 /// Ragged sizes and every feature, each with a block size.
 fn small_models() -> Result<[(Config, usize); 3]> {
-    let yarn = json!({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048});
+    let yarn =
+        json!({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048});
     Ok([
         (
-            config("LlamaForCausalLM", [70, 138, 2, 10, 1, 6, 301], json!({"attention_bias": true, "mlp_bias": true}))?,
+            config(
+                "LlamaForCausalLM",
+                [70, 138, 2, 10, 1, 6, 301],
+                json!({"attention_bias": true, "mlp_bias": true}),
+            )?,
             6,
         ),
-        (config("Qwen3ForCausalLM", [136, 96, 2, 4, 2, 160, 1100], json!({"rope_scaling": yarn}))?, 16),
+        (
+            config(
+                "Qwen3ForCausalLM",
+                [136, 96, 2, 4, 2, 160, 1100],
+                json!({"rope_scaling": yarn}),
+            )?,
+            16,
+        ),
         (
             config(
                 "MistralForCausalLM",
@@ -60,23 +89,44 @@ fn steps() -> impl Iterator<Item = Vec<Chunk>> {
         let chunk = |(sequence, length): (usize, usize)| {
             positions[sequence] += length;
             let start = positions[sequence] - length;
-            (sequence, (start..start + length).map(|at| ((at * 31 + sequence * 7) % 97) as u32).collect(), start)
+            (
+                sequence,
+                (start..start + length)
+                    .map(|at| ((at * 31 + sequence * 7) % 97) as u32)
+                    .collect(),
+                start,
+            )
         };
-        lengths.into_iter().enumerate().filter(|(_, length)| *length > 0).map(chunk).collect()
+        lengths
+            .into_iter()
+            .enumerate()
+            .filter(|(_, length)| *length > 0)
+            .map(chunk)
+            .collect()
     })
 }
 
 fn cpu_logits(config: &Config, block_size: usize, isa: Isa) -> Result<Vec<f32>> {
-    let (model, layout) =
-        (CpuModel::load(Checkpoint::random(), config.clone(), isa, 1)?, KvLayout::new(config, block_size)?);
+    let (model, layout) = (
+        CpuModel::load(Checkpoint::random(), config.clone(), isa, 1)?,
+        KvLayout::new(config, block_size)?,
+    );
     let pool = BlockPool::new(3 * BLOCKS_A_SEQUENCE, layout.block_bytes(), |_| {})?;
     let mut blocks = pool.allocate(pool.capacity()).expect("the pool is new");
     let alone = |(sequence, tokens, position): Chunk| {
-        let open =
-            blocks[sequence * BLOCKS_A_SEQUENCE..][..BLOCKS_A_SEQUENCE].iter_mut().map(OpenBlock::bytes_mut).collect();
+        let open = blocks[sequence * BLOCKS_A_SEQUENCE..][..BLOCKS_A_SEQUENCE]
+            .iter_mut()
+            .map(OpenBlock::bytes_mut)
+            .collect();
         model.forward(
             layout,
-            &mut [SequenceChunk { tokens: &tokens, position, sealed: Vec::new(), open, wants_logits: true }],
+            &mut [SequenceChunk {
+                tokens: &tokens,
+                position,
+                sealed: Vec::new(),
+                open,
+                wants_logits: true,
+            }],
             &|| {},
         )
     };
@@ -84,20 +134,32 @@ fn cpu_logits(config: &Config, block_size: usize, isa: Isa) -> Result<Vec<f32>> 
 }
 
 fn largest_difference(found: &[f32], expected: &[f32]) -> Result<f32> {
-    let differences = || found.iter().zip(expected).map(|(found, expected)| (found - expected).abs());
+    let differences = || {
+        found
+            .iter()
+            .zip(expected)
+            .map(|(found, expected)| (found - expected).abs())
+    };
     let largest = differences().max_by(f32::total_cmp).unwrap_or(f32::NAN);
-    ensure!(found.len() == expected.len() && largest < TOLERANCE, "logits differ by {largest}");
+    ensure!(
+        found.len() == expected.len() && largest < TOLERANCE,
+        "logits differ by {largest}"
+    );
     Ok(largest)
 }
 
 pub fn compare_instruction_sets() -> Result<()> {
     let sets = Isa::available();
-    let (portable, others) = sets.split_last().expect("the portable kernels run anywhere");
+    let (portable, others) = sets
+        .split_last()
+        .expect("the portable kernels run anywhere");
     for isa in others {
         let mut largest = 0f32;
         for (config, block_size) in small_models()? {
-            let (found, expected) =
-                (cpu_logits(&config, block_size, *isa)?, cpu_logits(&config, block_size, *portable)?);
+            let (found, expected) = (
+                cpu_logits(&config, block_size, *isa)?,
+                cpu_logits(&config, block_size, *portable)?,
+            );
             largest = largest.max(largest_difference(&found, &expected)?);
         }
         println!("ok    {isa} kernels give the portable ones' logits, within {largest:.4}");
@@ -110,36 +172,70 @@ pub fn compare_gpu(gpu: &Arc<Gpu>) -> Result<()> {
     for (config, block_size) in small_models()? {
         let layout = KvLayout::new(&config, block_size)?;
         let mut model = CudaModel::load(gpu, Checkpoint::random(), config.clone(), layout, LIMITS)?;
-        model.attach_cache(Arc::new(Memory::new(gpu, 3 * BLOCKS_A_SEQUENCE * layout.block_bytes())?));
+        model.attach_cache(Arc::new(Memory::new(
+            gpu,
+            3 * BLOCKS_A_SEQUENCE * layout.block_bytes(),
+        )?));
         let mut found = Vec::new();
         for step in steps() {
             let chunks = step.iter().map(|(sequence, tokens, position)| {
                 // The sequences' blocks are interleaved, and run backwards.
-                let slots = (0..BLOCKS_A_SEQUENCE).rev().map(|block| (block * 3 + sequence) as u32).collect();
-                GpuChunk { tokens, position: *position, slots, wants_logits: true }
+                let slots = (0..BLOCKS_A_SEQUENCE)
+                    .rev()
+                    .map(|block| (block * 3 + sequence) as u32)
+                    .collect();
+                GpuChunk {
+                    tokens,
+                    position: *position,
+                    slots,
+                    wants_logits: true,
+                }
             });
             model.forward(&chunks.collect::<Vec<_>>())?;
-            let rows = (0..step.len()).map(|row| model.logits(row)).collect::<Result<Vec<_>>>()?;
+            let rows = (0..step.len())
+                .map(|row| model.logits(row))
+                .collect::<Result<Vec<_>>>()?;
             check_sampling(&mut model, &rows, found.len() as u64)?;
             found.extend(rows.concat());
         }
-        largest = largest.max(largest_difference(&found, &cpu_logits(&config, block_size, Isa::best())?)?);
+        largest = largest.max(largest_difference(
+            &found,
+            &cpu_logits(&config, block_size, Isa::best())?,
+        )?);
     }
-    println!("ok    the GPU gives the CPU's logits, within {largest:.4}, and samples from the right tokens");
+    println!(
+        "ok    the GPU gives the CPU's logits, within {largest:.4}, and samples from the right tokens"
+    );
     Ok(())
 }
 
 fn check_sampling(model: &mut CudaModel, rows: &[Vec<f32>], seed: u64) -> Result<()> {
-    let open = Sampling { temperature: 2.0, top_p: 1.0, top_k: 0, min_p: 0.0, seed };
+    let open = Sampling {
+        temperature: 2.0,
+        top_p: 1.0,
+        top_k: 0,
+        min_p: 0.0,
+        seed,
+    };
     let draws = [
         Sampling { top_k: 3, ..open },
-        Sampling { temperature: 0.0, ..open },
-        Sampling { top_p: 0.05, min_p: 0.3, ..open },
+        Sampling {
+            temperature: 0.0,
+            ..open
+        },
+        Sampling {
+            top_p: 0.05,
+            min_p: 0.3,
+            ..open
+        },
     ];
     let tokens = model.sample(&draws.map(|draw| (draw, 0))[..rows.len()])?;
     for ((token, logits), draw) in tokens.into_iter().zip(rows).zip(draws) {
         let is_possible = (0..2000).any(|position| draw.pick(logits, position) == token);
-        ensure!(is_possible, "it drew token {token}, which {draw:?} rules out");
+        ensure!(
+            is_possible,
+            "it drew token {token}, which {draw:?} rules out"
+        );
     }
     Ok(())
 }
@@ -149,10 +245,17 @@ pub fn decode_speed(gpu: Option<&Arc<Gpu>>) -> Result<()> {
     const CONTEXT: usize = 128;
     const TOKENS: usize = 64;
     let tied = json!({"tie_word_embeddings": true});
-    let shape = if gpu.is_some() { [3072, 8192, 28, 24, 8, 128, 128_256] } else { [576, 1536, 30, 9, 3, 64, 49_152] };
+    let shape = if gpu.is_some() {
+        [3072, 8192, 28, 24, 8, 128, 128_256]
+    } else {
+        [576, 1536, 30, 9, 3, 64, 49_152]
+    };
     let config = config("LlamaForCausalLM", shape, tied)?;
-    let (layout, blocks, weight_bytes) =
-        (KvLayout::new(&config, 16)?, (CONTEXT + TOKENS + 16) / 16, 2 * config.parameters());
+    let (layout, blocks, weight_bytes) = (
+        KvLayout::new(&config, 16)?,
+        (CONTEXT + TOKENS + 16) / 16,
+        2 * config.parameters(),
+    );
     let time = |step: &mut dyn FnMut(&[u32], usize) -> Result<()>| {
         step(&[1; CONTEXT], 0).and(step(&[1], CONTEXT))?;
         let started = Instant::now();
@@ -163,9 +266,20 @@ pub fn decode_speed(gpu: Option<&Arc<Gpu>>) -> Result<()> {
     let (speed, limit) = if let Some(gpu) = gpu {
         let mut model = CudaModel::load(gpu, Checkpoint::random(), config, layout, LIMITS)?;
         model.attach_cache(Arc::new(Memory::new(gpu, blocks * layout.block_bytes())?));
-        let greedy = Sampling { temperature: 0.0, top_p: 1.0, top_k: 0, min_p: 0.0, seed: 0 };
+        let greedy = Sampling {
+            temperature: 0.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            seed: 0,
+        };
         let speed = time(&mut |tokens, position| {
-            model.forward(&[GpuChunk { tokens, position, slots: (0..blocks as u32).collect(), wants_logits: true }])?;
+            model.forward(&[GpuChunk {
+                tokens,
+                position,
+                slots: (0..blocks as u32).collect(),
+                wants_logits: true,
+            }])?;
             model.sample(&[(greedy, position)]).map(drop)
         })?;
         (speed, gpu.facts()?.memory_bytes_a_second)
@@ -177,7 +291,13 @@ pub fn decode_speed(gpu: Option<&Arc<Gpu>>) -> Result<()> {
             let open = blocks.iter_mut().map(OpenBlock::bytes_mut).collect();
             model.forward(
                 layout,
-                &mut [SequenceChunk { tokens, position, sealed: Vec::new(), open, wants_logits: true }],
+                &mut [SequenceChunk {
+                    tokens,
+                    position,
+                    sealed: Vec::new(),
+                    open,
+                    wants_logits: true,
+                }],
                 &|| {},
             );
             Ok(())
@@ -185,7 +305,12 @@ pub fn decode_speed(gpu: Option<&Arc<Gpu>>) -> Result<()> {
         (speed, read_speed(weight_bytes, threads))
     };
     let what = format!("decoding {what} at {speed:.0} tokens/s");
-    super::report_speed(&what, speed * weight_bytes as f64, "the speed of memory", limit);
+    super::report_speed(
+        &what,
+        speed * weight_bytes as f64,
+        "the speed of memory",
+        limit,
+    );
     Ok(())
 }
 

@@ -73,24 +73,52 @@ impl Setup {
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|factor| (1e-3..=1e9).contains(factor)).ok_or("it must be a number from 0.001 to 1e9")
+    text.parse()
+        .ok()
+        .filter(|factor| (1e-3..=1e9).contains(factor))
+        .ok_or("it must be a number from 0.001 to 1e9")
 }
 
 fn disaggregation(text: &str) -> Result<Disaggregation, &'static str> {
-    let choices = [Disaggregation::Auto, Disaggregation::Always, Disaggregation::Never];
-    let named = choices.into_iter().find(|choice| format!("{choice:?}").eq_ignore_ascii_case(text));
+    let choices = [
+        Disaggregation::Auto,
+        Disaggregation::Always,
+        Disaggregation::Never,
+    ];
+    let named = choices
+        .into_iter()
+        .find(|choice| format!("{choice:?}").eq_ignore_ascii_case(text));
     named.ok_or("it must be Auto, Always or Never")
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { trace, trace_block_size, setup, policy, json, chart } = arguments;
-    ensure!(setup.prefill_workers < setup.workers, "--prefill-workers must leave at least one of --workers to decode");
-    ensure!(setup.cache_blocks() > 0, "--cache-tokens must hold at least one block of --block-size tokens");
+    let Arguments {
+        trace,
+        trace_block_size,
+        setup,
+        policy,
+        json,
+        chart,
+    } = arguments;
+    ensure!(
+        setup.prefill_workers < setup.workers,
+        "--prefill-workers must leave at least one of --workers to decode"
+    );
+    ensure!(
+        setup.cache_blocks() > 0,
+        "--cache-tokens must hold at least one block of --block-size tokens"
+    );
     let mut trace = Trace::read(&trace, trace_block_size as usize)?;
     let rejected = trace.drop_longer_than(setup.cache_blocks() * setup.block_size as usize);
-    ensure!(!trace.requests.is_empty(), "no request of the trace fits in --cache-tokens {}", setup.cache_tokens);
+    ensure!(
+        !trace.requests.is_empty(),
+        "no request of the trace fits in --cache-tokens {}",
+        setup.cache_tokens
+    );
     if rejected > 0 {
-        eprintln!("warning: leaving out {rejected} request(s) longer than --cache-tokens, which workers would refuse");
+        eprintln!(
+            "warning: leaving out {rejected} request(s) longer than --cache-tokens, which workers would refuse"
+        );
     }
 
     let policies = match (policy.is_empty(), chart.is_some()) {
@@ -100,18 +128,26 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     let (pooled_hit_rate, outcomes) = std::thread::scope(|scope| {
         let (trace, setup) = (&trace, &setup);
-        let replays: Vec<_> =
-            policies.iter().map(|policy| scope.spawn(move || replay::run(trace, setup, *policy))).collect();
+        let replays: Vec<_> = policies
+            .iter()
+            .map(|policy| scope.spawn(move || replay::run(trace, setup, *policy)))
+            .collect();
         let pooled_hit_rate = summary::pooled_hit_rate(trace, setup);
-        let outcomes = replays.into_iter().map(|replay| replay.join().expect("a replay does not panic"));
+        let outcomes = replays
+            .into_iter()
+            .map(|replay| replay.join().expect("a replay does not panic"));
         (pooled_hit_rate, outcomes.collect::<Result<Vec<_>>>())
     });
     let pooled_hit_rate = pooled_hit_rate?;
-    let summarise = |(policy, outcomes): (Policy, Vec<_>)| Summary::new(policy, &outcomes, rejected, pooled_hit_rate);
+    let summarise = |(policy, outcomes): (Policy, Vec<_>)| {
+        Summary::new(policy, &outcomes, rejected, pooled_hit_rate)
+    };
     let summaries: Vec<_> = policies.into_iter().zip(outcomes?).map(summarise).collect();
 
     if json {
-        summaries.iter().for_each(|summary| println!("{}", serde_json::json!(summary)));
+        summaries
+            .iter()
+            .for_each(|summary| println!("{}", serde_json::json!(summary)));
     } else {
         print!("{}", summary::table(&summaries));
     }

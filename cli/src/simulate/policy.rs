@@ -22,7 +22,11 @@ pub enum Policy {
 
 impl std::fmt::Display for Policy {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.pad(clap::ValueEnum::to_possible_value(self).expect("none is hidden").get_name())
+        formatter.pad(
+            clap::ValueEnum::to_possible_value(self)
+                .expect("none is hidden")
+                .get_name(),
+        )
     }
 }
 
@@ -39,7 +43,9 @@ pub struct InFlight {
 impl InFlight {
     pub fn add(&mut self, hashes: &[BlockHash]) {
         self.requests += 1;
-        hashes.iter().for_each(|hash| *self.blocks.entry(hash.short()).or_default() += 1);
+        hashes
+            .iter()
+            .for_each(|hash| *self.blocks.entry(hash.short()).or_default() += 1);
     }
 
     pub fn remove(&mut self, hashes: &[BlockHash]) {
@@ -55,7 +61,10 @@ impl InFlight {
     }
 
     fn blocks_with(&self, hashes: &[BlockHash]) -> usize {
-        let shared = hashes.iter().take_while(|hash| self.blocks.contains_key(&hash.short())).count();
+        let shared = hashes
+            .iter()
+            .take_while(|hash| self.blocks.contains_key(&hash.short()))
+            .count();
         self.blocks.len() + hashes.len() - shared
     }
 }
@@ -77,21 +86,30 @@ pub struct Prompt<'a> {
 /// A peer's choice among `offers`. Ties go to the first, which is all that round robin needs.
 pub fn choose(policy: Policy, prompt: &Prompt, offers: &[Offer]) -> usize {
     let backlog = |offer: &Offer| offer.in_flight.prefill_tokens + offer.uncached_tokens;
-    let is_warm = |offer: &Offer| offer.uncached_tokens as f64 <= prompt.tokens as f64 * (1.0 - LLM_D_AFFINITY);
+    let is_warm = |offer: &Offer| {
+        offer.uncached_tokens as f64 <= prompt.tokens as f64 * (1.0 - LLM_D_AFFINITY)
+    };
     let wait = |warm: bool| {
         let group = offers.iter().filter(|offer| is_warm(offer) == warm);
-        group.map(|offer| offer.in_flight.prefill_tokens).min().map(|tokens| tokens as f64 * prompt.token_seconds)
+        group
+            .map(|offer| offer.in_flight.prefill_tokens)
+            .min()
+            .map(|tokens| tokens as f64 * prompt.token_seconds)
     };
-    let stays_warm =
-        wait(true).is_some_and(|warm| wait(false).is_none_or(|cold| warm - cold <= LLM_D_PATIENCE_SECONDS));
+    let stays_warm = wait(true)
+        .is_some_and(|warm| wait(false).is_none_or(|cold| warm - cold <= LLM_D_PATIENCE_SECONDS));
     let score = |offer: &Offer| match policy {
         Policy::Cost | Policy::RoundRobin => 0,
-        Policy::Dynamo => backlog(offer) + (offer.in_flight.blocks_with(prompt.hashes) * prompt.block_size) as u64,
+        Policy::Dynamo => {
+            backlog(offer) + (offer.in_flight.blocks_with(prompt.hashes) * prompt.block_size) as u64
+        }
         Policy::LlmD if stays_warm && !is_warm(offer) => u64::MAX,
         Policy::LlmD => backlog(offer),
         Policy::Lmetric => backlog(offer).max(1) * offer.in_flight.requests.max(1),
     };
-    (0..offers.len()).min_by_key(|index| score(&offers[*index])).expect("there is a worker")
+    (0..offers.len())
+        .min_by_key(|index| score(&offers[*index]))
+        .expect("there is a worker")
 }
 
 #[cfg(test)]
@@ -99,20 +117,45 @@ mod tests {
     use super::*;
 
     /// The choice between a worker that holds 90% of the prompt, with the given load, and an idle cold one.
-    fn takes_the_warm_one(policy: Policy, requests: u64, prefill_tokens: u64, blocks: usize) -> bool {
+    fn takes_the_warm_one(
+        policy: Policy,
+        requests: u64,
+        prefill_tokens: u64,
+        blocks: usize,
+    ) -> bool {
         let mut warm = InFlight::default();
         warm.add(&BlockHash([1; 16]).chain(&vec![0; blocks], 1));
         (warm.requests, warm.prefill_tokens) = (requests, prefill_tokens);
         let cold = InFlight::default();
-        let offers =
-            [(&cold, 1000), (&warm, 100)].map(|(in_flight, uncached_tokens)| Offer { in_flight, uncached_tokens });
-        choose(policy, &Prompt { tokens: 1000, hashes: &[], block_size: 10, token_seconds: 1e-3 }, &offers) == 1
+        let offers = [(&cold, 1000), (&warm, 100)].map(|(in_flight, uncached_tokens)| Offer {
+            in_flight,
+            uncached_tokens,
+        });
+        choose(
+            policy,
+            &Prompt {
+                tokens: 1000,
+                hashes: &[],
+                block_size: 10,
+                token_seconds: 1e-3,
+            },
+            &offers,
+        ) == 1
     }
 
     #[test]
     fn each_peer_leaves_the_warm_worker_where_its_formula_says() {
-        assert_eq!([49, 51].map(|blocks| takes_the_warm_one(Policy::Dynamo, 1, 400, blocks)), [true, false]);
-        assert_eq!([17_900, 18_100].map(|queued| takes_the_warm_one(Policy::LlmD, 1, queued, 0)), [true, false]);
-        assert_eq!([4, 6].map(|requests| takes_the_warm_one(Policy::Lmetric, requests, 100, 0)), [true, false]);
+        assert_eq!(
+            [49, 51].map(|blocks| takes_the_warm_one(Policy::Dynamo, 1, 400, blocks)),
+            [true, false]
+        );
+        assert_eq!(
+            [17_900, 18_100].map(|queued| takes_the_warm_one(Policy::LlmD, 1, queued, 0)),
+            [true, false]
+        );
+        assert_eq!(
+            [4, 6].map(|requests| takes_the_warm_one(Policy::Lmetric, requests, 100, 0)),
+            [true, false]
+        );
     }
 }

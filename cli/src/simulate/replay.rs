@@ -82,7 +82,9 @@ pub fn run(trace: &Trace, setup: &Setup, policy: Policy) -> Result<Vec<Outcome>>
         now: Duration::ZERO,
         events: BTreeMap::new(),
         planned: 0,
-        workers: (0..setup.workers).map(|slot| Worker::new(slot, setup, index.clone())).collect::<Result<_>>()?,
+        workers: (0..setup.workers)
+            .map(|slot| Worker::new(slot, setup, index.clone()))
+            .collect::<Result<_>>()?,
         index,
         in_flight: (0..setup.workers).map(|_| InFlight::default()).collect(),
         flights: Vec::new(),
@@ -93,8 +95,9 @@ pub fn run(trace: &Trace, setup: &Setup, policy: Policy) -> Result<Vec<Outcome>>
         replay.now = time;
         replay.handle(event);
     }
-    let answered =
-        |(outcome, request): (&Outcome, &super::trace::Request)| outcome.output_tokens == request.output_tokens;
+    let answered = |(outcome, request): (&Outcome, &super::trace::Request)| {
+        outcome.output_tokens == request.output_tokens
+    };
     ensure!(
         replay.outcomes.iter().zip(&trace.requests).all(answered),
         "the replay of {policy} left requests unanswered"
@@ -115,8 +118,11 @@ impl Replay<'_> {
 
     fn wake(&mut self, worker: usize) {
         let (end, fetches) = self.workers[worker].begin_step(self.now);
-        end.into_iter().for_each(|end| self.at(end, Event::StepEnd(worker)));
-        fetches.into_iter().for_each(|fetch| self.go_on_fetching(worker, fetch));
+        end.into_iter()
+            .for_each(|end| self.at(end, Event::StepEnd(worker)));
+        fetches
+            .into_iter()
+            .for_each(|fetch| self.go_on_fetching(worker, fetch));
     }
 
     fn handle(&mut self, event: Event) {
@@ -124,7 +130,8 @@ impl Replay<'_> {
             Event::Arrival(number) => {
                 self.arrive(number);
                 if let Some(next) = self.trace.requests.get(number + 1) {
-                    let time = Duration::from_secs_f64(next.arrival_seconds / self.setup.arrival_speedup);
+                    let time =
+                        Duration::from_secs_f64(next.arrival_seconds / self.setup.arrival_speedup);
                     self.at(time, Event::Arrival(number + 1));
                 }
             }
@@ -135,10 +142,17 @@ impl Replay<'_> {
                 }
                 self.wake(worker);
             }
-            Event::Pulled { receiver, sender, fetch, sent } => {
+            Event::Pulled {
+                receiver,
+                sender,
+                fetch,
+                sent,
+            } => {
                 drop(sent);
                 if self.flights[fetch.ticket as usize].route.prefill == Some(sender) {
-                    self.workers[sender].inbox.push(Command::Cancel(fetch.ticket));
+                    self.workers[sender]
+                        .inbox
+                        .push(Command::Cancel(fetch.ticket));
                 }
                 self.wake(sender);
                 self.go_on_fetching(receiver, *fetch);
@@ -151,8 +165,15 @@ impl Replay<'_> {
         let (request, block_size) = (&self.trace.requests[number], self.setup.block_size as usize);
         let (ticket, prompt) = (number as u64, self.trace.prompt(request));
         let hashes = ROOT.chain(&prompt, block_size);
-        let depths = self.index.lock().lookup(&hashes[..(prompt.len() - 1) / block_size]);
-        let cached = |worker: usize| depths.get(worker).map_or(0, |depths| depths[0] * self.setup.block_size);
+        let depths = self
+            .index
+            .lock()
+            .lookup(&hashes[..(prompt.len() - 1) / block_size]);
+        let cached = |worker: usize| {
+            depths
+                .get(worker)
+                .map_or(0, |depths| depths[0] * self.setup.block_size)
+        };
         let cached: Vec<u32> = (0..self.workers.len()).map(cached).collect();
         let mut flight = Flight::default();
         if self.policy == Policy::Cost {
@@ -161,26 +182,65 @@ impl Replay<'_> {
             flight.route = self.place_as_peer(number, &cached, &hashes);
             flight.hashes.clone_from(&hashes);
         }
-        let Route { decode, prefill, peer, uncached_tokens } = flight.route;
-        prefill.into_iter().chain([decode]).for_each(|worker| self.in_flight[worker].add(&flight.hashes));
+        let Route {
+            decode,
+            prefill,
+            peer,
+            uncached_tokens,
+        } = flight.route;
+        prefill
+            .into_iter()
+            .chain([decode])
+            .for_each(|worker| self.in_flight[worker].add(&flight.hashes));
         self.in_flight[prefill.unwrap_or(decode)].prefill_tokens += uncached_tokens;
         self.flights.push(flight);
-        self.outcomes.push(Outcome { arrival: self.now, prompt_tokens: prompt.len() as u32, ..Outcome::default() });
+        self.outcomes.push(Outcome {
+            arrival: self.now,
+            prompt_tokens: prompt.len() as u32,
+            ..Outcome::default()
+        });
 
-        let mut peer = peer.map(|(_, blocks)| Source { blocks, ..Source::default() });
+        let mut peer = peer.map(|(_, blocks)| Source {
+            blocks,
+            ..Source::default()
+        });
         if let Some(prefill) = prefill {
-            let work = Work::Prefill(Prefill { lease_millis: LEASE.as_millis() as u32 });
+            let work = Work::Prefill(Prefill {
+                lease_millis: LEASE.as_millis() as u32,
+            });
             let (prompt, hashes, peer) = (prompt.clone(), hashes.clone(), peer.take());
             self.send(
                 prefill,
-                Command::Submit(Request { ticket, prompt, root: ROOT, hashes, work, peer, lease: None, guide: None }),
+                Command::Submit(Request {
+                    ticket,
+                    prompt,
+                    root: ROOT,
+                    hashes,
+                    work,
+                    peer,
+                    lease: None,
+                    guide: None,
+                }),
             );
         }
         let (max_tokens, prefill) = (request.output_tokens, prefill.map(|_| Source::default()));
-        let work = Work::Decode(Decode { max_tokens, prefill, ..Decode::default() });
+        let work = Work::Decode(Decode {
+            max_tokens,
+            prefill,
+            ..Decode::default()
+        });
         self.send(
             decode,
-            Command::Submit(Request { ticket, prompt, root: ROOT, hashes, work, peer, lease: None, guide: None }),
+            Command::Submit(Request {
+                ticket,
+                prompt,
+                root: ROOT,
+                hashes,
+                work,
+                peer,
+                lease: None,
+                guide: None,
+            }),
         );
     }
 
@@ -194,7 +254,8 @@ impl Replay<'_> {
         };
         let candidate = |index: &usize| {
             let Worker { role, ledger, .. } = &self.workers[*index];
-            let (rates, pressure, cached) = (ledger.rates(), ledger.pressure(), [cached[*index]; 3]);
+            let (rates, pressure, cached) =
+                (ledger.rates(), ledger.pressure(), [cached[*index]; 3]);
             Candidate {
                 role: *role,
                 rates,
@@ -208,17 +269,26 @@ impl Replay<'_> {
             }
         };
         let sketch = |index: usize| (index, Sketch::of(&candidate(&index)), cached[index]);
-        let order = placement::shortlist(job.prompt_tokens, self.in_turn(number, |_| true).into_iter().map(sketch));
+        let order = placement::shortlist(
+            job.prompt_tokens,
+            self.in_turn(number, |_| true).into_iter().map(sketch),
+        );
         let plan = placement::place(&job, &order.iter().map(candidate).collect::<Vec<_>>(), 1)[0];
         let route = Route {
             decode: order[plan.decode],
             prefill: plan.prefill.map(|place| order[place]),
-            peer: plan.peer.map(|place| (order[place], cached[order[place]] / self.setup.block_size)),
+            peer: plan
+                .peer
+                .map(|place| (order[place], cached[order[place]] / self.setup.block_size)),
             uncached_tokens: plan.uncached_tokens.into(),
         };
-        self.workers[route.decode].ledger.book(number as u64, plan.decode_booking(&job));
+        self.workers[route.decode]
+            .ledger
+            .book(number as u64, plan.decode_booking(&job));
         if let Some(prefill) = route.prefill {
-            self.workers[prefill].ledger.book(number as u64, plan.prefill_booking(&job));
+            self.workers[prefill]
+                .ledger
+                .book(number as u64, plan.prefill_booking(&job));
         }
         route
     }
@@ -235,18 +305,33 @@ impl Replay<'_> {
             let order = self.in_turn(number, |worker| worker.role == role);
             let offer = |worker: &usize| Offer {
                 in_flight: &self.in_flight[*worker],
-                uncached_tokens: if computes_the_prompt { uncached(*worker) } else { 0 },
+                uncached_tokens: if computes_the_prompt {
+                    uncached(*worker)
+                } else {
+                    0
+                },
             };
-            order[policy::choose(self.policy, &prompt, &order.iter().map(offer).collect::<Vec<_>>())]
+            order[policy::choose(
+                self.policy,
+                &prompt,
+                &order.iter().map(offer).collect::<Vec<_>>(),
+            )]
         };
         let prefill = (self.setup.prefill_workers > 0).then(|| choose(Role::Prefill, true));
         let decode = choose(Role::Both, prefill.is_none());
-        Route { decode, prefill, peer: None, uncached_tokens: uncached(prefill.unwrap_or(decode)) }
+        Route {
+            decode,
+            prefill,
+            peer: None,
+            uncached_tokens: uncached(prefill.unwrap_or(decode)),
+        }
     }
 
     /// The workers that `fit`, starting one further for each request, so that ties go to each in turn.
     fn in_turn(&self, number: usize, fit: impl Fn(&Worker) -> bool) -> Vec<usize> {
-        let mut order: Vec<_> = (0..self.workers.len()).filter(|index| fit(&self.workers[*index])).collect();
+        let mut order: Vec<_> = (0..self.workers.len())
+            .filter(|index| fit(&self.workers[*index]))
+            .collect();
         let first = number % order.len();
         order.rotate_left(first);
         order
@@ -274,7 +359,14 @@ impl Replay<'_> {
             && let Some((fetch, since)) = flight.awaiting.take()
         {
             let (decode, until) = (flight.route.decode, fetch.hashes.len());
-            self.pull(decode, prefill, fetch, until, (reused / self.setup.block_size) as usize, since);
+            self.pull(
+                decode,
+                prefill,
+                fetch,
+                until,
+                (reused / self.setup.block_size) as usize,
+                since,
+            );
         }
     }
 
@@ -292,13 +384,25 @@ impl Replay<'_> {
         let block_size = self.setup.block_size as usize;
         let sent = self.workers[sender].pool.lookup(&fetch.hashes[..until]);
         let blocks = sent.len().saturating_sub(fetch.present());
-        let reused = sent.len().min(fresh_from).min(fetch.reusable).saturating_sub(fetch.present());
+        let reused = sent
+            .len()
+            .min(fresh_from)
+            .min(fetch.reusable)
+            .saturating_sub(fetch.present());
         fetch.reuse.peer += (reused * block_size) as u32;
         (0..blocks).for_each(|_| _ = fetch.mark_filled());
         let last_chunk = blocks.min(Timing::CHUNK_TOKENS.div_ceil(block_size));
         self.workers[receiver].receive(since, blocks - last_chunk);
         let arrival = self.workers[receiver].receive(self.now, last_chunk);
-        self.at(arrival, Event::Pulled { receiver, sender, fetch: Box::new(fetch), sent });
+        self.at(
+            arrival,
+            Event::Pulled {
+                receiver,
+                sender,
+                fetch: Box::new(fetch),
+                sent,
+            },
+        );
     }
 
     fn hear(&mut self, worker: usize, output: &Output) {
@@ -310,9 +414,17 @@ impl Replay<'_> {
             return self.hand_over(number);
         }
         (outcome.last_token, outcome.output_tokens) = (self.now, outcome.output_tokens + 1);
-        let Route { prefill, uncached_tokens, .. } = flight.route;
+        let Route {
+            prefill,
+            uncached_tokens,
+            ..
+        } = flight.route;
         if let Some(reuse) = output.reuse {
-            (outcome.first_token, outcome.reused_tokens, outcome.pulled_tokens) = (self.now, reuse.total(), reuse.peer);
+            (
+                outcome.first_token,
+                outcome.reused_tokens,
+                outcome.pulled_tokens,
+            ) = (self.now, reuse.total(), reuse.peer);
             self.in_flight[prefill.unwrap_or(worker)].prefill_tokens -= uncached_tokens;
             prefill.inspect(|prefill| self.in_flight[*prefill].remove(&flight.hashes));
         }

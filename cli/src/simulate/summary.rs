@@ -38,10 +38,18 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub fn new(policy: Policy, outcomes: &[Outcome], rejected_requests: usize, pooled_hit_rate: f64) -> Self {
+    pub fn new(
+        policy: Policy,
+        outcomes: &[Outcome],
+        rejected_requests: usize,
+        pooled_hit_rate: f64,
+    ) -> Self {
         let total = |figure: fn(&Outcome) -> f64| outcomes.iter().map(figure).sum::<f64>();
         let prompt_tokens = total(|outcome| outcome.prompt_tokens.into());
-        let mut ttfts: Vec<_> = outcomes.iter().map(|outcome| outcome.first_token - outcome.arrival).collect();
+        let mut ttfts: Vec<_> = outcomes
+            .iter()
+            .map(|outcome| outcome.first_token - outcome.arrival)
+            .collect();
         ttfts.sort_unstable();
         Self {
             policy,
@@ -65,7 +73,11 @@ fn millis(time: Duration) -> f64 {
 /// The yardstick: the hit rate of one LRU cache as large as all workers' together, which stores each prompt on arrival.
 pub fn pooled_hit_rate(trace: &Trace, setup: &Setup) -> Result<f64> {
     let block_size = setup.block_size as usize;
-    let needed: usize = trace.requests.iter().map(|request| request.prompt_tokens / block_size).sum();
+    let needed: usize = trace
+        .requests
+        .iter()
+        .map(|request| request.prompt_tokens / block_size)
+        .sum();
     let capacity = needed.min(setup.cache_blocks() * usize::from(setup.workers));
     let pool = BlockPool::new(capacity, 0, |_| {}).context("cannot allocate the caches")?;
     let (mut reused, mut tokens) = (0, 0);
@@ -75,8 +87,12 @@ pub fn pooled_hit_rate(trace: &Trace, setup: &Setup) -> Result<f64> {
         let found = chain.len();
         reused += found.min((request.prompt_tokens - 1) / block_size) * block_size;
         tokens += request.prompt_tokens;
-        let open = pool.allocate(hashes.len() - found).expect("a prompt fits one worker's cache");
-        open.into_iter().zip(&hashes[found..]).for_each(|(block, hash)| chain.push(block.seal(*hash)));
+        let open = pool
+            .allocate(hashes.len() - found)
+            .expect("a prompt fits one worker's cache");
+        open.into_iter()
+            .zip(&hashes[found..])
+            .for_each(|(block, hash)| chain.push(block.seal(*hash)));
     }
     Ok(reused as f64 / tokens as f64)
 }
@@ -84,12 +100,35 @@ pub fn pooled_hit_rate(trace: &Trace, setup: &Setup) -> Result<f64> {
 pub fn table(summaries: &[Summary]) -> String {
     let percent = |share: f64| format!("{:.1}%", share * 100.0);
     let row = |summary: &Summary| {
-        let [mean, p99, itl] =
-            [summary.ttft_mean_ms, summary.ttft_p99_ms, summary.itl_mean_ms].map(|time| format!("{time:.1} ms"));
+        let [mean, p99, itl] = [
+            summary.ttft_mean_ms,
+            summary.ttft_p99_ms,
+            summary.itl_mean_ms,
+        ]
+        .map(|time| format!("{time:.1} ms"));
         let (policy, requests) = (summary.policy.to_string(), summary.requests.to_string());
-        [policy, requests, percent(summary.hit_rate), percent(summary.pulled_rate), mean, p99, itl]
+        [
+            policy,
+            requests,
+            percent(summary.hit_rate),
+            percent(summary.pulled_rate),
+            mean,
+            p99,
+            itl,
+        ]
     };
-    let header = ["POLICY", "REQUESTS", "HIT RATE", "PULLED", "MEAN TTFT", "P99 TTFT", "MEAN ITL"];
+    let header = [
+        "POLICY",
+        "REQUESTS",
+        "HIT RATE",
+        "PULLED",
+        "MEAN TTFT",
+        "P99 TTFT",
+        "MEAN ITL",
+    ];
     let table = crate::table::render(header, summaries.iter().map(row));
-    format!("{table}\nOne pooled cache of the same size would reuse {}.\n", percent(summaries[0].pooled_hit_rate))
+    format!(
+        "{table}\nOne pooled cache of the same size would reuse {}.\n",
+        percent(summaries[0].pooled_hit_rate)
+    )
 }

@@ -42,19 +42,34 @@ impl Worker {
             Change::Stored(hash) => index.lock().insert(slot, Tier::Device, hash),
             Change::Removed(hash) => index.lock().remove(slot, Tier::Device, hash),
         };
-        let pool = BlockPool::new(setup.cache_blocks(), 0, listener).context("cannot allocate the caches")?;
+        let pool = BlockPool::new(setup.cache_blocks(), 0, listener)
+            .context("cannot allocate the caches")?;
         let (timing, block_size) = (Timing::new(setup.engine_speedup), setup.block_size as usize);
-        let settings = Settings { block_size, chunk_tokens: Timing::CHUNK_TOKENS, step_time: timing.step_time };
-        let rates = Rates { transfer_token_seconds: timing.transfer_token_seconds, ..Rates::default() };
+        let settings = Settings {
+            block_size,
+            chunk_tokens: Timing::CHUNK_TOKENS,
+            step_time: timing.step_time,
+        };
+        let rates = Rates {
+            transfer_token_seconds: timing.transfer_token_seconds,
+            ..Rates::default()
+        };
         let mut worker = Self {
-            role: if slot < setup.prefill_workers { Role::Prefill } else { Role::Both },
+            role: if slot < setup.prefill_workers {
+                Role::Prefill
+            } else {
+                Role::Both
+            },
             scheduler: Scheduler::new(pool.clone(), Default::default(), settings),
             pool,
             ledger: Ledger::default(),
             inbox: Vec::new(),
             timing,
             block_size,
-            load: Load { rates: Some(rates), ..Load::default() },
+            load: Load {
+                rates: Some(rates),
+                ..Load::default()
+            },
             is_stepping: false,
             link_free_at: Duration::ZERO,
         };
@@ -82,14 +97,20 @@ impl Worker {
         let shape = self.scheduler.plan(now);
         self.is_stepping = shape.is_some();
         self.report(&accepted);
-        let end = shape.map(|shape| now + Duration::from_secs_f64(self.timing.step_time.seconds(shape)));
+        let end =
+            shape.map(|shape| now + Duration::from_secs_f64(self.timing.step_time.seconds(shape)));
         (end, self.scheduler.take_fetches())
     }
 
     pub fn end_step(&mut self, now: Duration, token_of: impl Fn(u64) -> u32) -> Vec<Output> {
         self.is_stepping = false;
-        let sampling = self.scheduler.batch().filter(|sequence| sequence.sampling().is_some());
-        let sampled: Vec<_> = sampling.map(|sequence| token_of(sequence.ticket())).collect();
+        let sampling = self
+            .scheduler
+            .batch()
+            .filter(|sequence| sequence.sampling().is_some());
+        let sampled: Vec<_> = sampling
+            .map(|sequence| token_of(sequence.ticket()))
+            .collect();
         self.scheduler.complete(&sampled, now)
     }
 

@@ -20,7 +20,11 @@ pub trait Job: Send {
     /// Adds the subcommand, its arguments and its environment.
     fn configure(&self, command: &mut Command);
     /// Runs from when the child is listening until it exits, and is then dropped.
-    fn attend(&mut self, addresses: Vec<SocketAddr>, input: &mut ChildStdin) -> impl Future<Output = ()> + Send;
+    fn attend(
+        &mut self,
+        addresses: Vec<SocketAddr>,
+        input: &mut ChildStdin,
+    ) -> impl Future<Output = ()> + Send;
 }
 
 /// Restarts the child until `stopping`. Fails only if the child refuses its first start, which a restart cannot mend.
@@ -30,10 +34,20 @@ pub async fn supervise(mut job: impl Job, stopping: CancellationToken) -> Result
         let mut command = Command::new(std::env::current_exe()?);
         job.configure(&mut command);
         // Its own process group keeps a Ctrl-C from reaching it before we know that we are stopping.
-        command.args(["--supervised", "--host", "127.0.0.1", "--id", job.name()]).process_group(0);
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn();
+        command
+            .args(["--supervised", "--host", "127.0.0.1", "--id", job.name()])
+            .process_group(0);
+        let spawned = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn();
         let mut child = spawned.with_context(|| format!("cannot start {}", job.name()))?;
-        let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
+        let (mut input, output) = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .expect("both are piped");
         let started = Instant::now();
         let attend = async {
             if let Ok(Some(line)) = BufReader::new(output).lines().next_line().await
@@ -52,9 +66,15 @@ pub async fn supervise(mut job: impl Job, stopping: CancellationToken) -> Result
         if !has_served && status.code().is_some_and(|code| code != 0) {
             bail!("{} could not start; its error is above", job.name());
         }
-        pause = if started.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { pause };
+        pause = if started.elapsed() > LONGEST_PAUSE {
+            FIRST_PAUSE
+        } else {
+            pause
+        };
         tracing::warn!(child = job.name(), %status, "restarting");
-        stopping.run_until_cancelled(tokio::time::sleep(pause)).await;
+        stopping
+            .run_until_cancelled(tokio::time::sleep(pause))
+            .await;
         pause = LONGEST_PAUSE.min(pause * 2);
     }
     Ok(())
@@ -64,7 +84,10 @@ async fn stop(mut child: Child) -> Result<()> {
     if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
         let _ = kill_process(pid, Signal::TERM);
     }
-    if tokio::time::timeout(STOP_GRACE, child.wait()).await.is_err() {
+    if tokio::time::timeout(STOP_GRACE, child.wait())
+        .await
+        .is_err()
+    {
         child.kill().await?;
     }
     Ok(())

@@ -30,13 +30,22 @@ impl Job for RouterJob {
 
     fn configure(&self, command: &mut Command) {
         let [port, admin_port] = self.ports.borrow().map(|port| port.to_string());
-        command.args(["router", "--port", &port, "--admin-port", &admin_port]).envs([HUGE_PAGES]);
-        command.env("BATON_SPEC", json!(self.spec).to_string()).env("BATON_FLEET_TOKEN_FILE", &self.token_file);
-        command.envs(self.api_keys.as_ref().map(|folder| ("BATON_API_KEYS", folder)));
+        command
+            .args(["router", "--port", &port, "--admin-port", &admin_port])
+            .envs([HUGE_PAGES]);
+        command
+            .env("BATON_SPEC", json!(self.spec).to_string())
+            .env("BATON_FLEET_TOKEN_FILE", &self.token_file);
+        command.envs(
+            self.api_keys
+                .as_ref()
+                .map(|folder| ("BATON_API_KEYS", folder)),
+        );
     }
 
     async fn attend(&mut self, addresses: Vec<SocketAddr>, input: &mut ChildStdin) {
-        self.ports.send_replace([addresses[0].port(), addresses[1].port()]);
+        self.ports
+            .send_replace([addresses[0].port(), addresses[1].port()]);
         self.membership.mark_changed();
         while self.membership.changed().await.is_ok() {
             let line = format!("{}\n", json!(*self.membership.borrow_and_update()));
@@ -64,16 +73,36 @@ impl Job for WorkerJob {
 
     fn configure(&self, command: &mut Command) {
         command
-            .args(["worker", "--port", "0", "--transfer-port", "0", "--gpu-share"])
+            .args([
+                "worker",
+                "--port",
+                "0",
+                "--transfer-port",
+                "0",
+                "--gpu-share",
+            ])
             .args(self.gpu_share.map(|count| count.to_string()));
-        command.envs(self.pool_password.as_ref().map(|password| (POOL_PASSWORD_VARIABLE, password)));
-        command.env("BATON_SPEC", json!(self.spec).to_string()).env("BATON_FLEET_TOKEN_FILE", &self.token_file);
+        command.envs(
+            self.pool_password
+                .as_ref()
+                .map(|password| (POOL_PASSWORD_VARIABLE, password)),
+        );
+        command
+            .env("BATON_SPEC", json!(self.spec).to_string())
+            .env("BATON_FLEET_TOKEN_FILE", &self.token_file);
     }
 
     async fn attend(&mut self, addresses: Vec<SocketAddr>, _: &mut ChildStdin) {
         let (id, pool) = (self.name.clone(), self.pool.clone());
-        let endpoint = Endpoint { id, pool, address: addresses[0], node: "localhost".into(), zone: String::new() };
-        self.membership.send_modify(|membership| membership.endpoints.push(endpoint));
+        let endpoint = Endpoint {
+            id,
+            pool,
+            address: addresses[0],
+            node: "localhost".into(),
+            zone: String::new(),
+        };
+        self.membership
+            .send_modify(|membership| membership.endpoints.push(endpoint));
         let _listed = Listed(self);
         std::future::pending().await
     }
@@ -84,6 +113,10 @@ struct Listed<'a>(&'a WorkerJob);
 
 impl Drop for Listed<'_> {
     fn drop(&mut self) {
-        self.0.membership.send_modify(|membership| membership.endpoints.retain(|endpoint| endpoint.id != self.0.name));
+        self.0.membership.send_modify(|membership| {
+            membership
+                .endpoints
+                .retain(|endpoint| endpoint.id != self.0.name)
+        });
     }
 }

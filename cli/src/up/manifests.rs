@@ -42,14 +42,20 @@ struct Mistake {
 
 impl From<Invalid> for Mistake {
     fn from(Invalid { field, problem }: Invalid) -> Self {
-        Self { field: field.into(), problem: problem.into() }
+        Self {
+            field: field.into(),
+            problem: problem.into(),
+        }
     }
 }
 
 impl Mistake {
     fn new(field: String, problem: String) -> Self {
         let advice = locate::suggestion(&problem).map(|meant| format!("; did you mean `{meant}`?"));
-        Self { field, problem: problem + &advice.unwrap_or_default() }
+        Self {
+            field,
+            problem: problem + &advice.unwrap_or_default(),
+        }
     }
 }
 
@@ -61,7 +67,9 @@ impl Stack {
             found.add_file("the quickstart", QUICKSTART)?;
         }
         for source in sources {
-            for path in files_of(source).with_context(|| format!("cannot list {}", source.display()))? {
+            for path in
+                files_of(source).with_context(|| format!("cannot list {}", source.display()))?
+            {
                 let name = path.display().to_string();
                 found.add_file(&name, &read_text(&path).context(name.clone())?)?;
             }
@@ -70,12 +78,18 @@ impl Stack {
     }
 
     pub fn secret(&self, name: &str) -> Result<&Entries> {
-        self.secrets.get(name).with_context(|| format!("the manifests have no Secret named {name}"))
+        self.secrets
+            .get(name)
+            .with_context(|| format!("the manifests have no Secret named {name}"))
     }
 
     pub fn secret_text(&self, SecretKeyRef { name, key }: &SecretKeyRef) -> Result<String> {
-        let value = self.secret(name)?.get(key).with_context(|| format!("the Secret {name} has no entry {key}"))?;
-        String::from_utf8(value.clone()).with_context(|| format!("the entry {key} of the Secret {name} is not text"))
+        let value = self
+            .secret(name)?
+            .get(key)
+            .with_context(|| format!("the Secret {name} has no entry {key}"))?;
+        String::from_utf8(value.clone())
+            .with_context(|| format!("the entry {key} of the Secret {name} is not text"))
     }
 }
 
@@ -83,9 +97,12 @@ fn files_of(source: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !source.is_dir() {
         return Ok(vec![source.to_owned()]);
     }
-    let mut files = std::fs::read_dir(source)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    let mut files = std::fs::read_dir(source)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<std::io::Result<Vec<_>>>()?;
     files.retain(|path| {
-        path.extension().is_some_and(|ending| ["yaml", "yml", "json"].iter().any(|known| ending == *known))
+        path.extension()
+            .is_some_and(|ending| ["yaml", "yml", "json"].iter().any(|known| ending == *known))
     });
     files.sort();
     Ok(files)
@@ -100,12 +117,16 @@ impl Found {
                 Ok(serde_json::to_value(document)?)
             };
             let mut place = String::new();
-            self.add(read().context(name.to_owned())?, &mut place).map_err(|error| {
-                let field = error.downcast_ref::<Mistake>().map_or("kind", |mistake| &mistake.field);
-                let line =
-                    [field, "kind"].iter().find_map(|field| locate::line_of(text, index, &format!("{place}.{field}")));
-                error.context(line.map_or(name.to_owned(), |line| format!("{name}:{line}")))
-            })?;
+            self.add(read().context(name.to_owned())?, &mut place)
+                .map_err(|error| {
+                    let field = error
+                        .downcast_ref::<Mistake>()
+                        .map_or("kind", |mistake| &mistake.field);
+                    let line = [field, "kind"].iter().find_map(|field| {
+                        locate::line_of(text, index, &format!("{place}.{field}"))
+                    });
+                    error.context(line.map_or(name.to_owned(), |line| format!("{name}:{line}")))
+                })?;
         }
         Ok(())
     }
@@ -115,14 +136,24 @@ impl Found {
         if object.is_null() {
             return Ok(());
         }
-        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).map(str::to_owned);
+        let text = |pointer| {
+            object
+                .pointer(pointer)
+                .and_then(Value::as_str)
+                .map(str::to_owned)
+        };
         let (Some(version), Some(kind)) = (text("/apiVersion"), text("/kind")) else {
             bail!("a document has no apiVersion or no kind")
         };
         let name = text("/metadata/name").unwrap_or_default();
-        if let Some(Value::Array(items)) = object.get_mut("items").filter(|_| kind.ends_with("List")).map(Value::take) {
+        if let Some(Value::Array(items)) = object
+            .get_mut("items")
+            .filter(|_| kind.ends_with("List"))
+            .map(Value::take)
+        {
             return items.into_iter().enumerate().try_for_each(|(index, item)| {
-                self.add(item, place).inspect_err(|_| place.insert_str(0, &format!("items[{index}]")))
+                self.add(item, place)
+                    .inspect_err(|_| place.insert_str(0, &format!("items[{index}]")))
             });
         }
         let mut add = || match (version.as_str(), kind.as_str()) {
@@ -137,7 +168,9 @@ impl Found {
                 pool.validate().map_err(Mistake::from)?;
                 insert(&mut self.pools, &name, pool)
             }
-            _ if version.starts_with(API_GROUP) => bail!("Baton has the kinds Router and WorkerPool, in {API_VERSION}"),
+            _ if version.starts_with(API_GROUP) => {
+                bail!("Baton has the kinds Router and WorkerPool, in {API_VERSION}")
+            }
             _ => Ok(()),
         };
         add().with_context(|| format!("{kind} {name}"))
@@ -145,9 +178,15 @@ impl Found {
 
     fn into_stack(mut self) -> Result<Stack> {
         let names: Vec<_> = self.routers.keys().cloned().collect();
-        let (_, router) =
-            self.routers.pop_first().with_context(|| format!("the manifests have no Router of {API_VERSION}"))?;
-        ensure!(names.len() == 1, "baton up runs one Router, but the manifests have {}", names.join(" and "));
+        let (_, router) = self
+            .routers
+            .pop_first()
+            .with_context(|| format!("the manifests have no Router of {API_VERSION}"))?;
+        ensure!(
+            names.len() == 1,
+            "baton up runs one Router, but the manifests have {}",
+            names.join(" and ")
+        );
         for (name, pool) in &self.pools {
             let (wanted, present) = (&pool.spec.router, router.name_any());
             ensure!(
@@ -155,12 +194,19 @@ impl Found {
                 "WorkerPool {name}: spec.router is {wanted}, but the Router is named {present}"
             );
         }
-        Ok(Stack { router, pools: self.pools.into_values().collect(), secrets: self.secrets })
+        Ok(Stack {
+            router,
+            pools: self.pools.into_values().collect(),
+            secrets: self.secrets,
+        })
     }
 }
 
 fn insert<T>(known: &mut BTreeMap<String, T>, name: &str, value: T) -> Result<()> {
-    ensure!(known.insert(name.to_owned(), value).is_none(), "it is declared twice");
+    ensure!(
+        known.insert(name.to_owned(), value).is_none(),
+        "it is declared twice"
+    );
     Ok(())
 }
 
@@ -181,21 +227,40 @@ fn as_stored(mut object: Value) -> Result<Value> {
     let fields = object.as_object_mut().expect("it has a kind");
     fields.remove("status");
     fields.entry("spec").or_insert(json!({}));
-    match fields.keys().find(|field| !["apiVersion", "kind", "metadata", "spec"].contains(&field.as_str())) {
+    match fields
+        .keys()
+        .find(|field| !["apiVersion", "kind", "metadata", "spec"].contains(&field.as_str()))
+    {
         Some(field) => {
-            bail!(Mistake::new(field.clone(), format!("unknown field `{field}`, expected `metadata` or `spec`")))
+            bail!(Mistake::new(
+                field.clone(),
+                format!("unknown field `{field}`, expected `metadata` or `spec`")
+            ))
         }
         None => Ok(object),
     }
 }
 
 fn entries(secret: Secret) -> Result<Entries> {
-    let data = secret.data.into_iter().flatten().map(|(key, value)| (key, value.0));
-    let entries: Entries =
-        data.chain(secret.string_data.into_iter().flatten().map(|(key, value)| (key, value.into_bytes()))).collect();
+    let data = secret
+        .data
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| (key, value.0));
+    let entries: Entries = data
+        .chain(
+            secret
+                .string_data
+                .into_iter()
+                .flatten()
+                .map(|(key, value)| (key, value.into_bytes())),
+        )
+        .collect();
     for key in entries.keys() {
         // Kubernetes' own rule. Entries become file names.
-        let plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        let plain = key
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         ensure!(
             plain && !["", "."].contains(&key.as_str()) && !key.starts_with(".."),
             "the entry name {key:?} must be letters, digits, `-`, `_` and `.`"
@@ -208,7 +273,8 @@ fn entries(secret: Secret) -> Result<Entries> {
 mod tests {
     use super::*;
 
-    const ROUTER: &str = "{apiVersion: serving.baton.dev/v1alpha1, kind: Router, metadata: {name: chat}}";
+    const ROUTER: &str =
+        "{apiVersion: serving.baton.dev/v1alpha1, kind: Router, metadata: {name: chat}}";
 
     fn read(bytes: impl AsRef<[u8]>) -> Result<Stack> {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -217,23 +283,37 @@ mod tests {
     }
 
     fn with_pool(spec: &str) -> String {
-        format!("{ROUTER}\n---\n{{apiVersion: {API_VERSION}, kind: WorkerPool, metadata: {{name: p}}, spec: {spec}}}")
+        format!(
+            "{ROUTER}\n---\n{{apiVersion: {API_VERSION}, kind: WorkerPool, metadata: {{name: p}}, spec: {spec}}}"
+        )
     }
 
     #[test]
     fn the_quickstart_reads_the_same_however_it_was_saved() {
-        let specs =
-            |stack: Stack| (stack.router.spec, stack.pools.into_iter().map(|pool| pool.spec).collect::<Vec<_>>());
+        let specs = |stack: Stack| {
+            (
+                stack.router.spec,
+                stack
+                    .pools
+                    .into_iter()
+                    .map(|pool| pool.spec)
+                    .collect::<Vec<_>>(),
+            )
+        };
         let expected = specs(Stack::read(&[]).unwrap());
         assert_eq!(expected.1.len(), 2);
         let windows = format!("\u{feff}{}", QUICKSTART.replace('\n', "\r\n"));
-        let documents: Vec<_> =
-            serde_yaml::Deserializer::from_str(QUICKSTART).map(|one| Value::deserialize(one).unwrap()).collect();
+        let documents: Vec<_> = serde_yaml::Deserializer::from_str(QUICKSTART)
+            .map(|one| Value::deserialize(one).unwrap())
+            .collect();
         for saved in [
             windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             windows.into_bytes(),
-            format!("---\n---\n{{apiVersion: v1, kind: ConfigMap}}\n---\n{QUICKSTART}\n---\n").into_bytes(),
-            json!({"apiVersion": "v1", "kind": "List", "items": documents}).to_string().into_bytes(),
+            format!("---\n---\n{{apiVersion: v1, kind: ConfigMap}}\n---\n{QUICKSTART}\n---\n")
+                .into_bytes(),
+            json!({"apiVersion": "v1", "kind": "List", "items": documents})
+                .to_string()
+                .into_bytes(),
         ] {
             assert_eq!(specs(read(saved).unwrap()), expected);
         }
@@ -241,7 +321,8 @@ mod tests {
 
     #[test]
     fn a_mistake_has_its_line_and_perhaps_a_suggestion() {
-        let line_of = |text: &str, word| text.lines().position(|line| line.contains(word)).unwrap() + 1;
+        let line_of =
+            |text: &str, word| text.lines().position(|line| line.contains(word)).unwrap() + 1;
         let list = |text: &str| {
             let items = text.replace('\n', "\n  ").replace("  ---", "-");
             format!("apiVersion: v1\nkind: List\nitems:\n-\n  {items}")
@@ -249,15 +330,31 @@ mod tests {
         for (sound, unsound, ending) in [
             ("role: Decode", "rloe: Decode", "did you mean `role`?"),
             ("role: Decode", "role: decode", "did you mean `Decode`?"),
-            ("device: 512Mi", "block_size: 32", "did you mean `blockSize`?"),
+            (
+                "device: 512Mi",
+                "block_size: 32",
+                "did you mean `blockSize`?",
+            ),
             ("device: 512Mi", "colour: red", "`pool`"),
-            ("device: 512Mi", "blockSize: 15", "must be even for the Native engine"),
-            ("name: chat-decode", "name: 7.up", "not ending with a hyphen"),
+            (
+                "device: 512Mi",
+                "blockSize: 15",
+                "must be even for the Native engine",
+            ),
+            (
+                "name: chat-decode",
+                "name: 7.up",
+                "not ending with a hyphen",
+            ),
         ] {
-            for text in [QUICKSTART.replace(sound, unsound), list(&QUICKSTART.replace(sound, unsound))] {
+            for text in [
+                QUICKSTART.replace(sound, unsound),
+                list(&QUICKSTART.replace(sound, unsound)),
+            ] {
                 let error = format!("{:#}", read(&text).err().unwrap());
                 assert!(
-                    error.contains(&format!(":{}: WorkerPool", line_of(&text, unsound))) && error.ends_with(ending),
+                    error.contains(&format!(":{}: WorkerPool", line_of(&text, unsound)))
+                        && error.ends_with(ending),
                     "{error}"
                 );
             }
@@ -266,27 +363,52 @@ mod tests {
 
     #[test]
     fn anchors_and_what_kubectl_prints_are_read() {
-        let shared = "{x: &shared {router: chat, model: {name: m}}, apiVersion: v1, kind: List, items: [";
+        let shared =
+            "{x: &shared {router: chat, model: {name: m}}, apiVersion: v1, kind: List, items: [";
         let stored = "metadata: {name: p, namespace: n, uid: u, generation: 2, managedFields: [{manager: kubectl}]}, status: {replicas: 1}";
-        let pool =
-            format!("{{apiVersion: {API_VERSION}, kind: WorkerPool, {stored}, spec: {{<<: *shared, replicas: 3}}}}");
-        assert_eq!(read(format!("{shared}{ROUTER}, {pool}]}}")).unwrap().pools[0].spec.replicas, 3);
+        let pool = format!(
+            "{{apiVersion: {API_VERSION}, kind: WorkerPool, {stored}, spec: {{<<: *shared, replicas: 3}}}}"
+        );
+        assert_eq!(
+            read(format!("{shared}{ROUTER}, {pool}]}}")).unwrap().pools[0]
+                .spec
+                .replicas,
+            3
+        );
     }
 
     #[test]
     fn a_mistake_is_refused_with_its_resource_and_field() {
         for (manifest, cause) in [
-            (with_pool("{router: chat, model: {name: m}, replicsa: 2}"), "WorkerPool p: spec.replicsa: unknown field"),
-            (with_pool("{router: chat, model: {name: m}, role: prefill}"), "spec.role: unknown variant `prefill`"),
+            (
+                with_pool("{router: chat, model: {name: m}, replicsa: 2}"),
+                "WorkerPool p: spec.replicsa: unknown field",
+            ),
+            (
+                with_pool("{router: chat, model: {name: m}, role: prefill}"),
+                "spec.role: unknown variant `prefill`",
+            ),
             (
                 with_pool("{router: chat, model: {name: m}, kvCache: {device: 1GB}}"),
                 "spec.kvCache.device: \"1GB\" is not a size",
             ),
-            (with_pool("{router: chat, model: {name: m}, replicas: -1}"), "spec.replicas: must not be negative"),
+            (
+                with_pool("{router: chat, model: {name: m}, replicas: -1}"),
+                "spec.replicas: must not be negative",
+            ),
             (with_pool("{router: chat}"), "missing field `model`"),
-            (with_pool("{router: other, model: {name: m}}"), "spec.router is other, but the Router is named chat"),
-            (format!("{ROUTER}\n---\n{ROUTER}"), "Router chat: it is declared twice"),
-            (ROUTER.replace("v1alpha1", "v1"), "in serving.baton.dev/v1alpha1"),
+            (
+                with_pool("{router: other, model: {name: m}}"),
+                "spec.router is other, but the Router is named chat",
+            ),
+            (
+                format!("{ROUTER}\n---\n{ROUTER}"),
+                "Router chat: it is declared twice",
+            ),
+            (
+                ROUTER.replace("v1alpha1", "v1"),
+                "in serving.baton.dev/v1alpha1",
+            ),
             (ROUTER.replace("}}", "}, spce: {}}"), "unknown field `spce`"),
             ("a: [".to_owned(), "line 2"),
             (String::new(), "no Router"),

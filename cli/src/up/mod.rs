@@ -42,7 +42,10 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     crate::logging::start("up")?;
     let stack = Stack::read(&arguments.files)?;
     let shutdown = crate::process::shutdown_signal()?;
-    let scratch = tempfile::Builder::new().prefix("baton-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
+    let scratch = tempfile::Builder::new()
+        .prefix("baton-")
+        .permissions(PermissionsExt::from_mode(0o700))
+        .tempdir()?;
     let (mut children, stopping) = (JoinSet::new(), CancellationToken::new());
     let serve = async {
         let ports = start(&stack, &arguments, scratch.path(), &mut children, &stopping).await?;
@@ -73,8 +76,11 @@ async fn start(
     let api_keys = write_api_keys(stack, scratch)?;
     let mut setups = Vec::new();
     for pool in &stack.pools {
-        setups
-            .push(worker_setup(stack, pool, scratch).await.with_context(|| format!("WorkerPool {}", pool.name_any()))?);
+        setups.push(
+            worker_setup(stack, pool, scratch)
+                .await
+                .with_context(|| format!("WorkerPool {}", pool.name_any()))?,
+        );
     }
 
     let pools = stack.pools.iter().map(|pool| Pool {
@@ -83,13 +89,26 @@ async fn start(
         role: pool.spec.role,
         awaited: pool.spec.replicas as usize,
     });
-    let membership = watch::Sender::new(Membership { pools: pools.collect(), endpoints: Vec::new() });
+    let membership = watch::Sender::new(Membership {
+        pools: pools.collect(),
+        endpoints: Vec::new(),
+    });
     let (ports, bound_ports) = watch::channel([arguments.port, arguments.admin_port]);
     let (name, spec) = (stack.router.name_any(), stack.router.spec.for_process());
-    let router =
-        RouterJob { name, spec, token_file: token_file.clone(), api_keys, ports, membership: membership.subscribe() };
+    let router = RouterJob {
+        name,
+        spec,
+        token_file: token_file.clone(),
+        api_keys,
+        ports,
+        membership: membership.subscribe(),
+    };
     children.spawn(supervise(router, stopping.clone()));
-    let all_gpus = stack.pools.iter().map(|pool| usize::from(pool.spec.gpus) * pool.spec.replicas as usize).sum();
+    let all_gpus = stack
+        .pools
+        .iter()
+        .map(|pool| usize::from(pool.spec.gpus) * pool.spec.replicas as usize)
+        .sum();
     let mut gpus_taken = 0;
     for (pool, (spec, pool_password)) in stack.pools.iter().zip(setups) {
         for replica in 0..pool.spec.replicas {
@@ -110,10 +129,15 @@ async fn start(
 }
 
 fn write_api_keys(stack: &Stack, scratch: &Path) -> Result<Option<PathBuf>> {
-    let Some(reference) = &stack.router.spec.api_keys_secret_ref else { return Ok(None) };
+    let Some(reference) = &stack.router.spec.api_keys_secret_ref else {
+        return Ok(None);
+    };
     let folder = scratch.join("api-keys");
     std::fs::create_dir(&folder)?;
-    for (tenant, key) in stack.secret(&reference.name).context("spec.apiKeysSecretRef")? {
+    for (tenant, key) in stack
+        .secret(&reference.name)
+        .context("spec.apiKeysSecretRef")?
+    {
         std::fs::write(folder.join(tenant), key)?;
     }
     Ok(Some(folder))
@@ -121,11 +145,21 @@ fn write_api_keys(stack: &Stack, scratch: &Path) -> Result<Option<PathBuf>> {
 
 /// Downloads the model here, once and with one progress bar, and points the workers at the folder. Also gives the
 /// shared pool's password.
-async fn worker_setup(stack: &Stack, pool: &WorkerPool, scratch: &Path) -> Result<(WorkerPoolSpec, Option<String>)> {
+async fn worker_setup(
+    stack: &Stack,
+    pool: &WorkerPool,
+    scratch: &Path,
+) -> Result<(WorkerPoolSpec, Option<String>)> {
     let mut spec = pool.spec.for_process();
     baton_worker::check_settings(&spec)?;
-    let password = spec.kv_cache.pool.as_ref().and_then(|pool| pool.password_secret_ref.as_ref());
-    let password = password.map(|reference| stack.secret_text(reference)).transpose();
+    let password = spec
+        .kv_cache
+        .pool
+        .as_ref()
+        .and_then(|pool| pool.password_secret_ref.as_ref());
+    let password = password
+        .map(|reference| stack.secret_text(reference))
+        .transpose();
     let password = password.context("spec.kvCache.pool.passwordSecretRef")?;
     if let Some(disk) = &mut spec.kv_cache.disk {
         // Like an emptyDir, it outlasts a worker's restart, but not the run.
@@ -133,7 +167,11 @@ async fn worker_setup(stack: &Stack, pool: &WorkerPool, scratch: &Path) -> Resul
     }
     let mut hub = Hub::from_env();
     if let Some(reference) = &spec.model.token_secret_ref {
-        hub.token = Some(stack.secret_text(reference).context("spec.model.tokenSecretRef")?);
+        hub.token = Some(
+            stack
+                .secret_text(reference)
+                .context("spec.model.tokenSecretRef")?,
+        );
     }
     if pool.spec.replicas > 0 {
         spec.model.path = Some(hub.model_folder(&spec).await?);
@@ -147,19 +185,35 @@ async fn greet(stack: &Stack, mut ports: watch::Receiver<[u16; 2]>) -> Result<()
         // The router did not start, and its supervisor reports that.
         return Ok(());
     }
-    let [url, admin_url] = ports.borrow().map(|port| format!("http://127.0.0.1:{port}"));
+    let [url, admin_url] = ports
+        .borrow()
+        .map(|port| format!("http://127.0.0.1:{port}"));
     let client = crate::admin::local_client()?;
-    while !client.get(format!("{admin_url}/readyz")).send().await.is_ok_and(|response| response.status().is_success()) {
+    while !client
+        .get(format!("{admin_url}/readyz"))
+        .send()
+        .await
+        .is_ok_and(|response| response.status().is_success())
+    {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     println!("\nBaton is serving on {url} (admin: {admin_url}). Stop it with Ctrl-C.\n");
-    if let Some(pool) = stack.pools.iter().find(|pool| pool.spec.role != Role::Prefill) {
+    if let Some(pool) = stack
+        .pools
+        .iter()
+        .find(|pool| pool.spec.role != Role::Prefill)
+    {
         let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
         let body = json!({"model": pool.spec.model.name, "stream": true, "temperature": 0, "max_tokens": 64, "messages": messages});
-        let key =
-            if stack.router.spec.api_keys_secret_ref.is_some() { " -H \"Authorization: Bearer $API_KEY\"" } else { "" };
+        let key = if stack.router.spec.api_keys_secret_ref.is_some() {
+            " -H \"Authorization: Bearer $API_KEY\""
+        } else {
+            ""
+        };
         let quoted = body.to_string().replace('\'', r"'\''");
-        println!("curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{quoted}'\n");
+        println!(
+            "curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{quoted}'\n"
+        );
     }
     Ok(())
 }

@@ -36,9 +36,19 @@ async fn each_role_at_each_stage(fault: Signal) {
         .flat_map(|role| [Stage::Queued, Stage::Prefill, Stage::Decode].map(|stage| (role, stage)))
     {
         let workers = stack.all_ready(4).await;
-        let of_role: Vec<_> = workers.iter().filter(|worker| worker["role"] == role).map(pid).collect();
-        let held_back = if stage == Stage::Queued { &of_role[..] } else { &[] };
-        held_back.iter().for_each(|worker| signal(*worker, Signal::STOP));
+        let of_role: Vec<_> = workers
+            .iter()
+            .filter(|worker| worker["role"] == role)
+            .map(pid)
+            .collect();
+        let held_back = if stage == Stage::Queued {
+            &of_role[..]
+        } else {
+            &[]
+        };
+        held_back
+            .iter()
+            .for_each(|worker| signal(*worker, Signal::STOP));
         let (began, mut has_begun) = tokio::sync::watch::channel(false);
         let client = async {
             let response = stack.begin(slow_request()).await;
@@ -67,12 +77,21 @@ async fn each_role_at_each_stage(fault: Signal) {
             victim
         };
         let (reply, victim) = tokio::join!(client, saboteur);
-        assert_eq!((reply.text(), reply.usage()), (expected.text(), expected.usage()), "{role} at {stage:?}");
+        assert_eq!(
+            (reply.text(), reply.usage()),
+            (expected.text(), expected.usage()),
+            "{role} at {stage:?}"
+        );
         if fault == Signal::STOP {
             signal(victim, Signal::CONT);
         } else {
             eventually("it has gone", async || {
-                stack.workers().await.iter().all(|worker| pid(worker) != victim).then_some(())
+                stack
+                    .workers()
+                    .await
+                    .iter()
+                    .all(|worker| pid(worker) != victim)
+                    .then_some(())
             })
             .await;
         }
@@ -101,10 +120,16 @@ async fn a_stream_waits_for_its_only_worker_to_be_restarted() {
     let model = TinyModel::heavy(1);
     let stack = one_worker(&model, json!({})).await;
     let request = streamed(TinyModel::request(1, 10, 1000));
-    let (expected, worker) = (stack.ask(request.clone()).await, pid(&stack.workers().await[0]));
+    let (expected, worker) = (
+        stack.ask(request.clone()).await,
+        pid(&stack.workers().await[0]),
+    );
     let response = stack.begin(request).await;
     signal(worker, Signal::KILL);
-    assert_eq!(Reply::read(response).await.token_ids(), expected.token_ids());
+    assert_eq!(
+        Reply::read(response).await.token_ids(),
+        expected.token_ids()
+    );
 }
 
 #[tokio::test]
@@ -135,8 +160,12 @@ async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
 #[tokio::test]
 async fn a_decode_worker_that_is_cut_off_from_prefill_computes_the_prompt() {
     let (fleet, model) = (Fleet::default(), TinyModel::new(1));
-    let prefill = fleet.worker(&pool("p", &model, json!({"role": "Prefill"})), 0).await;
-    let decode = fleet.worker(&pool("d", &model, json!({"role": "Decode"})), 0).await;
+    let prefill = fleet
+        .worker(&pool("p", &model, json!({"role": "Prefill"})), 0)
+        .await;
+    let decode = fleet
+        .worker(&pool("d", &model, json!({"role": "Decode"})), 0)
+        .await;
     // To the decode worker, the prefill worker is a port that takes connections and says nothing.
     let void = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = void.local_addr().unwrap().port().into();
@@ -148,10 +177,20 @@ async fn a_decode_worker_that_is_cut_off_from_prefill_computes_the_prompt() {
     });
     let always = json!({"placement": {"disaggregation": "Always"}});
     let (_router, api) = fleet.router(always, &[decode.address, cut_off.await]).await;
-    let expected = one_worker(&model, json!({})).await.ask(TinyModel::request(1, 100, 20)).await.token_ids();
-    assert_eq!(api.ask(TinyModel::request(1, 100, 20)).await.token_ids(), expected);
+    let expected = one_worker(&model, json!({}))
+        .await
+        .ask(TinyModel::request(1, 100, 20))
+        .await
+        .token_ids();
+    assert_eq!(
+        api.ask(TinyModel::request(1, 100, 20)).await.token_ids(),
+        expected
+    );
     let totals = api.at_rest(2).await[0]["totals"].take();
-    assert_eq!([&totals["received_blocks"], &totals["prefilled_tokens"]], [0, 100]);
+    assert_eq!(
+        [&totals["received_blocks"], &totals["prefilled_tokens"]],
+        [0, 100]
+    );
 }
 
 #[cfg(target_os = "linux")]
@@ -164,31 +203,58 @@ async fn an_engine_that_stops_stepping_is_left_until_it_recovers() {
     let expected = one_worker(&TinyModel::new(1), json!({})).await;
     for (family, id) in [(1, "prefill-0"), (2, "decode-0")] {
         let worker = pid(&stack.worker_when(id, |_| true).await);
-        let mut threads = std::fs::read_dir(format!("/proc/{worker}/task")).unwrap().map(Result::unwrap);
-        let computing = threads
-            .find(|thread| std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name == "compute-0\n"));
-        let thread = nix::unistd::Pid::from_raw(computing.unwrap().file_name().to_str().unwrap().parse().unwrap());
-        ptrace::seize(thread, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(thread)).unwrap();
+        let mut threads = std::fs::read_dir(format!("/proc/{worker}/task"))
+            .unwrap()
+            .map(Result::unwrap);
+        let computing = threads.find(|thread| {
+            std::fs::read_to_string(thread.path().join("comm"))
+                .is_ok_and(|name| name == "compute-0\n")
+        });
+        let thread = nix::unistd::Pid::from_raw(
+            computing
+                .unwrap()
+                .file_name()
+                .to_str()
+                .unwrap()
+                .parse()
+                .unwrap(),
+        );
+        ptrace::seize(thread, ptrace::Options::empty())
+            .and_then(|()| ptrace::interrupt(thread))
+            .unwrap();
         let release = async {
             eventually("the stall is noticed", async || {
                 let unreachable = stack.topology().await["unreachable"][0].clone();
-                (unreachable["id"] == id && unreachable["problem"] == "its engine has stopped stepping").then_some(())
+                (unreachable["id"] == id
+                    && unreachable["problem"] == "its engine has stopped stepping")
+                    .then_some(())
             })
             .await;
             if id == "prefill-0" {
-                stack.worker_when("decode-0", |worker| worker["totals"]["generated_tokens"] == 20).await;
+                stack
+                    .worker_when("decode-0", |worker| {
+                        worker["totals"]["generated_tokens"] == 20
+                    })
+                    .await;
             }
             ptrace::detach(thread, None).unwrap();
         };
         let (reply, ()) = tokio::join!(stack.ask(request(family)), release);
-        assert_eq!(reply.token_ids(), expected.ask(request(family)).await.token_ids());
+        assert_eq!(
+            reply.token_ids(),
+            expected.ask(request(family)).await.token_ids()
+        );
         stack.all_ready(2).await;
     }
 }
 
 #[tokio::test]
 async fn a_long_step_is_no_stall() {
-    let stack = one_worker(&TinyModel::new(1), json!({"engine": {"kind": "Simulated", "speedup": 0.02}})).await;
+    let stack = one_worker(
+        &TinyModel::new(1),
+        json!({"engine": {"kind": "Simulated", "speedup": 0.02}}),
+    )
+    .await;
     stack.ask(TinyModel::request(1, 5000, 1)).await;
     assert_eq!(stack.metric("baton_takeovers_total").await, 0.0);
 }
@@ -199,8 +265,10 @@ async fn hanging_up_at_any_stage_stops_the_work_and_frees_everything() {
     let decode = pid(&stack.workers().await[0]);
     for stream in [true, false] {
         let ask = |prompt_tokens| {
-            let request =
-                merged(TinyModel::request(fastrand::u64(..), prompt_tokens, 500_000), json!({"stream": stream}));
+            let request = merged(
+                TinyModel::request(fastrand::u64(..), prompt_tokens, 500_000),
+                json!({"stream": stream}),
+            );
             Box::pin(stack.try_ask(request))
         };
         let until = async |id, holds: fn(&Value) -> bool, asks: &mut [_]| {
@@ -210,18 +278,35 @@ async fn hanging_up_at_any_stage_stops_the_work_and_frees_everything() {
             }
         };
         let mut asks = [ask(200_000), ask(200_000)];
-        until("prefill-0", |worker| worker["running"] == 1 && worker["waiting"] == 1, &mut asks).await;
+        until(
+            "prefill-0",
+            |worker| worker["running"] == 1 && worker["waiting"] == 1,
+            &mut asks,
+        )
+        .await;
         drop(asks);
         stack.all_ready(2).await;
 
         // The lease is released though the decode worker says nothing.
         signal(decode, Signal::STOP);
-        until("prefill-0", |worker| worker["running"] == 0 && worker["held_blocks"] == 7, &mut [ask(100)]).await;
-        stack.worker_when("prefill-0", |worker| worker["held_blocks"] == 0).await;
+        until(
+            "prefill-0",
+            |worker| worker["running"] == 0 && worker["held_blocks"] == 7,
+            &mut [ask(100)],
+        )
+        .await;
+        stack
+            .worker_when("prefill-0", |worker| worker["held_blocks"] == 0)
+            .await;
         signal(decode, Signal::CONT);
         stack.all_ready(2).await;
 
-        until("decode-0", |worker| worker["held_blocks"].as_u64() > Some(10), &mut [ask(100)]).await;
+        until(
+            "decode-0",
+            |worker| worker["held_blocks"].as_u64() > Some(10),
+            &mut [ask(100)],
+        )
+        .await;
         stack.all_ready(2).await;
     }
     assert!(stack.total_at_rest(0, "prefilled_tokens").await < 200_000);

@@ -36,7 +36,10 @@ fn split_manifests(model: &TinyModel, changes: Value) -> [Value; 3] {
 }
 
 fn chat(changes: Value) -> Value {
-    merged(json!({"messages": [{"role": "user", "content": "héllo"}], "max_tokens": 60, "ignore_eos": true}), changes)
+    merged(
+        json!({"messages": [{"role": "user", "content": "héllo"}], "max_tokens": 60, "ignore_eos": true}),
+        changes,
+    )
 }
 
 /// Of an entry in `/topology`.
@@ -45,5 +48,8 @@ fn pid(process: &Value) -> u64 {
 }
 
 fn streamed(request: Value) -> Value {
-    merged(request, json!({"stream": true, "stream_options": {"include_usage": true}}))
+    merged(
+        request,
+        json!({"stream": true, "stream_options": {"include_usage": true}}),
+    )
 }

@@ -12,24 +12,35 @@ use futures::future::join_all;
 use super::*;
 
 async fn lookups(api: &Api) -> u64 {
-    api.topology().await["router"]["totals"]["index_lookups"].as_u64().unwrap()
+    api.topology().await["router"]["totals"]["index_lookups"]
+        .as_u64()
+        .unwrap()
 }
 
 /// The outcomes that have any tokens.
 async fn outcomes(api: &Api, reply: &Reply) -> Value {
     let mut tokens = api.explain(reply).await["tokens"].take();
-    tokens.as_object_mut().unwrap().retain(|_, count| count != 0);
+    tokens
+        .as_object_mut()
+        .unwrap()
+        .retain(|_, count| count != 0);
     tokens
 }
 
 #[tokio::test]
 async fn with_one_possible_plan_nothing_is_looked_up() {
     let (model, request) = (TinyModel::new(1), TinyModel::request(1, 100, 1));
-    for stack in [one_worker(&model, json!({})).await, split(&model, json!({})).await] {
+    for stack in [
+        one_worker(&model, json!({})).await,
+        split(&model, json!({})).await,
+    ] {
         stack.ask(request.clone()).await;
         let reply = stack.ask(request.clone()).await;
         assert_eq!((reply.cached_tokens(), lookups(&stack).await), (96, 0));
-        assert_eq!(stack.explain(&reply).await["basis"], "the only possible plan");
+        assert_eq!(
+            stack.explain(&reply).await["basis"],
+            "the only possible plan"
+        );
     }
 }
 
@@ -37,7 +48,9 @@ async fn with_one_possible_plan_nothing_is_looked_up() {
 async fn when_the_chosen_of_two_workers_fails_the_other_is_taken_without_a_lookup() {
     let (model, fleet) = (TinyModel::new(1), Fleet::default());
     let workers = fleet.workers(&pool("w", &model, json!({})), 2).await;
-    let (_router, api) = fleet.router(json!({}), &[workers[0].address, workers[1].address]).await;
+    let (_router, api) = fleet
+        .router(json!({}), &[workers[0].address, workers[1].address])
+        .await;
     let response = api.begin(streamed(TinyModel::request(1, 30, 6000))).await;
     let chosen = usize::from(response.headers()["x-baton-decode-worker"] == "w1");
     signal(workers[chosen].process.pid, Signal::KILL);
@@ -47,7 +60,12 @@ async fn when_the_chosen_of_two_workers_fails_the_other_is_taken_without_a_looku
 
     signal(workers[1 - chosen].process.pid, Signal::KILL);
     let refused = api.try_ask(TinyModel::request(2, 30, 1)).await;
-    assert_eq!((refused.status, refused.header("retry-after")), (503, Some("1")), "{}", refused.raw);
+    assert_eq!(
+        (refused.status, refused.header("retry-after")),
+        (503, Some("1")),
+        "{}",
+        refused.raw
+    );
 }
 
 #[tokio::test]
@@ -55,19 +73,32 @@ async fn pools_with_different_block_sizes_work_side_by_side() {
     let (model, fleet) = (TinyModel::new(1), Fleet::default());
     let mut workers = Vec::new();
     for size in [16, 48] {
-        let worker = fleet.worker(&pool("w", &model, json!({"kvCache": {"blockSize": size}})), 0).await;
-        fleet.router(json!({}), &[worker.address]).await.1.ask(TinyModel::request(1, 900, 1)).await;
+        let worker = fleet
+            .worker(
+                &pool("w", &model, json!({"kvCache": {"blockSize": size}})),
+                0,
+            )
+            .await;
+        fleet
+            .router(json!({}), &[worker.address])
+            .await
+            .1
+            .ask(TinyModel::request(1, 900, 1))
+            .await;
         workers.push(worker);
     }
-    let (_router, api) = fleet.router(json!({}), &[workers[0].address, workers[1].address]).await;
+    let (_router, api) = fleet
+        .router(json!({}), &[workers[0].address, workers[1].address])
+        .await;
     let reply = api.ask(TinyModel::request(1, 900, 1)).await;
     let expected = json!({"w0": 896, "w1": 864});
     let mut plans = api.explain(&reply).await["candidates"].take();
-    let found = plans
-        .as_array_mut()
-        .unwrap()
-        .iter_mut()
-        .map(|plan| (plan["decode"].as_str().unwrap().to_owned(), plan["expected_reuse"].take()));
+    let found = plans.as_array_mut().unwrap().iter_mut().map(|plan| {
+        (
+            plan["decode"].as_str().unwrap().to_owned(),
+            plan["expected_reuse"].take(),
+        )
+    });
     assert_eq!(found.collect::<Value>(), expected);
     assert_eq!(reply.cached_tokens(), expected[reply.worker()]);
 }
@@ -75,13 +106,22 @@ async fn pools_with_different_block_sizes_work_side_by_side() {
 #[tokio::test]
 async fn the_attention_group_is_indexed_and_an_unknown_size_is_never_guessed() {
     let (model, fleet) = (TinyModel::new(1), Fleet::default());
-    let workers = fleet.workers(&pool("w", &model, json!({"kvCache": {"blockSize": 64}})), 2).await;
-    for (family, attention_size, basis, expected_reuse) in [(1, 64, "cache and load", 448), (2, 0, "load alone", 0)] {
+    let workers = fleet
+        .workers(&pool("w", &model, json!({"kvCache": {"blockSize": 64}})), 2)
+        .await;
+    for (family, attention_size, basis, expected_reuse) in
+        [(1, 64, "cache and load", 448), (2, 0, "load alone", 0)]
+    {
         let hybrid = join_all(workers.iter().map(|worker| {
             proxy(worker, move |mut update, _| {
                 if let Some(Update::Hello(hello)) = &mut update.update {
-                    let group = |kind: &str, block_size| CacheGroup { kind: kind.into(), block_size, window: None };
-                    hello.cache_groups = vec![group("mamba", 16), group("mla_attention", attention_size)];
+                    let group = |kind: &str, block_size| CacheGroup {
+                        kind: kind.into(),
+                        block_size,
+                        window: None,
+                    };
+                    hello.cache_groups =
+                        vec![group("mamba", 16), group("mla_attention", attention_size)];
                 }
                 vec![update]
             })
@@ -89,21 +129,46 @@ async fn the_attention_group_is_indexed_and_an_unknown_size_is_never_guessed() {
         let (_router, api) = fleet.router(json!({}), &hybrid.await).await;
         api.ask(TinyModel::request(family, 500, 1)).await;
         let described = api.at_rest(2 * family - 1).await.remove(0);
-        assert!(described["routed_by"].as_str().unwrap().starts_with(basis), "{described}");
-        let explanation = api.explain(&api.ask(TinyModel::request(family, 500, 1)).await).await;
-        assert!(explanation["basis"].as_str().unwrap().starts_with(basis), "{explanation}");
-        assert_eq!(explanation["candidates"][0]["expected_reuse"], expected_reuse);
+        assert!(
+            described["routed_by"].as_str().unwrap().starts_with(basis),
+            "{described}"
+        );
+        let explanation = api
+            .explain(&api.ask(TinyModel::request(family, 500, 1)).await)
+            .await;
+        assert!(
+            explanation["basis"].as_str().unwrap().starts_with(basis),
+            "{explanation}"
+        );
+        assert_eq!(
+            explanation["candidates"][0]["expected_reuse"],
+            expected_reuse
+        );
     }
 }
 
 #[tokio::test]
 async fn the_index_heals_after_dropped_repeated_and_reordered_changes() {
     let (model, fleet) = (TinyModel::new(1), Fleet::default());
-    let worker = fleet.worker(&pool("w", &model, json!({"kvCache": {"device": 64 * TinyModel::BLOCK_BYTES}})), 0).await;
-    let (faulty, random) = (Arc::new(AtomicBool::new(false)), parking_lot::Mutex::new(fastrand::Rng::with_seed(1)));
+    let worker = fleet
+        .worker(
+            &pool(
+                "w",
+                &model,
+                json!({"kvCache": {"device": 64 * TinyModel::BLOCK_BYTES}}),
+            ),
+            0,
+        )
+        .await;
+    let (faulty, random) = (
+        Arc::new(AtomicBool::new(false)),
+        parking_lot::Mutex::new(fastrand::Rng::with_seed(1)),
+    );
     let is_faulty = faulty.clone();
     let address = proxy(&worker, move |update, held| match random.lock().u8(..10) {
-        _ if !is_faulty.load(Relaxed) || matches!(update.update, Some(Update::Hello(_))) => vec![update],
+        _ if !is_faulty.load(Relaxed) || matches!(update.update, Some(Update::Hello(_))) => {
+            vec![update]
+        }
         0 => Vec::new(),
         1 => vec![update.clone(), update],
         2 => {
@@ -116,11 +181,13 @@ async fn the_index_heals_after_dropped_repeated_and_reordered_changes() {
     for round in 0..4 {
         faulty.store(true, Relaxed);
         for family in 0..12 {
-            api.ask(TinyModel::request(round * 12 + family, 130, 2)).await;
+            api.ask(TinyModel::request(round * 12 + family, 130, 2))
+                .await;
         }
         faulty.store(false, Relaxed);
         let inventory = worker.inventory_digests().await;
-        api.worker_when("w0", |worker| worker["index_digests"] == inventory).await;
+        api.worker_when("w0", |worker| worker["index_digests"] == inventory)
+            .await;
     }
 }
 
@@ -128,10 +195,16 @@ async fn the_index_heals_after_dropped_repeated_and_reordered_changes() {
 async fn a_lost_snapshot_is_noticed_before_a_new_router_takes_traffic() {
     let (model, fleet) = (TinyModel::new(1), Fleet::default());
     let worker = fleet.worker(&pool("w", &model, json!({})), 0).await;
-    fleet.router(json!({}), &[worker.address]).await.1.ask(TinyModel::request(1, 100, 1)).await;
+    fleet
+        .router(json!({}), &[worker.address])
+        .await
+        .1
+        .ask(TinyModel::request(1, 100, 1))
+        .await;
     let lost_one = AtomicBool::new(false);
     let address = proxy(&worker, move |update, _| {
-        let is_lost = matches!(update.update, Some(Update::Snapshot(_))) && !lost_one.swap(true, Relaxed);
+        let is_lost =
+            matches!(update.update, Some(Update::Snapshot(_))) && !lost_one.swap(true, Relaxed);
         if is_lost { Vec::new() } else { vec![update] }
     });
     let (_router, api) = fleet.router(json!({}), &[address.await]).await;
@@ -145,38 +218,70 @@ async fn a_restart_on_the_same_address_empties_the_workers_part_of_the_index() {
     let mut worker = fleet.worker(&manifest, 0).await;
     let (_router, api) = fleet.router(json!({}), &[worker.address]).await;
     api.ask(TinyModel::request(1, 100, 1)).await;
-    api.worker_when("w0", |worker| worker["cached_blocks"]["device"] == 6).await;
+    api.worker_when("w0", |worker| worker["cached_blocks"]["device"] == 6)
+        .await;
     worker.process.child.kill().await.unwrap();
     let worker = fleet.worker(&manifest, worker.address.port()).await;
-    let seen = api.worker_when("w0", |seen| seen["pid"] == worker.process.pid && seen["state"] == "Ready").await;
+    let seen = api
+        .worker_when("w0", |seen| {
+            seen["pid"] == worker.process.pid && seen["state"] == "Ready"
+        })
+        .await;
     assert_eq!(seen["cached_blocks"]["device"], 0);
 }
 
 #[tokio::test]
 async fn every_prompt_token_gets_one_outcome_in_explain_and_in_the_metric() {
     let model = TinyModel::new(1);
-    let stack = one_worker(&model, json!({"kvCache": {"device": 10 * TinyModel::BLOCK_BYTES}})).await;
+    let stack = one_worker(
+        &model,
+        json!({"kvCache": {"device": 10 * TinyModel::BLOCK_BYTES}}),
+    )
+    .await;
     let ask = async |family, length| stack.ask(TinyModel::request(family, length, 1)).await;
-    assert_eq!(outcomes(&stack, &ask(1, 100).await).await, json!({"new": 100}));
+    assert_eq!(
+        outcomes(&stack, &ask(1, 100).await).await,
+        json!({"new": 100})
+    );
     ask(2, 120).await;
     let reply = ask(1, 110).await;
-    assert_eq!(outcomes(&stack, &reply).await, json!({"reused_device": 32, "evicted": 64, "new": 14}));
+    assert_eq!(
+        outcomes(&stack, &reply).await,
+        json!({"reused_device": 32, "evicted": 64, "new": 14})
+    );
     let metrics = stack.admin("/metrics").await.raw;
     for (outcome, tokens) in [("reused_device", 32), ("evicted", 64), ("new", 234)] {
-        let line = format!("baton_prompt_tokens_total{{model=\"m\",outcome=\"{outcome}\"}} {tokens}\n");
+        let line =
+            format!("baton_prompt_tokens_total{{model=\"m\",outcome=\"{outcome}\"}} {tokens}\n");
         assert!(metrics.contains(&line), "{metrics} lacks {line}");
     }
 
-    let explain = async |id: &str, url: &str| run(baton().args(["explain", id, "--url", url])).await;
+    let explain =
+        async |id: &str, url: &str| run(baton().args(["explain", id, "--url", url])).await;
     let id = reply.parts[0]["id"].as_str().unwrap();
-    let printed = explain(id, &stack.admin_url).await.unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(printed.contains("* w-0 - -") && printed.contains("reused from device 32 29.1% evicted 64"), "{printed}");
+    let printed = explain(id, &stack.admin_url)
+        .await
+        .unwrap()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
+    assert!(
+        printed.contains("* w-0 - -") && printed.contains("reused from device 32 29.1% evicted 64"),
+        "{printed}"
+    );
     for (id, url, cause) in [
-        ("chat-0123456789abcdef", &stack.admin_url, "knows no request"),
+        (
+            "chat-0123456789abcdef",
+            &stack.admin_url,
+            "knows no request",
+        ),
         ("../topology", &stack.admin_url, "is not a request id"),
         (id, &stack.url, "is not a router's admin port"),
     ] {
-        assert!(explain(id, url).await.unwrap_err().contains(cause), "{cause}");
+        assert!(
+            explain(id, url).await.unwrap_err().contains(cause),
+            "{cause}"
+        );
     }
 }
 
@@ -186,14 +291,27 @@ async fn a_prefix_on_a_busy_worker_is_pulled_or_else_passed_over() {
     // A worker with another block size cannot pull.
     for (block_size, outcome) in [(16, "reused_peer"), (32, "passed_over")] {
         let slow = |name, size| {
-            pool(name, &model, json!({"engine": {"kind": "Simulated", "speedup": 0.1}, "kvCache": {"blockSize": size}}))
+            pool(
+                name,
+                &model,
+                json!({"engine": {"kind": "Simulated", "speedup": 0.1}, "kvCache": {"blockSize": size}}),
+            )
         };
         let stack = Up::start(&[router(json!({})), slow("a", 16), slow("b", block_size)]).await;
-        let holder = stack.ask(TinyModel::request(1, 4001, 1)).await.worker().to_owned();
+        let holder = stack
+            .ask(TinyModel::request(1, 4001, 1))
+            .await
+            .worker()
+            .to_owned();
         stack.at_rest(1).await;
-        let (long, short) = (TinyModel::request(1, 900_000, 1), TinyModel::request(1, 4001, 1));
+        let (long, short) = (
+            TinyModel::request(1, 900_000, 1),
+            TinyModel::request(1, 4001, 1),
+        );
         let while_busy = async {
-            stack.worker_when(&holder, |worker| worker["running"] == 1).await;
+            stack
+                .worker_when(&holder, |worker| worker["running"] == 1)
+                .await;
             stack.ask(short).await
         };
         let reply = tokio::select! {
@@ -201,6 +319,9 @@ async fn a_prefix_on_a_busy_worker_is_pulled_or_else_passed_over() {
             _ = stack.ask(long) => panic!("the long prompt ended first"),
         };
         assert_ne!(reply.worker(), holder);
-        assert_eq!(outcomes(&stack, &reply).await, json!({outcome: 4000, "new": 1}));
+        assert_eq!(
+            outcomes(&stack, &reply).await,
+            json!({outcome: 4000, "new": 1})
+        );
     }
 }

@@ -9,7 +9,10 @@ use super::*;
 fn keys() -> [Value; 2] {
     let entries = json!({"a": "key-of-a", "b": "key-of-b"});
     let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": entries});
-    [router(json!({"apiKeysSecretRef": {"name": "keys"}})), secret]
+    [
+        router(json!({"apiKeysSecretRef": {"name": "keys"}})),
+        secret,
+    ]
 }
 
 #[tokio::test]
@@ -19,18 +22,36 @@ async fn each_limit_is_named() {
     let schema = json!({"type": "json_schema", "json_schema": {"schema": {"description": "x".repeat(300_000)}}});
     for (changes, cause) in [
         (json!({"metadata": deep}), "nested more than 64 deep"),
-        (json!({"messages": vec![json!({"role": "user", "content": ""}); 10_001]}), "at most 10000 messages"),
+        (
+            json!({"messages": vec![json!({"role": "user", "content": ""}); 10_001]}),
+            "at most 10000 messages",
+        ),
         (json!({"n": 129}), "`n` must be from 1 to 128"),
         (json!({"stop": vec!["x"; 65]}), "up to 64 strings"),
         (json!({"response_format": schema}), "256 KiB of schema"),
-        (json!({"logprobs": true, "top_logprobs": 21}), "`top_logprobs` must be from 0 to 20"),
+        (
+            json!({"logprobs": true, "top_logprobs": 21}),
+            "`top_logprobs` must be from 0 to 20",
+        ),
     ] {
         let reply = stack.try_ask(chat(changes)).await;
-        assert!(reply.status == 400 && reply.error().contains(cause), "{cause}: {} {}", reply.status, reply.raw);
+        assert!(
+            reply.status == 400 && reply.error().contains(cause),
+            "{cause}: {} {}",
+            reply.status,
+            reply.raw
+        );
     }
-    let huge =
-        stack.post("/v1/completions", format!(r#"{{"model": "m", "prompt": "{}"}}"#, "x".repeat(40 << 20))).await;
-    assert_eq!((huge.status, huge.error()), (413, "The body is larger than 16 MiB."));
+    let huge = stack
+        .post(
+            "/v1/completions",
+            format!(r#"{{"model": "m", "prompt": "{}"}}"#, "x".repeat(40 << 20)),
+        )
+        .await;
+    assert_eq!(
+        (huge.status, huge.error()),
+        (413, "The body is larger than 16 MiB.")
+    );
 }
 
 #[tokio::test]
@@ -40,20 +61,39 @@ async fn under_overload_a_quiet_tenant_passes_a_flood_which_gets_429() {
     let stack = Up::start(&[&keys()[..], &[pool("w", &model, json!({}))]].concat()).await;
     let (flooding, quiet) = (stack.with_key("key-of-a"), stack.with_key("key-of-b"));
     // They take every place that the worker has for running requests.
-    let blocker = || flooding.begin(streamed(merged(TinyModel::request(1, 1, 900_000), json!({"n": 128}))));
+    let blocker = || {
+        flooding.begin(streamed(merged(
+            TinyModel::request(1, 1, 900_000),
+            json!({"n": 128}),
+        )))
+    };
     let blockers = [blocker().await, blocker().await];
-    let mut flood: FuturesUnordered<_> = (0..1041).map(|_| flooding.try_ask(TinyModel::request(2, 1, 1))).collect();
+    let mut flood: FuturesUnordered<_> = (0..1041)
+        .map(|_| flooding.try_ask(TinyModel::request(2, 1, 1)))
+        .collect();
     let refused = flood.next().await.unwrap();
-    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("1")), "{}", refused.raw);
+    assert_eq!(
+        (refused.status, refused.header("retry-after")),
+        (429, Some("1")),
+        "{}",
+        refused.raw
+    );
     assert_eq!(stack.metric("baton_queued_requests").await, 1024.0);
 
     let served = async {
         let reply = quiet.ask(TinyModel::request(3, 1, 1)).await;
-        assert!(stack.metric("baton_queued_requests").await > 0.0, "it waited for the whole flood");
+        assert!(
+            stack.metric("baton_queued_requests").await > 0.0,
+            "it waited for the whole flood"
+        );
         reply
     };
     let rest = async {
-        assert_eq!(flood.next().await.unwrap().status, 429, "the flood's newest makes room");
+        assert_eq!(
+            flood.next().await.unwrap().status,
+            429,
+            "the flood's newest makes room"
+        );
         drop(blockers);
         assert!(flood.all(async |reply| reply.status == 200).await);
     };
@@ -64,8 +104,11 @@ async fn under_overload_a_quiet_tenant_passes_a_flood_which_gets_429() {
 async fn a_client_that_does_not_read_holds_up_nobody_and_loses_nothing() {
     let stack = one_worker(&TinyModel::new(1), json!({})).await;
     // Far more than sockets buffer.
-    let unread =
-        stack.begin(streamed(chat(json!({"n": 4, "max_tokens": 1500, "logprobs": true, "top_logprobs": 20})))).await;
+    let unread = stack
+        .begin(streamed(chat(
+            json!({"n": 4, "max_tokens": 1500, "logprobs": true, "top_logprobs": 20}),
+        )))
+        .await;
     stack.at_rest_apart_from_bookings(4).await;
     stack.ask(chat(json!({}))).await;
     assert_eq!(Reply::read(unread).await.usage()["completion_tokens"], 6000);
@@ -77,11 +120,28 @@ async fn neither_prompts_nor_keys_reach_the_log() {
     let manifests = [&keys()[..], &[pool("w", &model, json!({}))]].concat();
     let stack = Up::start_with(&manifests, |command| _ = command.env("RUST_LOG", "trace")).await;
     let secret = |changes| {
-        chat(merged(json!({"messages": [{"role": "user", "content": "xylophone"}], "max_tokens": 2}), changes))
+        chat(merged(
+            json!({"messages": [{"role": "user", "content": "xylophone"}], "max_tokens": 2}),
+            changes,
+        ))
     };
     stack.with_key("key-of-a").ask(secret(json!({}))).await;
-    assert_eq!(stack.with_key("key-of-a").try_ask(secret(json!({"n": "xylophone"}))).await.status, 400);
-    assert_eq!(stack.with_key("key-of-nobody").try_ask(secret(json!({}))).await.status, 401);
+    assert_eq!(
+        stack
+            .with_key("key-of-a")
+            .try_ask(secret(json!({"n": "xylophone"})))
+            .await
+            .status,
+        400
+    );
+    assert_eq!(
+        stack
+            .with_key("key-of-nobody")
+            .try_ask(secret(json!({})))
+            .await
+            .status,
+        401
+    );
     let log = stack.process.log();
     assert!(log.contains("first token") && !log.contains("xylophone") && !log.contains("key-of-"));
 }
@@ -91,11 +151,19 @@ async fn keys_are_reloaded_without_a_restart() {
     let (fleet, folder) = (Fleet::default(), tempfile::tempdir().unwrap());
     std::fs::write(folder.path().join("a"), "old\n").unwrap();
     let spec = json!({"apiKeysSecretRef": {"name": "keys"}});
-    let (_router, api) = fleet.router_with(spec, &[], &["--api-keys", folder.path().to_str().unwrap()]).await;
+    let (_router, api) = fleet
+        .router_with(spec, &[], &["--api-keys", folder.path().to_str().unwrap()])
+        .await;
     let statuses = async || {
-        [api.with_key("old").get("/v1/models").await.status, api.with_key("new").get("/v1/models").await.status]
+        [
+            api.with_key("old").get("/v1/models").await.status,
+            api.with_key("new").get("/v1/models").await.status,
+        ]
     };
     assert_eq!(statuses().await, [200, 401]);
     std::fs::write(folder.path().join("a"), "new").unwrap();
-    eventually("the new key has replaced the old", async || (statuses().await == [401, 200]).then_some(())).await;
+    eventually("the new key has replaced the old", async || {
+        (statuses().await == [401, 200]).then_some(())
+    })
+    .await;
 }

@@ -3,8 +3,12 @@
 use std::sync::Arc;
 
 use baton_e2e::eventually;
-use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
-use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
+use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{
+    TraceService, TraceServiceServer,
+};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
 use opentelemetry_proto::tonic::trace::v1::Span;
 use parking_lot::Mutex;
 use tonic::transport::server::{Server, TcpIncoming};
@@ -27,14 +31,21 @@ async fn every_metric_that_the_chart_the_examples_or_the_manual_name_exists() {
         let names: Vec<_> = words.filter(|word| word.starts_with("baton_")).collect();
         assert!(!names.is_empty());
         for name in names {
-            assert!(exposed.contains(&format!("\n{name}{{")) || exposed.contains(&format!("# TYPE {name} ")), "{name}");
+            assert!(
+                exposed.contains(&format!("\n{name}{{"))
+                    || exposed.contains(&format!("# TYPE {name} ")),
+                "{name}"
+            );
         }
     }
     for (metric, value) in [
         ("baton_output_tokens_total", 500.0),
         ("baton_time_to_first_token_seconds_count", 1.0),
         ("baton_worker_received_blocks_total{pool=\"decode\"", 3.0),
-        ("baton_worker_capacity_blocks{pool=\"decode\",worker=\"decode-0\",tier=\"host\"}", 256.0),
+        (
+            "baton_worker_capacity_blocks{pool=\"decode\",worker=\"decode-0\",tier=\"host\"}",
+            256.0,
+        ),
     ] {
         assert_eq!(stack.metric(metric).await, value, "{metric}");
     }
@@ -44,10 +55,16 @@ async fn every_metric_that_the_chart_the_examples_or_the_manual_name_exists() {
 async fn a_request_for_a_pool_at_zero_raises_demand_whether_or_not_it_waits() {
     let model = TinyModel::new(1);
     for seconds in [0, 600] {
-        let stack =
-            Up::start(&[router(json!({"waitForWorkerSeconds": seconds})), pool("w", &model, json!({"replicas": 0}))])
-                .await;
-        let demand = async || stack.metric("baton_demand_requests{model=\"m\",role=\"decode\"}").await;
+        let stack = Up::start(&[
+            router(json!({"waitForWorkerSeconds": seconds})),
+            pool("w", &model, json!({"replicas": 0})),
+        ])
+        .await;
+        let demand = async || {
+            stack
+                .metric("baton_demand_requests{model=\"m\",role=\"decode\"}")
+                .await
+        };
         assert_eq!(demand().await, 0.0);
         tokio::select! {
             reply = stack.try_ask(chat(json!({}))) => assert_eq!((seconds, reply.status, demand().await), (0, 503, 1.0)),
@@ -65,7 +82,11 @@ impl TraceService for Collector {
         &self,
         request: tonic::Request<ExportTraceServiceRequest>,
     ) -> tonic::Result<tonic::Response<ExportTraceServiceResponse>> {
-        let scopes = request.into_inner().resource_spans.into_iter().flat_map(|resource| resource.scope_spans);
+        let scopes = request
+            .into_inner()
+            .resource_spans
+            .into_iter()
+            .flat_map(|resource| resource.scope_spans);
         self.0.lock().extend(scopes.flat_map(|scope| scope.spans));
         Ok(tonic::Response::new(ExportTraceServiceResponse::default()))
     }
@@ -73,11 +94,15 @@ impl TraceService for Collector {
 
 #[tokio::test]
 async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
-    let (listener, collector) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Collector::default());
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(
-        Server::builder().serve_with_incoming(TraceServiceServer::new(collector.clone()), TcpIncoming::from(listener)),
+    let (listener, collector) = (
+        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        Collector::default(),
     );
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(Server::builder().serve_with_incoming(
+        TraceServiceServer::new(collector.clone()),
+        TcpIncoming::from(listener),
+    ));
     let model = TinyModel::new(1);
     let settings = [
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &*endpoint),
@@ -85,25 +110,53 @@ async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
         ("BATON_LOG_FORMAT", "json"),
         ("RUST_LOG", "baton=debug"),
     ];
-    let stack = Up::start_with(&split_manifests(&model, json!({})), |command| _ = command.envs(settings)).await;
-    let request =
-        baton_worker::download::http_client().no_proxy().build().unwrap().post(format!("{}/v1/completions", stack.url));
-    let request = request.header("traceparent", format!("00-{}-{}-01", "07".repeat(16), "09".repeat(8)));
-    let reply =
-        baton_e2e::Reply::read(request.json(&json!({"model": "m", "prompt": "x".repeat(40)})).send().await.unwrap())
-            .await;
+    let stack = Up::start_with(&split_manifests(&model, json!({})), |command| {
+        _ = command.envs(settings)
+    })
+    .await;
+    let request = baton_worker::download::http_client()
+        .no_proxy()
+        .build()
+        .unwrap()
+        .post(format!("{}/v1/completions", stack.url));
+    let request = request.header(
+        "traceparent",
+        format!("00-{}-{}-01", "07".repeat(16), "09".repeat(8)),
+    );
+    let reply = baton_e2e::Reply::read(
+        request
+            .json(&json!({"model": "m", "prompt": "x".repeat(40)}))
+            .send()
+            .await
+            .unwrap(),
+    )
+    .await;
 
-    let mut spans =
-        eventually("three spans have come", async || Some(collector.0.lock().clone()).filter(|spans| spans.len() >= 3))
-            .await;
+    let mut spans = eventually("three spans have come", async || {
+        Some(collector.0.lock().clone()).filter(|spans| spans.len() >= 3)
+    })
+    .await;
     spans.sort_by(|a, b| a.name.cmp(&b.name));
-    let found: Vec<_> =
-        spans.iter().map(|span| (&span.name[..], &span.trace_id[..], &span.parent_span_id[..])).collect();
+    let found: Vec<_> = spans
+        .iter()
+        .map(|span| (&span.name[..], &span.trace_id[..], &span.parent_span_id[..]))
+        .collect();
     let (trace, root) = (&[7; 16][..], &spans[2].span_id[..]);
-    assert_eq!(found, [("decode", trace, root), ("prefill", trace, root), ("request", trace, &[9; 8])]);
+    assert_eq!(
+        found,
+        [
+            ("decode", trace, root),
+            ("prefill", trace, root),
+            ("request", trace, &[9; 8])
+        ]
+    );
 
-    let lines: Vec<Value> = stack.process.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(lines.iter().any(
-        |line| line["message"] == "accepted" && line["span"]["request_id"] == reply.header("x-request-id").unwrap()
-    ));
+    let lines: Vec<Value> = stack
+        .process
+        .log()
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    assert!(lines.iter().any(|line| line["message"] == "accepted"
+        && line["span"]["request_id"] == reply.header("x-request-id").unwrap()));
 }

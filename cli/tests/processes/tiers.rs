@@ -20,30 +20,56 @@ fn with_disk(folder: &tempfile::TempDir) -> Value {
 }
 
 fn disk_file(folder: &tempfile::TempDir, ending: &str) -> std::path::PathBuf {
-    let mut paths = fs::read_dir(folder.path().join("baton-kv")).unwrap().map(|entry| entry.unwrap().path());
-    paths.find(|path| path.extension().unwrap() == ending).unwrap()
+    let mut paths = fs::read_dir(folder.path().join("baton-kv"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .find(|path| path.extension().unwrap() == ending)
+        .unwrap()
 }
 
 #[tokio::test]
 async fn each_complete_prompt_block_is_offloaded_once() {
     let model = TinyModel::heavy(1);
-    let stack = one_worker(&model, json!({"kvCache": {"host": "1Mi", "disk": {"size": "1Mi"}}})).await;
+    let stack = one_worker(
+        &model,
+        json!({"kvCache": {"host": "1Mi", "disk": {"size": "1Mi"}}}),
+    )
+    .await;
     let first = stack.ask(usual(1)).await;
     assert_eq!(stack.total_at_rest(1, "offloaded_blocks").await, 12);
     stack.ask(usual(1)).await;
     assert_eq!(stack.total_at_rest(2, "offloaded_blocks").await, 12);
-    assert_eq!(stack.workers().await[0]["cached_blocks"], json!({"device": 15, "host": 12, "disk": 12}));
+    assert_eq!(
+        stack.workers().await[0]["cached_blocks"],
+        json!({"device": 15, "host": 12, "disk": 12})
+    );
 
     let next_turn = [first.prompt_token_ids(), first.token_ids()].concat();
-    assert_eq!(stack.ask(json!({"prompt": next_turn, "max_tokens": 1})).await.cached_tokens(), 240);
-    assert_eq!(stack.total_at_rest(3, "offloaded_blocks").await, 15, "generated blocks, now that a prompt has them");
+    assert_eq!(
+        stack
+            .ask(json!({"prompt": next_turn, "max_tokens": 1}))
+            .await
+            .cached_tokens(),
+        240
+    );
+    assert_eq!(
+        stack.total_at_rest(3, "offloaded_blocks").await,
+        15,
+        "generated blocks, now that a prompt has them"
+    );
 }
 
 #[tokio::test]
 async fn preempted_and_chunked_requests_offload_once_too() {
     let model = TinyModel::heavy(1);
-    let stack = one_worker(&model, json!({"kvCache": {"device": 60 * TinyModel::BLOCK_BYTES, "host": "1Mi"}})).await;
-    futures::future::join_all((0..3).map(|family| stack.ask(TinyModel::request(family, 196, 700)))).await;
+    let stack = one_worker(
+        &model,
+        json!({"kvCache": {"device": 60 * TinyModel::BLOCK_BYTES, "host": "1Mi"}}),
+    )
+    .await;
+    futures::future::join_all((0..3).map(|family| stack.ask(TinyModel::request(family, 196, 700))))
+        .await;
     assert_eq!(stack.total_at_rest(3, "offloaded_blocks").await, 36);
     assert_ne!(stack.total_at_rest(3, "preemptions").await, 0);
 }
@@ -51,39 +77,65 @@ async fn preempted_and_chunked_requests_offload_once_too() {
 #[tokio::test]
 async fn an_evicted_prompt_comes_back_from_each_tier_with_the_same_answer_and_only_for_its_salt() {
     let model = TinyModel::heavy(1);
-    for (tier, outcome) in [(json!({"host": "1Mi"}), "reused_host"), (json!({"disk": {"size": "1Mi"}}), "reused_disk")]
-    {
-        let stack = one_worker(&model, json!({"kvCache": merged(json!({"device": SMALL_DEVICE}), tier)})).await;
+    for (tier, outcome) in [
+        (json!({"host": "1Mi"}), "reused_host"),
+        (json!({"disk": {"size": "1Mi"}}), "reused_disk"),
+    ] {
+        let stack = one_worker(
+            &model,
+            json!({"kvCache": merged(json!({"device": SMALL_DEVICE}), tier)}),
+        )
+        .await;
         let first = stack.ask(usual(1)).await;
         stack.at_rest(1).await;
-        assert_eq!(stack.ask(merged(usual(1), json!({"cache_salt": "other"}))).await.cached_tokens(), 0);
+        assert_eq!(
+            stack
+                .ask(merged(usual(1), json!({"cache_salt": "other"})))
+                .await
+                .cached_tokens(),
+            0
+        );
         let again = stack.ask(usual(1)).await;
-        assert_eq!((again.token_ids(), again.cached_tokens()), (first.token_ids(), 192));
+        assert_eq!(
+            (again.token_ids(), again.cached_tokens()),
+            (first.token_ids(), 192)
+        );
         assert_eq!(stack.explain(&again).await["tokens"][outcome], 192);
-        assert_eq!(stack.total_at_rest(3, "prefilled_tokens").await, 2 * 196 + 4);
+        assert_eq!(
+            stack.total_at_rest(3, "prefilled_tokens").await,
+            2 * 196 + 4
+        );
     }
 }
 
 #[tokio::test]
 async fn a_peer_pulls_what_another_holds_only_below_its_device() {
     let (model, fleet) = (TinyModel::heavy(1), baton_e2e::Fleet::default());
-    let workers = fleet.workers(&pool("w", &model, json!({"kvCache": {"host": "64Mi"}})), 2).await;
+    let workers = fleet
+        .workers(&pool("w", &model, json!({"kvCache": {"host": "64Mi"}})), 2)
+        .await;
     let (holder, idle) = (&workers[0], &workers[1]);
     let (_router, alone) = fleet.router(json!({}), &[holder.address]).await;
     let first = alone.ask(TinyModel::request(1, 2001, 1)).await;
     alone.at_rest(1).await;
     alone.clear("?tier=device").await;
 
-    let (_router, api) = fleet.router(json!({}), &[holder.address, idle.address]).await;
+    let (_router, api) = fleet
+        .router(json!({}), &[holder.address, idle.address])
+        .await;
     let while_busy = async {
-        api.worker_when("w0", |worker| worker["waiting"].as_u64() > Some(2)).await;
+        api.worker_when("w0", |worker| worker["waiting"].as_u64() > Some(2))
+            .await;
         api.ask(TinyModel::request(1, 2001, 1)).await
     };
     let pulled = tokio::select! {
         reply = while_busy => reply,
         _ = futures::future::join_all((2..10).map(|family| alone.ask(TinyModel::request(family, 8000, 1)))) => panic!("the long prompts ended first"),
     };
-    assert_eq!((pulled.worker(), pulled.token_ids()), ("w1", first.token_ids()));
+    assert_eq!(
+        (pulled.worker(), pulled.token_ids()),
+        ("w1", first.token_ids())
+    );
     let explanation = api.explain(&pulled).await;
     assert_eq!(explanation["tokens"]["reused_peer"], 2000, "{explanation}");
 }
@@ -94,15 +146,28 @@ async fn disk_blocks_survive_a_kill_and_serve_only_the_same_weights() {
     let stack = one_worker(&model, with_disk(&folder)).await;
     let first = stack.ask(usual(1)).await;
     stack.at_rest(1).await;
-    assert_eq!(stack.kill_and_await("w-0").await["cached_blocks"], json!({"device": 0, "host": 0, "disk": 12}));
+    assert_eq!(
+        stack.kill_and_await("w-0").await["cached_blocks"],
+        json!({"device": 0, "host": 0, "disk": 12})
+    );
     let again = stack.ask(usual(1)).await;
-    assert_eq!((again.token_ids(), again.cached_tokens()), (first.token_ids(), 192));
+    assert_eq!(
+        (again.token_ids(), again.cached_tokens()),
+        (first.token_ids(), 192)
+    );
     assert_eq!(stack.total_at_rest(1, "offloaded_blocks").await, 0);
 
     stack.stop().await;
     let other = one_worker(&TinyModel::heavy(2), with_disk(&folder)).await;
     assert_eq!(other.ask(usual(1)).await.cached_tokens(), 0);
-    assert_eq!(one_worker(&model, with_disk(&folder)).await.ask(usual(1)).await.cached_tokens(), 192);
+    assert_eq!(
+        one_worker(&model, with_disk(&folder))
+            .await
+            .ask(usual(1))
+            .await
+            .cached_tokens(),
+        192
+    );
 }
 
 #[tokio::test]
@@ -113,7 +178,11 @@ async fn a_damaged_disk_block_is_rejected_computed_and_stored_again() {
         let expected = stack.ask(usual(1)).await.token_ids();
         stack.at_rest(1).await;
         let path = disk_file(&folder, "blocks");
-        let mut blocks: Vec<_> = fs::read(&path).unwrap().chunks(TinyModel::BLOCK_BYTES).map(Vec::from).collect();
+        let mut blocks: Vec<_> = fs::read(&path)
+            .unwrap()
+            .chunks(TinyModel::BLOCK_BYTES)
+            .map(Vec::from)
+            .collect();
         damage.apply(&mut blocks, 10);
         fs::write(path, blocks.concat()).unwrap();
 
@@ -126,7 +195,11 @@ async fn a_damaged_disk_block_is_rejected_computed_and_stored_again() {
             stack.at_rest(cached.len() as u64 + 1).await;
         }
         assert_eq!([cached[0], cached[2]], [160, 192], "{damage:?}");
-        assert_ne!(stack.total_at_rest(4, "rejected_blocks").await, 0, "{damage:?}");
+        assert_ne!(
+            stack.total_at_rest(4, "rejected_blocks").await,
+            0,
+            "{damage:?}"
+        );
     }
 }
 
@@ -134,11 +207,21 @@ async fn a_damaged_disk_block_is_rejected_computed_and_stored_again() {
 async fn a_kill_during_writes_leaves_only_whole_blocks() {
     let (model, folder) = (TinyModel::heavy(1), tempfile::tempdir().unwrap());
     // It is full after one prompt, so that the kills meet slots that are being written over.
-    let stack = one_worker(&model, merged(with_disk(&folder), json!({"kvCache": {"disk": {"size": "300Ki"}}}))).await;
+    let stack = one_worker(
+        &model,
+        merged(
+            with_disk(&folder),
+            json!({"kvCache": {"disk": {"size": "300Ki"}}}),
+        ),
+    )
+    .await;
     let uncached = one_worker(&model, json!({})).await;
     stack.ask(TinyModel::request(99, 1200, 1)).await;
     for family in 0..4 {
-        let (request, index) = (TinyModel::request(family, 1200, 5), disk_file(&folder, "index"));
+        let (request, index) = (
+            TinyModel::request(family, 1200, 5),
+            disk_file(&folder, "index"),
+        );
         let pid = stack.at_rest(1).await[0]["pid"].as_u64().unwrap();
         let before = fs::read(&index).unwrap();
         let killer = tokio::task::spawn_blocking(move || {
@@ -148,20 +231,35 @@ async fn a_kill_during_writes_leaves_only_whole_blocks() {
         });
         stack.try_ask(request.clone()).await;
         killer.await.unwrap();
-        stack.worker_when("w-0", |worker| worker["pid"] != pid && worker["state"] == "Ready").await;
-        assert_eq!(stack.ask(request.clone()).await.token_ids(), uncached.ask(request).await.token_ids());
-        assert_eq!(stack.total_at_rest(1, "rejected_blocks").await, 0, "an incomplete block was visible");
+        stack
+            .worker_when("w-0", |worker| {
+                worker["pid"] != pid && worker["state"] == "Ready"
+            })
+            .await;
+        assert_eq!(
+            stack.ask(request.clone()).await.token_ids(),
+            uncached.ask(request).await.token_ids()
+        );
+        assert_eq!(
+            stack.total_at_rest(1, "rejected_blocks").await,
+            0,
+            "an incomplete block was visible"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_block_damaged_on_the_wire_is_rejected_and_computed() {
     let model = TinyModel::new(1);
-    let alone = one_worker(&model, json!({})).await.ask(TinyModel::request(1, 64, 20)).await;
+    let alone = one_worker(&model, json!({}))
+        .await
+        .ask(TinyModel::request(1, 64, 20))
+        .await;
     let (prompt, pair) = (alone.prompt_token_ids(), Pair::start(model.as_ref()).await);
     let (_router, api) = pair.fleet.router(json!({}), &[pair.decode.address]).await;
     for (rejected, damage) in (1..).zip(Damage::ALL) {
-        let relay = async |mut decode: tokio::net::TcpStream, mut prefill: tokio::net::TcpStream| {
+        let relay = async |mut decode: tokio::net::TcpStream,
+                           mut prefill: tokio::net::TcpStream| {
             let mut request = [0; 84 + 4 * 16];
             decode.read_exact(&mut request).await.unwrap();
             prefill.write_all(&request).await.unwrap();
@@ -176,63 +274,112 @@ async fn a_block_damaged_on_the_wire_is_rejected_and_computed() {
                 }
             }
             damage.apply(&mut blocks, 2);
-            let frames = headers.iter().zip(&blocks).flat_map(|(header, block)| [&header[..], block]);
+            let frames = headers
+                .iter()
+                .zip(&blocks)
+                .flat_map(|(header, block)| [&header[..], block]);
             let _ = decode.write_all(&frames.collect::<Vec<_>>().concat()).await;
         };
-        assert_eq!(pair.answer(&prompt, 20, relay).await, alone.token_ids(), "{damage:?}");
-        api.worker_when("w0", |worker| worker["totals"]["rejected_blocks"] == rejected).await;
+        assert_eq!(
+            pair.answer(&prompt, 20, relay).await,
+            alone.token_ids(),
+            "{damage:?}"
+        );
+        api.worker_when("w0", |worker| {
+            worker["totals"]["rejected_blocks"] == rejected
+        })
+        .await;
     }
 }
 
 #[tokio::test]
 async fn a_pull_after_its_lease_has_expired_never_gets_another_requests_blocks() {
     let model = TinyModel::new(1);
-    let alone = one_worker(&model, json!({})).await.ask(TinyModel::request(1, 70, 20)).await;
-    let mut pair = Pair::with(model.as_ref(), json!({"kvCache": {"device": 6 * TinyModel::BLOCK_BYTES}})).await;
+    let alone = one_worker(&model, json!({}))
+        .await
+        .ask(TinyModel::request(1, 70, 20))
+        .await;
+    let mut pair = Pair::with(
+        model.as_ref(),
+        json!({"kvCache": {"device": 6 * TinyModel::BLOCK_BYTES}}),
+    )
+    .await;
     pair.lease_millis = 1;
     let late = async |mut decode, mut prefill| {
         // The prefill worker has room for this one only once the lease has expired, and writes over its blocks.
         pair.prefill_alone(&[7; 80]).await;
         let _ = tokio::io::copy_bidirectional(&mut decode, &mut prefill).await;
     };
-    assert_eq!(pair.answer(&alone.prompt_token_ids(), 20, late).await, alone.token_ids());
+    assert_eq!(
+        pair.answer(&alone.prompt_token_ids(), 20, late).await,
+        alone.token_ids()
+    );
 }
 
 #[tokio::test]
 async fn clearing_follows_its_filters_and_shows_in_the_index_at_once() {
     let model = TinyModel::heavy(1);
     let tiered = |name, model_name| {
-        pool(name, &model, json!({"model": {"name": model_name}, "kvCache": {"host": "1Mi", "disk": {"size": "1Mi"}}}))
+        pool(
+            name,
+            &model,
+            json!({"model": {"name": model_name}, "kvCache": {"host": "1Mi", "disk": {"size": "1Mi"}}}),
+        )
     };
-    let stack = Up::start(&[router(json!({})), tiered("a", "m"), tiered("b", "org/other")]).await;
+    let stack = Up::start(&[
+        router(json!({})),
+        tiered("a", "m"),
+        tiered("b", "org/other"),
+    ])
+    .await;
     stack.ask(usual(1)).await;
-    stack.ask(merged(usual(1), json!({"model": "org/other"}))).await;
+    stack
+        .ask(merged(usual(1), json!({"model": "org/other"})))
+        .await;
     stack.at_rest(2).await;
     let cached = async || {
-        let counts =
-            |worker: &Value| ["device", "host", "disk"].map(|tier| worker["cached_blocks"][tier].as_u64().unwrap());
+        let counts = |worker: &Value| {
+            ["device", "host", "disk"].map(|tier| worker["cached_blocks"][tier].as_u64().unwrap())
+        };
         stack.workers().await.iter().map(counts).collect::<Vec<_>>()
     };
-    for (query, status, cause) in
-        [("?teir=host", 400, "`teir`"), ("?tier=gpu", 400, "\"gpu\""), ("?pool=c", 404, "no pool \"c\"")]
-    {
+    for (query, status, cause) in [
+        ("?teir=host", 400, "`teir`"),
+        ("?tier=gpu", 400, "\"gpu\""),
+        ("?pool=c", 404, "no pool \"c\""),
+    ] {
         let reply = stack.clear(query).await;
-        assert!(reply.status == status && reply.error().contains(cause), "{}", reply.raw);
+        assert!(
+            reply.status == status && reply.error().contains(cause),
+            "{}",
+            reply.raw
+        );
     }
     assert_eq!(cached().await, [[15, 12, 12]; 2]);
 
     let reply = stack.clear("?pool=a&tier=device,disk").await;
-    assert_eq!(reply.parts[0], json!({"workers": [{"id": "a-0", "pool": "a", "cleared": true, "error": null}]}));
+    assert_eq!(
+        reply.parts[0],
+        json!({"workers": [{"id": "a-0", "pool": "a", "cleared": true, "error": null}]})
+    );
     assert_eq!(cached().await, [[0, 12, 0], [15, 12, 12]]);
-    let command =
-        async |words: &str| run(baton().args(words.split(' ')).args(["--url", &stack.admin_url])).await.unwrap();
+    let command = async |words: &str| {
+        run(baton()
+            .args(words.split(' '))
+            .args(["--url", &stack.admin_url]))
+        .await
+        .unwrap()
+    };
     assert_eq!(
         command("clear --model org/other --tier host").await,
         "WORKER   POOL   RESULT\nb-0      b      cleared\n"
     );
     assert_eq!(cached().await, [[0, 12, 0], [15, 0, 12]]);
     let status = command("status").await;
-    assert!(status.contains("org/other   1/1") && status.contains("12/256 5%"), "{status}");
+    assert!(
+        status.contains("org/other   1/1") && status.contains("12/256 5%"),
+        "{status}"
+    );
     command("clear").await;
     assert_eq!(cached().await, [[0; 3]; 2]);
     assert_eq!(stack.ask(usual(1)).await.cached_tokens(), 0);
@@ -241,21 +388,38 @@ async fn clearing_follows_its_filters_and_shows_in_the_index_at_once() {
 #[tokio::test]
 async fn requests_under_way_at_a_clear_finish_correctly_and_leave_nothing() {
     let model = TinyModel::heavy(1);
-    let stack = split(&model, json!({"kvCache": {"host": "4Mi", "disk": {"size": "4Mi"}}})).await;
-    let (decoding, prefilling) = (streamed(TinyModel::request(1, 100, 1500)), TinyModel::request(2, 6000, 5));
+    let stack = split(
+        &model,
+        json!({"kvCache": {"host": "4Mi", "disk": {"size": "4Mi"}}}),
+    )
+    .await;
+    let (decoding, prefilling) = (
+        streamed(TinyModel::request(1, 100, 1500)),
+        TinyModel::request(2, 6000, 5),
+    );
     let stream = stack.begin(decoding.clone()).await;
     let clear_midway = async {
-        stack.worker_when("prefill-0", |worker| worker["cached_blocks"]["device"].as_u64() > Some(6)).await;
+        stack
+            .worker_when("prefill-0", |worker| {
+                worker["cached_blocks"]["device"].as_u64() > Some(6)
+            })
+            .await;
         assert_eq!(stack.clear("").await.status, 200);
     };
     let (prefilled, ()) = tokio::join!(stack.ask(prefilling.clone()), clear_midway);
     let decoded = Reply::read(stream).await;
     for worker in stack.at_rest(4).await {
-        assert_eq!(worker["cached_blocks"], json!({"device": 0, "host": 0, "disk": 0}));
+        assert_eq!(
+            worker["cached_blocks"],
+            json!({"device": 0, "host": 0, "disk": 0})
+        );
     }
     for (request, disturbed) in [(decoding, decoded), (prefilling, prefilled)] {
         let again = stack.ask(request).await;
-        assert_eq!((again.token_ids(), again.cached_tokens()), (disturbed.token_ids(), 0));
+        assert_eq!(
+            (again.token_ids(), again.cached_tokens()),
+            (disturbed.token_ids(), 0)
+        );
     }
 }
 
@@ -268,7 +432,14 @@ async fn a_worker_that_cannot_be_cleared_is_named() {
     let reply = stack.clear("").await;
     let error = run(baton().args(["clear", "--url", &stack.admin_url])).await;
     signal(frozen, Signal::CONT);
-    assert!(reply.status == 502 && reply.error().starts_with("Could not clear w-1 ("), "{}", reply.raw);
-    assert_eq!([0, 1].map(|worker| reply.parts[0]["workers"][worker]["cleared"] == true), [true, false]);
+    assert!(
+        reply.status == 502 && reply.error().starts_with("Could not clear w-1 ("),
+        "{}",
+        reply.raw
+    );
+    assert_eq!(
+        [0, 1].map(|worker| reply.parts[0]["workers"][worker]["cleared"] == true),
+        [true, false]
+    );
     assert!(error.unwrap_err().contains("w-1"));
 }

@@ -10,22 +10,43 @@ const POOL: &str = "workerpool/tiny";
 
 pub async fn test() {
     // The API server respells the CPU request and drops the false.
-    let container = json!({"name": "worker", "stdin": false, "resources": {"requests": {"cpu": 0.01}}});
+    let container =
+        json!({"name": "worker", "stdin": false, "resources": {"requests": {"cpu": 0.01}}});
     let mut pool = tiny_pool(json!({}));
-    pool["spec"]["podTemplate"]["spec"]["containers"][0] =
-        baton_e2e::merged(pool["spec"]["podTemplate"]["spec"]["containers"][0].take(), container);
+    pool["spec"]["podTemplate"]["spec"]["containers"][0] = baton_e2e::merged(
+        pool["spec"]["podTemplate"]["spec"]["containers"][0].take(),
+        container,
+    );
     let longest = "n".repeat(55);
-    let idle = resource("WorkerPool", &longest, json!({"router": longest, "replicas": 0, "model": {"name": "m"}}));
-    let stack = list([pool, idle, resource("Router", "tiny", json!({})), resource("Router", &longest, json!({}))]);
+    let idle = resource(
+        "WorkerPool",
+        &longest,
+        json!({"router": longest, "replicas": 0, "model": {"name": "m"}}),
+    );
+    let stack = list([
+        pool,
+        idle,
+        resource("Router", "tiny", json!({})),
+        resource("Router", &longest, json!({})),
+    ]);
     apply(stack.clone()).await.unwrap();
     provide_tiny_models().await;
     run("kubectl wait baton --all --for=condition=Ready --timeout=180s").await;
-    run(&format!("kubectl wait {POOL} --for=condition=CacheAwareRouting --timeout=60s")).await;
-    assert_eq!(get("pods -l serving.baton.dev/pool").await["items"][0]["spec"]["enableServiceLinks"], false);
+    run(&format!(
+        "kubectl wait {POOL} --for=condition=CacheAwareRouting --timeout=60s"
+    ))
+    .await;
+    assert_eq!(
+        get("pods -l serving.baton.dev/pool").await["items"][0]["spec"]["enableServiceLinks"],
+        false
+    );
     run("kubectl get pdb/tiny-workers pdb/tiny-router netpol/tiny-workers").await;
 
     a_new_operator_writes_and_restarts_nothing(&stack).await;
-    run(&format!("kubectl delete router/{longest} workerpool/{longest}")).await;
+    run(&format!(
+        "kubectl delete router/{longest} workerpool/{longest}"
+    ))
+    .await;
     hand_edits_are_put_back().await;
     an_autoscaler_can_own_the_replicas().await;
     works_as_a_kubectl_plugin().await;
@@ -36,29 +57,61 @@ async fn versions() -> Vec<Value> {
     all.as_array()
         .unwrap()
         .iter()
-        .map(|item| json!([item["kind"], item["metadata"]["name"], item["metadata"]["resourceVersion"]]))
+        .map(|item| {
+            json!([
+                item["kind"],
+                item["metadata"]["name"],
+                item["metadata"]["resourceVersion"]
+            ])
+        })
         .collect()
 }
 
 async fn a_new_operator_writes_and_restarts_nothing(stack: &Value) {
     const OPERATORS: &str = "app.kubernetes.io/name=baton";
-    let (before, workers, old_operators) = (versions().await, pod_names(TINY_PODS).await, pod_names(OPERATORS).await);
-    run(&format!("helm upgrade baton charts/baton --wait --set replicas=2 {}", image_values("-next"))).await;
+    let (before, workers, old_operators) = (
+        versions().await,
+        pod_names(TINY_PODS).await,
+        pod_names(OPERATORS).await,
+    );
+    run(&format!(
+        "helm upgrade baton charts/baton --wait --set replicas=2 {}",
+        image_values("-next")
+    ))
+    .await;
     let logs = async || run(&format!("kubectl logs -l {OPERATORS} --tail 1000")).await;
     eventually("a new operator leads", async || {
         let holder = get("lease baton-operator").await["spec"]["holderIdentity"].take();
-        holder.as_str().filter(|holder| !holder.starts_with(&old_operators[0])).map(drop)
+        holder
+            .as_str()
+            .filter(|holder| !holder.starts_with(&old_operators[0]))
+            .map(drop)
     })
     .await;
     // Long enough for it to reconcile everything, and to ask the routers.
     tokio::time::sleep(std::time::Duration::from_secs(13)).await;
     assert_eq!(versions().await, before);
-    assert_eq!((logs().await.matches("leading").count(), logs().await.matches("applying").count()), (1, 0));
-    assert_eq!(attempt("kubectl diff -f -", &stack.to_string()).await, Ok(String::new()));
+    assert_eq!(
+        (
+            logs().await.matches("leading").count(),
+            logs().await.matches("applying").count()
+        ),
+        (1, 0)
+    );
+    assert_eq!(
+        attempt("kubectl diff -f -", &stack.to_string()).await,
+        Ok(String::new())
+    );
 
-    attempt("kubectl replace -f -", &stack.to_string()).await.unwrap();
+    attempt("kubectl replace -f -", &stack.to_string())
+        .await
+        .unwrap();
     run(&format!("kubectl label {POOL} team=a")).await;
-    patch("router/tiny", json!({"placement": {"disaggregation": "Never"}})).await;
+    patch(
+        "router/tiny",
+        json!({"placement": {"disaggregation": "Never"}}),
+    )
+    .await;
     let pool = get(POOL).await;
     assert_eq!(pod_names(TINY_PODS).await, workers);
     assert_eq!(pool["status"]["image"], setting("BATON_E2E_IMAGE"));
@@ -69,66 +122,116 @@ async fn a_new_operator_writes_and_restarts_nothing(stack: &Value) {
     );
     assert!(
         pool["metadata"]["finalizers"].is_null()
-            && !pool["metadata"]["annotations"].to_string().contains("serving.baton.dev/rollout")
+            && !pool["metadata"]["annotations"]
+                .to_string()
+                .contains("serving.baton.dev/rollout")
     );
 }
 
 async fn hand_edits_are_put_back() {
     let content = async |child| {
-        let found: Value =
-            serde_json::from_str(&attempt(&format!("kubectl get {child} -o json"), "").await.ok()?).unwrap();
+        let found: Value = serde_json::from_str(
+            &attempt(&format!("kubectl get {child} -o json"), "")
+                .await
+                .ok()?,
+        )
+        .unwrap();
         Some(json!([found["spec"], found["rules"], found["type"]]))
     };
     for (child, edit) in [
         ("deployment/tiny-workers", "set env CHILD EXTRA=1"),
         ("deployment/tiny-workers", "scale CHILD --replicas 3"),
         ("deployment/tiny-workers", "rollout pause CHILD"),
-        ("service/tiny", r#"patch CHILD -p {"spec":{"selector":{"extra":"1"}}}"#),
+        (
+            "service/tiny",
+            r#"patch CHILD -p {"spec":{"selector":{"extra":"1"}}}"#,
+        ),
         ("role/tiny-router", r#"patch CHILD -p {"rules":[]}"#),
         ("netpol/tiny-workers", "delete CHILD"),
         ("pdb/tiny-router", "delete CHILD"),
     ] {
         let before = content(child).await;
         run(&format!("kubectl {}", edit.replace("CHILD", child))).await;
-        eventually(&format!("`{edit}` is undone"), async || (content(child).await == before).then_some(())).await;
+        eventually(&format!("`{edit}` is undone"), async || {
+            (content(child).await == before).then_some(())
+        })
+        .await;
     }
     let workers = pod_names(TINY_PODS).await;
     run("kubectl rollout restart deployment/tiny-workers").await;
     run("kubectl rollout status deployment/tiny-workers --timeout 120s").await;
-    assert!(pod_names(TINY_PODS).await.iter().all(|pod| !workers.contains(pod)), "a restart is no edit");
+    assert!(
+        pod_names(TINY_PODS)
+            .await
+            .iter()
+            .all(|pod| !workers.contains(pod)),
+        "a restart is no edit"
+    );
 }
 
 /// The cluster has no metrics, but an autoscaler keeps to its minimum without any.
 async fn an_autoscaler_can_own_the_replicas() {
     run(&format!("kubectl autoscale {POOL} --min 3 --max 3")).await;
-    run(&format!("kubectl wait {POOL} --for=jsonpath={{.status.readyReplicas}}=3 --timeout=120s")).await;
+    run(&format!(
+        "kubectl wait {POOL} --for=jsonpath={{.status.readyReplicas}}=3 --timeout=120s"
+    ))
+    .await;
     run("kubectl delete hpa tiny").await;
 }
 
 async fn works_as_a_kubectl_plugin() {
     let folder = tempfile::tempdir().unwrap();
-    std::os::unix::fs::symlink(baton_e2e::baton().as_std().get_program(), folder.path().join("kubectl-baton")).unwrap();
+    std::os::unix::fs::symlink(
+        baton_e2e::baton().as_std().get_program(),
+        folder.path().join("kubectl-baton"),
+    )
+    .unwrap();
     let mut kubectl = tokio::process::Command::new("kubectl");
-    kubectl.env("PATH", format!("{}:{}", folder.path().display(), setting("PATH")));
-    let table = baton_e2e::run(kubectl.args(["baton", "status", "tiny", "-n", NAMESPACE])).await.unwrap();
-    assert!(table.contains("tiny-workers-") && table.contains("DEVICE"), "{table}");
+    kubectl.env(
+        "PATH",
+        format!("{}:{}", folder.path().display(), setting("PATH")),
+    );
+    let table = baton_e2e::run(kubectl.args(["baton", "status", "tiny", "-n", NAMESPACE]))
+        .await
+        .unwrap();
+    assert!(
+        table.contains("tiny-workers-") && table.contains("DEVICE"),
+        "{table}"
+    );
 }
 
 pub async fn works_in_one_namespace_without_helm() {
-    let rendered =
-        run(&format!("helm template baton charts/baton --set singleNamespace=true {}", image_values(""))).await;
+    let rendered = run(&format!(
+        "helm template baton charts/baton --set singleNamespace=true {}",
+        image_values("")
+    ))
+    .await;
     assert!(!rendered.contains("ClusterRole"));
-    attempt("kubectl apply --server-side -f -", &rendered).await.unwrap();
+    attempt("kubectl apply --server-side -f -", &rendered)
+        .await
+        .unwrap();
     patch(POOL, json!({"replicas": 0})).await;
     let can = async |action: &str| {
-        attempt(&format!("kubectl auth can-i {action} --as system:serviceaccount:{NAMESPACE}:baton-operator"), "")
-            .await
-            .is_ok()
+        attempt(
+            &format!(
+                "kubectl auth can-i {action} --as system:serviceaccount:{NAMESPACE}:baton-operator"
+            ),
+            "",
+        )
+        .await
+        .is_ok()
     };
     assert!(
-        can("list deployments").await && !can("list deployments -n default").await && !can("get secrets/hub").await
+        can("list deployments").await
+            && !can("list deployments -n default").await
+            && !can("get secrets/hub").await
     );
 
     run("kubectl delete secret baton-fleet-token").await;
-    eventually("the token is back", async || attempt("kubectl get secret baton-fleet-token", "").await.ok()).await;
+    eventually("the token is back", async || {
+        attempt("kubectl get secret baton-fleet-token", "")
+            .await
+            .ok()
+    })
+    .await;
 }

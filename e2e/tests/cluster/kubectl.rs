@@ -12,23 +12,44 @@ pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 pub const NAMESPACE: &str = "baton-e2e";
 
 pub fn setting(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run this test through e2e/run"))
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set; run this test through e2e/run"))
 }
 
 /// Standard output, or standard error if the command fails.
 pub async fn attempt(line: &str, input: &str) -> Result<String, String> {
     let mut words = line.split_whitespace();
     let mut command = tokio::process::Command::new(words.next().unwrap());
-    command.args(["--namespace", NAMESPACE]).args(words).current_dir(ROOT);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
+    command
+        .args(["--namespace", NAMESPACE])
+        .args(words)
+        .current_dir(ROOT);
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(input.as_bytes())
+        .await
+        .unwrap();
     let output = child.wait_with_output().await.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    if output.status.success() {
+        Ok(text(output.stdout))
+    } else {
+        Err(text(output.stderr))
+    }
 }
 
 pub async fn run(line: &str) -> String {
-    attempt(line, "").await.unwrap_or_else(|error| panic!("{line}: {error}"))
+    attempt(line, "")
+        .await
+        .unwrap_or_else(|error| panic!("{line}: {error}"))
 }
 
 pub async fn get(what: &str) -> Value {
@@ -41,8 +62,14 @@ pub async fn apply(manifest: Value) -> Result<String, String> {
 
 pub async fn pod_names(selector: &str) -> Vec<String> {
     let pods = get(&format!("pods -l {selector}")).await;
-    let living = pods["items"].as_array().unwrap().iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
-    living.map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned()).collect()
+    let living = pods["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+    living
+        .map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 /// Waits for the `Ready` condition of the resource's current generation to have `reason`, and returns its message.
@@ -51,7 +78,8 @@ pub async fn await_reason(resource: &str, reason: &str) -> String {
         let found = get(resource).await;
         let condition = &found["status"]["conditions"][0];
         let current = found["status"]["observedGeneration"] == found["metadata"]["generation"];
-        (current && condition["reason"] == reason).then(|| condition["message"].as_str().unwrap().to_owned())
+        (current && condition["reason"] == reason)
+            .then(|| condition["message"].as_str().unwrap().to_owned())
     })
     .await
 }
@@ -75,36 +103,59 @@ pub fn list(items: impl IntoIterator<Item = Value>) -> Value {
 }
 
 pub fn documents(yaml: &str) -> Vec<Value> {
-    serde_yaml::Deserializer::from_str(yaml).map(|one| Value::deserialize(one).unwrap()).collect()
+    serde_yaml::Deserializer::from_str(yaml)
+        .map(|one| Value::deserialize(one).unwrap())
+        .collect()
 }
 
 pub fn image_values(suffix: &str) -> String {
     let image = setting("BATON_E2E_IMAGE");
     let (repository, tag) = image.rsplit_once(':').unwrap();
-    format!("--set-string image.repository={repository},image.tag={tag}{suffix},image.pullPolicy=Never")
+    format!(
+        "--set-string image.repository={repository},image.tag={tag}{suffix},image.pullPolicy=Never"
+    )
 }
 
 /// Changes a spec, and returns when that has rolled out.
 pub async fn patch(resource: &str, spec: Value) {
-    run(&format!("kubectl patch {resource} --type merge -p {}", json!({"spec": spec}))).await;
+    run(&format!(
+        "kubectl patch {resource} --type merge -p {}",
+        json!({"spec": spec})
+    ))
+    .await;
     await_reason(resource, "RolledOut").await;
 }
 
 pub async fn post(router: &str, route: &str, request: Value) -> Result<Value, String> {
     let path = format!("/api/v1/namespaces/{NAMESPACE}/services/{router}:8000/proxy/v1/{route}");
-    Ok(serde_json::from_str(&attempt(&format!("kubectl create --raw {path} -f -"), &request.to_string()).await?)
-        .unwrap())
+    Ok(serde_json::from_str(
+        &attempt(
+            &format!("kubectl create --raw {path} -f -"),
+            &request.to_string(),
+        )
+        .await?,
+    )
+    .unwrap())
 }
 
 pub async fn baton(words: &str) -> Result<String, String> {
-    baton_e2e::run(baton_e2e::baton().args(words.split(' ')).args(["--namespace", NAMESPACE])).await
+    baton_e2e::run(
+        baton_e2e::baton()
+            .args(words.split(' '))
+            .args(["--namespace", NAMESPACE]),
+    )
+    .await
 }
 
 /// Two revisions of a model, each small enough for a ConfigMap. A restricted pod may not mount a node's folder.
 pub async fn provide_tiny_models() {
     for revision in [1, 2] {
         let model = TinyModel::new(revision);
-        run(&format!("kubectl create configmap model-{revision} --from-file {}", model.as_ref().display())).await;
+        run(&format!(
+            "kubectl create configmap model-{revision} --from-file {}",
+            model.as_ref().display()
+        ))
+        .await;
     }
 }
 
@@ -121,5 +172,8 @@ pub fn tiny_pool(changes: Value) -> Value {
 pub async fn remove_everything() {
     let _ = attempt("helm uninstall baton", "").await;
     run("kubectl delete crd routers.serving.baton.dev workerpools.serving.baton.dev").await;
-    run(&format!("kubectl delete namespace {NAMESPACE} --wait=false")).await;
+    run(&format!(
+        "kubectl delete namespace {NAMESPACE} --wait=false"
+    ))
+    .await;
 }

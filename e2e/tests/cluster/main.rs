@@ -20,11 +20,19 @@ use self::kubectl::{attempt, image_values, run};
 /// One test, because each stage needs the cluster as the one before left it.
 #[tokio::test]
 async fn baton_installs_serves_changes_and_leaves_nothing_behind() {
-    const EVERYTHING: &str =
-        "kubectl get all,secrets,serviceaccounts,roles,rolebindings,endpointslices,pdb,netpol -o name";
-    let without_the_operator =
-        async || run(EVERYTHING).await.lines().filter(|name| !name.contains("baton")).collect::<String>();
-    run(&format!("helm install baton charts/baton --create-namespace --wait {}", image_values(""))).await;
+    const EVERYTHING: &str = "kubectl get all,secrets,serviceaccounts,roles,rolebindings,endpointslices,pdb,netpol -o name";
+    let without_the_operator = async || {
+        run(EVERYTHING)
+            .await
+            .lines()
+            .filter(|name| !name.contains("baton"))
+            .collect::<String>()
+    };
+    run(&format!(
+        "helm install baton charts/baton --create-namespace --wait {}",
+        image_values("")
+    ))
+    .await;
 
     quickstart::test().await;
     refusals::test().await;
@@ -33,13 +41,21 @@ async fn baton_installs_serves_changes_and_leaves_nothing_behind() {
     rollouts::test().await;
 
     run("helm uninstall baton --wait").await;
-    assert!(run("kubectl get baton -o name").await.contains("router"), "the resources outlast the release");
+    assert!(
+        run("kubectl get baton -o name").await.contains("router"),
+        "the resources outlast the release"
+    );
     gitops::works_in_one_namespace_without_helm().await;
     run("kubectl delete baton --all").await;
     let is_clean = async || {
         without_the_operator().await == "serviceaccount/default"
-            && attempt("kubectl get secret baton-fleet-token", "").await.is_err()
+            && attempt("kubectl get secret baton-fleet-token", "")
+                .await
+                .is_err()
     };
-    eventually("all children are gone", async || is_clean().await.then_some(())).await;
+    eventually("all children are gone", async || {
+        is_clean().await.then_some(())
+    })
+    .await;
     kubectl::remove_everything().await;
 }

@@ -10,16 +10,36 @@ use crate::kubectl::*;
 #[tokio::test]
 #[ignore = "it needs a route to Services and the API server's process, which `e2e/run outage` provides"]
 async fn no_request_fails_while_the_operator_and_the_api_server_are_stopped() {
-    run(&format!("helm install baton charts/baton --create-namespace --wait {}", image_values(""))).await;
+    run(&format!(
+        "helm install baton charts/baton --create-namespace --wait {}",
+        image_values("")
+    ))
+    .await;
     provide_tiny_models().await;
-    apply(list([tiny_pool(json!({"replicas": 2})), resource("Router", "tiny", json!({}))])).await.unwrap();
+    apply(list([
+        tiny_pool(json!({"replicas": 2})),
+        resource("Router", "tiny", json!({})),
+    ]))
+    .await
+    .unwrap();
     run("kubectl wait baton --all --for=condition=Ready --timeout=180s").await;
-    let api =
-        Api::new(&format!("http://{}:8000", get("service tiny").await["spec"]["clusterIP"].as_str().unwrap()), "");
+    let api = Api::new(
+        &format!(
+            "http://{}:8000",
+            get("service tiny").await["spec"]["clusterIP"]
+                .as_str()
+                .unwrap()
+        ),
+        "",
+    );
     run("kubectl scale deployment baton-operator --replicas 0").await;
     run("kubectl wait pods -l app.kubernetes.io/name=baton --for=delete").await;
 
-    let (server, started, mut served) = (setting("BATON_E2E_API_SERVER_PID").parse().unwrap(), Instant::now(), 0);
+    let (server, started, mut served) = (
+        setting("BATON_E2E_API_SERVER_PID").parse().unwrap(),
+        Instant::now(),
+        0,
+    );
     signal(server, Signal::STOP);
     while started.elapsed() < Duration::from_secs(60) {
         api.ask(TinyModel::request(served, 100, 100)).await;

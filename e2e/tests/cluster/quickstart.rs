@@ -14,33 +14,75 @@ pub async fn test() {
 
 async fn ask_through_the_service() -> Result<Value, String> {
     let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
-    post("chat", "chat/completions", json!({"model": SMOLLM2, "temperature": 0, "messages": messages})).await
+    post(
+        "chat",
+        "chat/completions",
+        json!({"model": SMOLLM2, "temperature": 0, "messages": messages}),
+    )
+    .await
 }
 
 /// As shipped, with the model mounted from the node.
 fn quickstart() -> Value {
     let items = documents(include_str!("../../../examples/quickstart.yaml")).into_iter();
-    list(items.map(|item| if item["kind"] == "WorkerPool" { merged(item, model_from_node()) } else { item }))
+    list(items.map(|item| {
+        if item["kind"] == "WorkerPool" {
+            merged(item, model_from_node())
+        } else {
+            item
+        }
+    }))
 }
 
 async fn serves() {
     apply(quickstart()).await.unwrap();
     run("kubectl wait baton --all --for=condition=Ready --timeout=180s").await;
     let answer = ask_through_the_service().await.unwrap();
-    assert_eq!(answer["choices"][0]["message"]["content"], "The capital of France is Paris.");
+    assert_eq!(
+        answer["choices"][0]["message"]["content"],
+        "The capital of France is Paris."
+    );
 
     let router = pod_names("serving.baton.dev/router=chat").await.remove(0);
-    let admin = format!("kubectl get --raw /api/v1/namespaces/{NAMESPACE}/pods/{router}:9000/proxy");
-    assert!(run(&format!("{admin}/metrics")).await.contains("baton_responses_total{code=\"200\"} 1"));
-    assert!(attempt(&format!("{admin}/topology"), "").await.is_err(), "the topology needs the fleet token");
+    let admin =
+        format!("kubectl get --raw /api/v1/namespaces/{NAMESPACE}/pods/{router}:9000/proxy");
+    assert!(
+        run(&format!("{admin}/metrics"))
+            .await
+            .contains("baton_responses_total{code=\"200\"} 1")
+    );
+    assert!(
+        attempt(&format!("{admin}/topology"), "").await.is_err(),
+        "the topology needs the fleet token"
+    );
 
-    let explanation = baton(&format!("explain {}", answer["id"].as_str().unwrap())).await.unwrap();
-    assert!(explanation.contains("* chat-decode-") && explanation.contains(" chat-prefill-"), "{explanation}");
+    let explanation = baton(&format!("explain {}", answer["id"].as_str().unwrap()))
+        .await
+        .unwrap();
+    assert!(
+        explanation.contains("* chat-decode-") && explanation.contains(" chat-prefill-"),
+        "{explanation}"
+    );
 
-    let table = run("kubectl get baton").await.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(table.contains("NAME ROUTER ROLE MODEL DESIRED AVAILABLE READY REASON AGE"), "{table}");
-    assert!(table.contains(&format!("chat-prefill chat Prefill {SMOLLM2} 1 1 True RolledOut")), "{table}");
-    assert_eq!(attempt("kubectl diff -f -", &quickstart().to_string()).await, Ok(String::new()));
+    let table = run("kubectl get baton")
+        .await
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
+    assert!(
+        table.contains("NAME ROUTER ROLE MODEL DESIRED AVAILABLE READY REASON AGE"),
+        "{table}"
+    );
+    assert!(
+        table.contains(&format!(
+            "chat-prefill chat Prefill {SMOLLM2} 1 1 True RolledOut"
+        )),
+        "{table}"
+    );
+    assert_eq!(
+        attempt("kubectl diff -f -", &quickstart().to_string()).await,
+        Ok(String::new())
+    );
 }
 
 async fn scales() {
@@ -49,13 +91,24 @@ async fn scales() {
     run("kubectl scale workerpool chat-decode --replicas 2").await;
     await_reason("workerpool/chat-decode", "RolledOut").await;
     let scale = get("workerpool chat-decode --subresource scale").await;
-    assert_eq!(scale["status"], json!({"replicas": 2, "selector": DECODERS}));
-    assert!(pod_names(DECODERS).await.contains(&first[0]), "scaling restarted a worker");
+    assert_eq!(
+        scale["status"],
+        json!({"replicas": 2, "selector": DECODERS})
+    );
+    assert!(
+        pod_names(DECODERS).await.contains(&first[0]),
+        "scaling restarted a worker"
+    );
 
     run("kubectl scale workerpool chat-decode --replicas 0").await;
-    eventually("the router has no decode worker", async || ask_through_the_service().await.err()).await;
-    let models =
-        run(&format!("kubectl get --raw /api/v1/namespaces/{NAMESPACE}/services/chat:8000/proxy/v1/models")).await;
+    eventually("the router has no decode worker", async || {
+        ask_through_the_service().await.err()
+    })
+    .await;
+    let models = run(&format!(
+        "kubectl get --raw /api/v1/namespaces/{NAMESPACE}/services/chat:8000/proxy/v1/models"
+    ))
+    .await;
     assert!(models.contains(SMOLLM2), "an empty pool is still known");
 
     run("kubectl scale workerpool chat-decode --replicas 1").await;
@@ -74,17 +127,31 @@ async fn keeps_blocks_on_a_node_and_clears_them() {
         "kvCache": {"disk": {"size": "64Mi", "path": format!("{}-blocks", setting("BATON_E2E_MODEL"))}},
         "podTemplate": {"spec": {"nodeName": node}},
     });
-    for (pool, spec) in [("chat-prefill", on_node), ("chat-decode", json!({"kvCache": {"disk": {"size": "64Mi"}}}))] {
+    for (pool, spec) in [
+        ("chat-prefill", on_node),
+        (
+            "chat-decode",
+            json!({"kvCache": {"disk": {"size": "64Mi"}}}),
+        ),
+    ] {
         patch(&format!("workerpool/{pool}"), spec).await;
     }
     let await_two_with = async |disk_blocks: u64| {
-        eventually(&format!("both workers have {disk_blocks} blocks on disk"), async || {
-            let topology: Value = serde_json::from_str(&baton("status chat --json").await.unwrap()).unwrap();
-            let workers = topology["workers"].as_array().unwrap();
-            let has_them =
-                |worker: &Value| worker["state"] == "Ready" && worker["cached_blocks"]["disk"] == disk_blocks;
-            (workers.len() == 2 && workers.iter().all(has_them) && topology["unreachable"] == json!([])).then_some(())
-        })
+        eventually(
+            &format!("both workers have {disk_blocks} blocks on disk"),
+            async || {
+                let topology: Value =
+                    serde_json::from_str(&baton("status chat --json").await.unwrap()).unwrap();
+                let workers = topology["workers"].as_array().unwrap();
+                let has_them = |worker: &Value| {
+                    worker["state"] == "Ready" && worker["cached_blocks"]["disk"] == disk_blocks
+                };
+                (workers.len() == 2
+                    && workers.iter().all(has_them)
+                    && topology["unreachable"] == json!([]))
+                .then_some(())
+            },
+        )
         .await
     };
     // The old pods have passed their blocks on.
@@ -94,12 +161,34 @@ async fn keeps_blocks_on_a_node_and_clears_them() {
     ask_through_the_service().await.unwrap();
     await_two_with(2).await;
     for replicas in [0, 1] {
-        run(&format!("kubectl scale workerpool chat-prefill --replicas {replicas}")).await;
-        let pods = async || get(&format!("pods -l {PREFILLERS}")).await["items"].as_array().unwrap().len();
-        eventually("the pool has scaled", async || (pods().await == replicas).then_some(())).await;
+        run(&format!(
+            "kubectl scale workerpool chat-prefill --replicas {replicas}"
+        ))
+        .await;
+        let pods = async || {
+            get(&format!("pods -l {PREFILLERS}")).await["items"]
+                .as_array()
+                .unwrap()
+                .len()
+        };
+        eventually("the pool has scaled", async || {
+            (pods().await == replicas).then_some(())
+        })
+        .await;
     }
     await_two_with(2).await;
-    assert_eq!(baton("clear").await.unwrap().matches(" cleared\n").count(), 2);
-    assert_eq!(ask_through_the_service().await.unwrap()["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
-    assert!(baton("status absent").await.unwrap_err().contains("{\"chat\"}"));
+    assert_eq!(
+        baton("clear").await.unwrap().matches(" cleared\n").count(),
+        2
+    );
+    assert_eq!(
+        ask_through_the_service().await.unwrap()["usage"]["prompt_tokens_details"]["cached_tokens"],
+        0
+    );
+    assert!(
+        baton("status absent")
+            .await
+            .unwrap_err()
+            .contains("{\"chat\"}")
+    );
 }

@@ -12,33 +12,70 @@ pub async fn test() {
 }
 
 async fn nonsense_is_refused_as_baton_up_refuses_it() {
-    let pool =
-        |changes| resource("WorkerPool", "bad", merged(json!({"router": "chat", "model": {"name": "m"}}), changes));
+    let pool = |changes| {
+        resource(
+            "WorkerPool",
+            "bad",
+            merged(json!({"router": "chat", "model": {"name": "m"}}), changes),
+        )
+    };
     let engine = |engine| pool(json!({"engine": engine}));
     for (manifest, cause) in [
         (pool(json!({"replicas": -1})), "spec.replicas"),
         (pool(json!({"replicsa": 1})), "replicsa"),
-        (pool(json!({"rollout": {"maxSurge": 0}})), "cannot both be 0"),
-        (pool(json!({"gpus": 2})), "must be 0 or 1 for the Native engine"),
-        (pool(json!({"gpus": 1, "engine": {"kind": "Simulated"}})), "must be 0 for the Simulated engine"),
-        (pool(json!({"gpus": 1, "engine": {"threads": 2}})), "is for the Native engine on a CPU"),
+        (
+            pool(json!({"rollout": {"maxSurge": 0}})),
+            "cannot both be 0",
+        ),
+        (
+            pool(json!({"gpus": 2})),
+            "must be 0 or 1 for the Native engine",
+        ),
+        (
+            pool(json!({"gpus": 1, "engine": {"kind": "Simulated"}})),
+            "must be 0 for the Simulated engine",
+        ),
+        (
+            pool(json!({"gpus": 1, "engine": {"threads": 2}})),
+            "is for the Native engine on a CPU",
+        ),
         (pool(json!({"model": {"path": ""}})), "spec.model.path"),
-        (pool(json!({"model": {"tokenSecretRef": {"name": "", "key": "k"}}})), "spec.model.tokenSecretRef"),
-        (pool(json!({"kvCache": {"device": "1GB"}})), "spec.kvCache.device"),
+        (
+            pool(json!({"model": {"tokenSecretRef": {"name": "", "key": "k"}}})),
+            "spec.model.tokenSecretRef",
+        ),
+        (
+            pool(json!({"kvCache": {"device": "1GB"}})),
+            "spec.kvCache.device",
+        ),
         (pool(json!({"kvCache": {"blockSize": 15}})), "must be even"),
-        (pool(json!({"kvCache": {"pool": {"url": "valkey:6379"}}})), "must be redis://"),
+        (
+            pool(json!({"kvCache": {"pool": {"url": "valkey:6379"}}})),
+            "must be redis://",
+        ),
         (engine(json!({"image": "x"})), "spec.engine.image"),
         (engine(json!({"args": ["x"]})), "spec.engine.args"),
         (engine(json!({"transfer": "Nixl"})), "spec.engine.transfer"),
         (engine(json!({"speedup": 2})), "spec.engine.speedup"),
-        (resource("Router", "7up", json!({})), "starting with a letter"),
-        (resource("Router", "a.b", json!({})), "starting with a letter"),
+        (
+            resource("Router", "7up", json!({})),
+            "starting with a letter",
+        ),
+        (
+            resource("Router", "a.b", json!({})),
+            "starting with a letter",
+        ),
         (resource("Router", &"a".repeat(56), json!({})), "at most 55"),
-        (resource("Router", "a-workers", json!({})), "must not end in -workers"),
+        (
+            resource("Router", "a-workers", json!({})),
+            "must not end in -workers",
+        ),
     ] {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, manifest.to_string()).unwrap();
-        let locally = baton_e2e::run(baton().arg("up").arg("-f").arg(file.path())).await.unwrap_err();
+        let locally = baton_e2e::run(baton().arg("up").arg("-f").arg(file.path()))
+            .await
+            .unwrap_err();
         for error in [apply(manifest).await.unwrap_err(), locally] {
             assert!(error.contains(cause), "{error:?} lacks {cause:?}");
         }
@@ -50,19 +87,31 @@ async fn the_examples_are_accepted() {
     let mut known = documents(&run("kubectl kustomize examples/kustomize").await);
     assert_eq!(known[1]["spec"]["router"], "staging-chat");
     for file in ["argocd", "autoscaling", "flux", "vllm-gpu"] {
-        for mut document in documents(&std::fs::read_to_string(format!("{ROOT}/examples/{file}.yaml")).unwrap()) {
-            if let Some(values) =
-                document.pointer("/spec/values").or(document.pointer("/spec/source/helm/valuesObject"))
+        for mut document in
+            documents(&std::fs::read_to_string(format!("{ROOT}/examples/{file}.yaml")).unwrap())
+        {
+            if let Some(values) = document
+                .pointer("/spec/values")
+                .or(document.pointer("/spec/source/helm/valuesObject"))
             {
-                attempt("helm template charts/baton --values -", &values.to_string()).await.unwrap();
+                attempt("helm template charts/baton --values -", &values.to_string())
+                    .await
+                    .unwrap();
             }
             document["metadata"]["namespace"].take();
             known.extend(Some(document).filter(|document| {
-                ["v1", baton_crds::API_VERSION].iter().any(|version| document["apiVersion"] == *version)
+                ["v1", baton_crds::API_VERSION]
+                    .iter()
+                    .any(|version| document["apiVersion"] == *version)
             }));
         }
     }
-    attempt("kubectl apply --dry-run=server -f -", &list(known).to_string()).await.unwrap();
+    attempt(
+        "kubectl apply --dry-run=server -f -",
+        &list(known).to_string(),
+    )
+    .await
+    .unwrap();
 }
 
 /// All at once, which also shows that no broken resource holds up another.
@@ -71,7 +120,10 @@ async fn the_status_has_the_cause_of_trouble() {
         resource(
             "WorkerPool",
             name,
-            merged(json!({"router": "odd", "model": {"name": "m", "path": "/absent"}}), changes),
+            merged(
+                json!({"router": "odd", "model": {"name": "m", "path": "/absent"}}),
+                changes,
+            ),
         )
     };
     apply(pool("no-model", json!({}))).await.unwrap();
@@ -79,12 +131,15 @@ async fn the_status_has_the_cause_of_trouble() {
     run("kubectl create service clusterip odd --tcp 1").await;
     apply(resource("Router", "odd", Value::Null)).await.unwrap();
     assert!(
-        await_reason("router/odd", "ApplyFailed").await.contains("Service odd exists and belongs to something else")
+        await_reason("router/odd", "ApplyFailed")
+            .await
+            .contains("Service odd exists and belongs to something else")
     );
     run("kubectl delete service odd").await;
 
     // Baton's image stands in for vLLM's, and shows that the copied binary runs there.
-    let in_stock_image = json!({"gpus": 2, "engine": {"kind": "VLLM", "image": setting("BATON_E2E_IMAGE")}});
+    let in_stock_image =
+        json!({"gpus": 2, "engine": {"kind": "VLLM", "image": setting("BATON_E2E_IMAGE")}});
     let tiered = json!({"engine": {"kind": "Simulated"}, "kvCache": {"pool": {"url": "redis://127.0.0.1:1"}}});
     apply(list([
         merged(pool("no-vllm", in_stock_image), model_from_node()),
@@ -92,34 +147,81 @@ async fn the_status_has_the_cause_of_trouble() {
         pool("no-gpus", json!({"gpus": 999, "engine": {"kind": "VLLM"}})),
         pool("no-image", json!({"image": "localhost/absent:1"})),
         pool("no-claim", json!({"model": {"cacheClaimName": "models"}})),
-        pool("no-token", json!({"model": {"tokenSecretRef": {"name": "hub", "key": "token"}}})),
-        pool("misspelt", json!({"podTemplate": {"spec": {"nodeSelectr": {"a": "b"}}}})),
-        resource("Router", "no-keys", json!({"apiKeysSecretRef": {"name": "keys"}})),
+        pool(
+            "no-token",
+            json!({"model": {"tokenSecretRef": {"name": "hub", "key": "token"}}}),
+        ),
+        pool(
+            "misspelt",
+            json!({"podTemplate": {"spec": {"nodeSelectr": {"a": "b"}}}}),
+        ),
+        resource(
+            "Router",
+            "no-keys",
+            json!({"apiKeysSecretRef": {"name": "keys"}}),
+        ),
     ]))
     .await
     .unwrap();
     for (name, reason, cause) in [
-        ("workerpool/no-model", "Crashed", "model.path /absent is not a folder"),
+        (
+            "workerpool/no-model",
+            "Crashed",
+            "model.path /absent is not a folder",
+        ),
         ("workerpool/no-vllm", "Crashed", "no `vllm` on PATH"),
         ("workerpool/no-gpus", "Unschedulable", "nvidia.com/gpu"),
-        ("workerpool/no-image", "ImagePullFailed", "localhost/absent:1"),
-        ("workerpool/no-claim", "Unschedulable", "persistentvolumeclaim \"models\" not found"),
-        ("workerpool/no-token", "ContainerConfigInvalid", "secret \"hub\" not found"),
+        (
+            "workerpool/no-image",
+            "ImagePullFailed",
+            "localhost/absent:1",
+        ),
+        (
+            "workerpool/no-claim",
+            "Unschedulable",
+            "persistentvolumeclaim \"models\" not found",
+        ),
+        (
+            "workerpool/no-token",
+            "ContainerConfigInvalid",
+            "secret \"hub\" not found",
+        ),
         ("workerpool/misspelt", "ApplyFailed", "nodeSelectr"),
-        ("router/no-keys", "VolumeMissing", "secret \"keys\" not found"),
+        (
+            "router/no-keys",
+            "VolumeMissing",
+            "secret \"keys\" not found",
+        ),
     ] {
         eventually(&format!("{name} says {cause}"), async || {
-            await_reason(name, reason).await.contains(cause).then_some(())
+            await_reason(name, reason)
+                .await
+                .contains(cause)
+                .then_some(())
         })
         .await;
-        let recorded =
-            async || run(&format!("kubectl events --types Warning --for {name}")).await.contains(reason).then_some(());
+        let recorded = async || {
+            run(&format!("kubectl events --types Warning --for {name}"))
+                .await
+                .contains(reason)
+                .then_some(())
+        };
         eventually(&format!("{name} has an event"), recorded).await;
     }
     run("kubectl wait workerpool/no-gpus --for=condition=Reconciling").await;
-    run("kubectl wait workerpool/no-redis --for=condition=BlocksManaged=False --timeout=120s").await;
+    run("kubectl wait workerpool/no-redis --for=condition=BlocksManaged=False --timeout=120s")
+        .await;
     let conditions = get("workerpool/no-redis").await["status"]["conditions"].take();
-    assert_eq!([&conditions[1]["type"], &conditions[1]["status"]], ["CacheAwareRouting", "True"]);
-    assert!(conditions[2]["message"].as_str().unwrap().contains("the pool tier is degraded"), "{conditions}");
+    assert_eq!(
+        [&conditions[1]["type"], &conditions[1]["status"]],
+        ["CacheAwareRouting", "True"]
+    );
+    assert!(
+        conditions[2]["message"]
+            .as_str()
+            .unwrap()
+            .contains("the pool tier is degraded"),
+        "{conditions}"
+    );
     run("kubectl delete baton --all --cascade=foreground").await;
 }

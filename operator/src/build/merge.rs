@@ -5,13 +5,18 @@ use serde_json::Value;
 
 /// Objects merge, null removes, the lists named in [`merge_key`] merge by that key, and anything else replaces.
 pub fn merge(base: &mut Value, patch: Value) {
-    let Value::Object(fields) = patch else { return *base = patch };
+    let Value::Object(fields) = patch else {
+        return *base = patch;
+    };
     if !base.is_object() {
         *base = Value::Object(Default::default());
     }
     for (field, value) in fields {
         match (&mut base[&field], value, merge_key(&field)) {
-            (_, Value::Null, _) => drop(base.as_object_mut().and_then(|object| object.shift_remove(&field))),
+            (_, Value::Null, _) => drop(
+                base.as_object_mut()
+                    .and_then(|object| object.shift_remove(&field)),
+            ),
             (Value::Array(items), Value::Array(patches), Some(key)) => {
                 for patch in patches {
                     match items.iter_mut().find(|item| item[key] == patch[key]) {

@@ -97,30 +97,47 @@ pub fn supporting_children<K: Workload>(resource: &K) -> Vec<Value> {
         "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": resource.deployment_name()},
         "spec": {"selector": selector(resource), "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"},
     });
-    resource.other_children().into_iter().chain([budget]).map(|child| owned(resource, child)).collect()
+    resource
+        .other_children()
+        .into_iter()
+        .chain([budget])
+        .map(|child| owned(resource, child))
+        .collect()
 }
 
 pub fn deployment<K: Workload>(resource: &K, images: &Images, live: Option<&Deployment>) -> Value {
     let inputs = resource.pod_inputs();
-    let rollout = live.and_then(rollout_of::<K>).filter(|rollout| rollout.inputs == inputs).unwrap_or_else(|| {
-        let container = resource.container();
-        // A Deployment that was deleted by hand comes back with the image that it had.
-        let recorded = resource
-            .status()
-            .filter(|status| live.is_none() && Some(status.observed_generation) == resource.meta().generation);
-        let kept = [container.image, recorded.map(|status| status.image.as_str())];
-        let image = match kept.into_iter().flatten().find(|image| !image.is_empty()) {
-            Some(image) => image.to_owned(),
-            None if container.needs_cuda => format!("{}-cuda", images.default),
-            None => images.default.clone(),
-        };
-        Rollout { inputs, template: pod_template(resource, &image, &images.pull_policy), image }
-    });
-    let metadata =
-        json!({"name": resource.deployment_name(), "annotations": {ROLLOUT_ANNOTATION: json!(rollout).to_string()}});
+    let rollout = live
+        .and_then(rollout_of::<K>)
+        .filter(|rollout| rollout.inputs == inputs)
+        .unwrap_or_else(|| {
+            let container = resource.container();
+            // A Deployment that was deleted by hand comes back with the image that it had.
+            let recorded = resource.status().filter(|status| {
+                live.is_none() && Some(status.observed_generation) == resource.meta().generation
+            });
+            let kept = [
+                container.image,
+                recorded.map(|status| status.image.as_str()),
+            ];
+            let image = match kept.into_iter().flatten().find(|image| !image.is_empty()) {
+                Some(image) => image.to_owned(),
+                None if container.needs_cuda => format!("{}-cuda", images.default),
+                None => images.default.clone(),
+            };
+            Rollout {
+                inputs,
+                template: pod_template(resource, &image, &images.pull_policy),
+                image,
+            }
+        });
+    let metadata = json!({"name": resource.deployment_name(), "annotations": {ROLLOUT_ANNOTATION: json!(rollout).to_string()}});
     let mut spec = resource.scaling();
     (spec["selector"], spec["template"]) = (selector(resource), rollout.template);
-    owned(resource, json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}))
+    owned(
+        resource,
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}),
+    )
 }
 
 fn selector<K: Workload>(resource: &K) -> Value {
@@ -130,7 +147,9 @@ fn selector<K: Workload>(resource: &K) -> Value {
 fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Value {
     let container = resource.container();
     let overrides = json!(container.overrides.cloned().unwrap_or_default());
-    let grace = overrides["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(GRACE_SECONDS.into());
+    let grace = overrides["spec"]["terminationGracePeriodSeconds"]
+        .as_u64()
+        .unwrap_or(GRACE_SECONDS.into());
     let mut template = json!({"spec": {
         "terminationGracePeriodSeconds": grace,
         // A Service named `baton` would otherwise put BATON_* variables into every pod.
@@ -159,12 +178,23 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
         "volumes": [{"name": "baton-fleet-token", "secret": {"secretName": FLEET_TOKEN_SECRET}}],
     }});
     merge(&mut template, json!({"spec": resource.pod_spec()}));
-    for init in template["spec"].get_mut("initContainers").and_then(Value::as_array_mut).into_iter().flatten() {
-        merge(init, json!({"image": image, "imagePullPolicy": pull_policy}));
+    for init in template["spec"]
+        .get_mut("initContainers")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
+        merge(
+            init,
+            json!({"image": image, "imagePullPolicy": pull_policy}),
+        );
     }
     merge(&mut template, overrides);
     // Last, because the Deployment and the Service select by it.
-    merge(&mut template, json!({"metadata": {"labels": {K::POD_LABEL: resource.name_any()}}}));
+    merge(
+        &mut template,
+        json!({"metadata": {"labels": {K::POD_LABEL: resource.name_any()}}}),
+    );
     template
 }
 

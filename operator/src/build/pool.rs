@@ -1,8 +1,8 @@
 //! A WorkerPool's children.
 
 use baton_crds::names::{
-    MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE, POOL_SUFFIX, ROLE_ANNOTATION, ROUTER_LABEL, SERVES_LABEL,
-    TRANSFER_PORT, WORKER_PORT,
+    MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE, POOL_SUFFIX, ROLE_ANNOTATION,
+    ROUTER_LABEL, SERVES_LABEL, TRANSFER_PORT, WORKER_PORT,
 };
 use baton_crds::{DiskTier, Engine, EngineKind, SecretKeyRef, Status, WorkerPool, WorkerPoolSpec};
 use kube::ResourceExt;
@@ -22,7 +22,11 @@ impl Workload for WorkerPool {
 
     fn pod_inputs(&self) -> WorkerPoolSpec {
         let image = self.spec.image.clone().filter(|image| !image.is_empty());
-        WorkerPoolSpec { image, pod_template: self.spec.pod_template.clone(), ..self.spec.for_process() }
+        WorkerPoolSpec {
+            image,
+            pod_template: self.spec.pod_template.clone(),
+            ..self.spec.for_process()
+        }
     }
 
     fn deployment_name(&self) -> String {
@@ -39,7 +43,10 @@ impl Workload for WorkerPool {
 
     fn container(&self) -> Container<'_> {
         let mut spec = self.spec.for_process();
-        spec.kv_cache.disk.iter_mut().for_each(|disk| disk.path = Some(DISK_FOLDER.into()));
+        spec.kv_cache
+            .disk
+            .iter_mut()
+            .for_each(|disk| disk.path = Some(DISK_FOLDER.into()));
         Container {
             name: "worker",
             config: config(spec),
@@ -54,11 +61,24 @@ impl Workload for WorkerPool {
             json!({"name": "BATON_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}),
             json!({"name": "HF_HOME", "value": MODEL_CACHE_FOLDER}),
         ];
-        env.extend(self.spec.model.token_secret_ref.as_ref().map(|secret| from_secret("HF_TOKEN", secret)));
-        let pool_password = self.spec.kv_cache.pool.as_ref().and_then(|pool| pool.password_secret_ref.as_ref());
+        env.extend(
+            self.spec
+                .model
+                .token_secret_ref
+                .as_ref()
+                .map(|secret| from_secret("HF_TOKEN", secret)),
+        );
+        let pool_password = self
+            .spec
+            .kv_cache
+            .pool
+            .as_ref()
+            .and_then(|pool| pool.password_secret_ref.as_ref());
         env.extend(pool_password.map(|secret| from_secret(POOL_PASSWORD_VARIABLE, secret)));
         let model_cache = match &self.spec.model.cache_claim_name {
-            Some(claim) => json!({"name": "baton-model-cache", "persistentVolumeClaim": {"claimName": claim}}),
+            Some(claim) => {
+                json!({"name": "baton-model-cache", "persistentVolumeClaim": {"claimName": claim}})
+            }
             None => json!({"name": "baton-model-cache", "emptyDir": {}}),
         };
         let mut container = json!({
@@ -72,11 +92,15 @@ impl Workload for WorkerPool {
             "volumeMounts": [{"name": "baton-model-cache", "mountPath": MODEL_CACHE_FOLDER}],
         });
         if self.spec.gpus > 0 {
-            container["resources"] = json!({"limits": {"nvidia.com/gpu": self.spec.gpus.to_string()}});
+            container["resources"] =
+                json!({"limits": {"nvidia.com/gpu": self.spec.gpus.to_string()}});
         }
-        let mut pod =
-            json!({"automountServiceAccountToken": false, "containers": [container], "volumes": [model_cache]});
-        self.spec.kv_cache.disk.iter().for_each(|disk| merge(&mut pod, disk_tier(disk)));
+        let mut pod = json!({"automountServiceAccountToken": false, "containers": [container], "volumes": [model_cache]});
+        self.spec
+            .kv_cache
+            .disk
+            .iter()
+            .for_each(|disk| merge(&mut pod, disk_tier(disk)));
         if self.spec.engine.kind == EngineKind::Vllm {
             merge(&mut pod, vllm(&self.spec.engine));
         }

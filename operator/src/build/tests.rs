@@ -5,12 +5,22 @@ use super::*;
 fn pool(changes: Value) -> WorkerPool {
     let mut spec = json!({"router": "chat", "model": {"name": "m"}});
     merge(&mut spec, changes);
-    serde_json::from_value(json!({"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": spec})).unwrap()
+    serde_json::from_value(
+        json!({"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": spec}),
+    )
+    .unwrap()
 }
 
 fn build(changes: Value, operator_image: &str, live: Option<&Value>) -> Value {
     let live = live.map(|live| serde_json::from_value(live.clone()).unwrap());
-    deployment(&pool(changes), &Images { default: operator_image.into(), pull_policy: "Never".into() }, live.as_ref())
+    deployment(
+        &pool(changes),
+        &Images {
+            default: operator_image.into(),
+            pull_policy: "Never".into(),
+        },
+        live.as_ref(),
+    )
 }
 
 fn container(deployment: &Value) -> &Value {
@@ -20,23 +30,40 @@ fn container(deployment: &Value) -> &Value {
 #[test]
 fn gpus_become_a_limit_and_choose_the_cuda_image() {
     let built = build(json!({"gpus": 2}), "baton:1", None);
-    assert_eq!(container(&built)["resources"]["limits"]["nvidia.com/gpu"], "2");
+    assert_eq!(
+        container(&built)["resources"]["limits"]["nvidia.com/gpu"],
+        "2"
+    );
     assert_eq!(container(&built)["image"], "baton:1-cuda");
 }
 
 #[test]
 fn vllm_runs_in_its_stock_image_with_a_copy_of_baton() {
-    let built = build(json!({"gpus": 2, "engine": {"kind": "VLLM"}}), "baton:1", None);
+    let built = build(
+        json!({"gpus": 2, "engine": {"kind": "VLLM"}}),
+        "baton:1",
+        None,
+    );
     let worker = container(&built);
-    assert_eq!([&worker["image"], &worker["command"][0]], ["vllm/vllm-openai:v0.35.0", "/opt/baton/baton"]);
+    assert_eq!(
+        [&worker["image"], &worker["command"][0]],
+        ["vllm/vllm-openai:v0.35.0", "/opt/baton/baton"]
+    );
     assert_eq!(worker["resources"]["limits"]["nvidia.com/gpu"], "2");
-    assert_eq!(built["spec"]["template"]["spec"]["initContainers"][0]["image"], "baton:1");
+    assert_eq!(
+        built["spec"]["template"]["spec"]["initContainers"][0]["image"],
+        "baton:1"
+    );
 }
 
 #[test]
 fn scaling_and_an_operator_upgrade_restart_nothing() {
     let first = build(json!({}), "baton:1", None);
-    let later = build(json!({"replicas": 5, "router": "other", "rollout": {"maxSurge": 3}}), "baton:2", Some(&first));
+    let later = build(
+        json!({"replicas": 5, "router": "other", "rollout": {"maxSurge": 3}}),
+        "baton:2",
+        Some(&first),
+    );
     assert_eq!(later["spec"]["template"], first["spec"]["template"]);
     assert_eq!(later["spec"]["replicas"], 5);
 }
@@ -45,17 +72,32 @@ fn scaling_and_an_operator_upgrade_restart_nothing() {
 fn a_template_that_an_earlier_operator_made_is_kept() {
     let mut first = build(json!({}), "baton:1", None);
     let record = &mut first["metadata"]["annotations"][ROLLOUT_ANNOTATION];
-    *record = record.as_str().unwrap().replace("BATON_LOG_FORMAT", "EARLIER").replace(r#""gpus":0,"#, "").into();
-    assert!(container(&build(json!({}), "baton:2", Some(&first))).to_string().contains("EARLIER"));
+    *record = record
+        .as_str()
+        .unwrap()
+        .replace("BATON_LOG_FORMAT", "EARLIER")
+        .replace(r#""gpus":0,"#, "")
+        .into();
+    assert!(
+        container(&build(json!({}), "baton:2", Some(&first)))
+            .to_string()
+            .contains("EARLIER")
+    );
 }
 
 #[test]
 fn a_change_that_restarts_pods_takes_up_the_new_image() {
     let first = build(json!({}), "baton:1", None);
-    assert_eq!(container(&build(json!({"role": "Decode"}), "baton:2", Some(&first)))["image"], "baton:2");
+    assert_eq!(
+        container(&build(json!({"role": "Decode"}), "baton:2", Some(&first)))["image"],
+        "baton:2"
+    );
     let pinned = build(json!({"image": "mine:7"}), "baton:2", Some(&first));
     assert_eq!(container(&pinned)["image"], "mine:7");
-    assert_eq!(container(&build(json!({"image": ""}), "baton:2", Some(&pinned)))["image"], "baton:2");
+    assert_eq!(
+        container(&build(json!({"image": ""}), "baton:2", Some(&pinned)))["image"],
+        "baton:2"
+    );
 }
 
 #[test]
@@ -69,10 +111,21 @@ fn a_pod_template_merges_by_name_and_cannot_change_the_selector() {
     }});
     let built = build(overrides, "baton:1", None);
     let template = &built["spec"]["template"];
-    assert_eq!(template["metadata"]["labels"], json!({"team": "a", "serving.baton.dev/pool": "p"}));
+    assert_eq!(
+        template["metadata"]["labels"],
+        json!({"team": "a", "serving.baton.dev/pool": "p"})
+    );
     assert_eq!(template["spec"]["containers"][1]["name"], "sidecar");
-    assert_eq!(template["spec"]["volumes"][1], json!({"name": "baton-model-cache", "hostPath": {"path": "/models"}}));
-    let names: Vec<_> = container(&built)["env"].as_array().unwrap().iter().map(|variable| &variable["name"]).collect();
+    assert_eq!(
+        template["spec"]["volumes"][1],
+        json!({"name": "baton-model-cache", "hostPath": {"path": "/models"}})
+    );
+    let names: Vec<_> = container(&built)["env"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|variable| &variable["name"])
+        .collect();
     assert!(names[0] == "BATON_SPEC" && names[names.len() - 1] == "RUST_LOG");
 }
 
@@ -82,5 +135,8 @@ fn the_spec_reaches_the_process_without_being_expanded() {
     let built = build(changes.clone(), "baton:1", None);
     let config = container(&built)["env"][0]["value"].as_str().unwrap();
     assert!(!config.contains('$'));
-    assert_eq!(serde_json::from_str::<baton_crds::WorkerPoolSpec>(config).unwrap(), pool(changes).spec.for_process());
+    assert_eq!(
+        serde_json::from_str::<baton_crds::WorkerPoolSpec>(config).unwrap(),
+        pool(changes).spec.for_process()
+    );
 }

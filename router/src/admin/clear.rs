@@ -24,28 +24,49 @@ pub async fn clear(
     filters.extend(filters_in(&body)?);
     let (selection, request) = parse(filters)?;
     app.fleet.first_sync().await;
-    let workers = app.fleet.clear(&selection, request).await.map_err(|cause| ApiError::not_found(cause, "no_match"))?;
-    let failures: Vec<_> =
-        workers.iter().filter_map(|worker| Some(format!("{} ({})", worker.id, worker.error.as_ref()?))).collect();
+    let workers = app
+        .fleet
+        .clear(&selection, request)
+        .await
+        .map_err(|cause| ApiError::not_found(cause, "no_match"))?;
+    let failures: Vec<_> = workers
+        .iter()
+        .filter_map(|worker| Some(format!("{} ({})", worker.id, worker.error.as_ref()?)))
+        .collect();
     if failures.is_empty() {
         return Ok((StatusCode::OK, Json(json!({"workers": workers}))));
     }
-    let failure = ApiError::new(StatusCode::BAD_GATEWAY, format!("Could not clear {}.", failures.join(", ")));
-    Ok((failure.status, Json(json!({"error": failure.body()["error"], "workers": workers}))))
+    let failure = ApiError::new(
+        StatusCode::BAD_GATEWAY,
+        format!("Could not clear {}.", failures.join(", ")),
+    );
+    Ok((
+        failure.status,
+        Json(json!({"error": failure.body()["error"], "workers": workers})),
+    ))
 }
 
 fn filters_in(body: &[u8]) -> Result<Vec<(String, String)>, ApiError> {
     let fields: Map<String, Value> = match body.trim_ascii() {
         [] => Map::new(),
         json => serde_json::from_slice(json).map_err(|error| {
-            ApiError::new(StatusCode::BAD_REQUEST, format!("The body is not a JSON object: {error}."))
+            ApiError::new(
+                StatusCode::BAD_REQUEST,
+                format!("The body is not a JSON object: {error}."),
+            )
         })?,
     };
     let mut filters = Vec::new();
     for (field, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
-        let names = serde_json::from_value::<Vec<String>>(if value.is_array() { value } else { json!([value]) });
+        let names = serde_json::from_value::<Vec<String>>(if value.is_array() {
+            value
+        } else {
+            json!([value])
+        });
         let names = names.ok().filter(|names| !names.is_empty());
-        let names = names.ok_or_else(|| ApiError::invalid(&field, format!("`{field}` must be one or more names.")))?;
+        let names = names.ok_or_else(|| {
+            ApiError::invalid(&field, format!("`{field}` must be one or more names."))
+        })?;
         filters.extend(names.into_iter().map(|name| (field.clone(), name)));
     }
     Ok(filters)
@@ -67,8 +88,20 @@ fn parse(filters: Vec<(String, String)>) -> Result<(Selection, ClearRequest), Ap
         }
     }
     if let Some(unknown) = tiers.iter().find(|tier| !TIERS.contains(&tier.as_str())) {
-        return Err(ApiError::invalid("tier", format!("There is no tier {unknown:?}: use one of {TIERS:?}.")));
+        return Err(ApiError::invalid(
+            "tier",
+            format!("There is no tier {unknown:?}: use one of {TIERS:?}."),
+        ));
     }
-    let [device, host, disk, pool] = TIERS.map(|name| tiers.is_empty() || tiers.iter().any(|tier| tier == name));
-    Ok((selection, ClearRequest { device, host, disk, pool }))
+    let [device, host, disk, pool] =
+        TIERS.map(|name| tiers.is_empty() || tiers.iter().any(|tier| tier == name));
+    Ok((
+        selection,
+        ClearRequest {
+            device,
+            host,
+            disk,
+            pool,
+        },
+    ))
 }

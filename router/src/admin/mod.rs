@@ -20,7 +20,10 @@ pub const TOKEN_HEADER: &str = "x-baton-authorization";
 
 pub fn routes(app: Arc<App>) -> Router {
     Router::new()
-        .route("/topology", get(async |State(app): State<Arc<App>>| Json(app.fleet.topology(&app.replica))))
+        .route(
+            "/topology",
+            get(async |State(app): State<Arc<App>>| Json(app.fleet.topology(&app.replica))),
+        )
         .route("/explain/{request_id}", get(explain))
         .route("/clear_kv_blocks", post(clear::clear))
         .route_layer(middleware::from_fn_with_state(app.clone(), require_token))
@@ -31,8 +34,14 @@ pub fn routes(app: Arc<App>) -> Router {
 }
 
 async fn require_token(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let shown = request.headers().get(TOKEN_HEADER).or(request.headers().get(header::AUTHORIZATION));
-    if app.admin_token.as_ref().is_none_or(|token| shown.is_some_and(|header| token.accepts_header(header.as_bytes())))
+    let shown = request
+        .headers()
+        .get(TOKEN_HEADER)
+        .or(request.headers().get(header::AUTHORIZATION));
+    if app
+        .admin_token
+        .as_ref()
+        .is_none_or(|token| shown.is_some_and(|header| token.accepts_header(header.as_bytes())))
     {
         next.run(request).await
     } else {
@@ -53,11 +62,20 @@ async fn ready(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
 
 async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     (
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        [(
+            header::CONTENT_TYPE,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        )],
         crate::metrics::render(&app),
     )
 }
 
-async fn explain(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<Json<Explanation>, ApiError> {
-    app.explanations.find(&id).map(Json).map_err(|message| ApiError::not_found(message, "request_not_found"))
+async fn explain(
+    State(app): State<Arc<App>>,
+    Path(id): Path<String>,
+) -> Result<Json<Explanation>, ApiError> {
+    app.explanations
+        .find(&id)
+        .map(Json)
+        .map_err(|message| ApiError::not_found(message, "request_not_found"))
 }

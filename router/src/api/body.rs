@@ -31,29 +31,44 @@ pub struct Bytes {
 }
 
 pub async fn read(body: Body) -> Result<Bytes, ApiError> {
-    let too_large =
-        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("The body is larger than {} MiB.", MAX_BYTES >> 20));
+    let too_large = || {
+        ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("The body is larger than {} MiB.", MAX_BYTES >> 20),
+        )
+    };
     let declared = axum::body::HttpBody::size_hint(&body).lower() as usize;
     let nothing = MEMORY.try_acquire_many(0).expect("it is never closed");
     let mut kept = match declared {
-        ..=MAX_BYTES => Ok(Bytes { bytes: Vec::with_capacity(declared.min(SMALL_BYTES)), _share: nothing }),
+        ..=MAX_BYTES => Ok(Bytes {
+            bytes: Vec::with_capacity(declared.min(SMALL_BYTES)),
+            _share: nothing,
+        }),
         _ => Err(too_large()),
     };
     let (mut chunks, mut received, started) = (body.into_data_stream(), 0, Instant::now());
     while received.max(declared) <= DISCARD_BYTES {
         let earned = started + Duration::from_secs_f64(received as f64 / SLOWEST_BYTES_A_SECOND);
-        let Ok(chunk) = timeout_at(earned.min(Instant::now()) + PATIENCE, chunks.next()).await else {
-            return kept.and(Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "The body came too slowly.")));
+        let Ok(chunk) = timeout_at(earned.min(Instant::now()) + PATIENCE, chunks.next()).await
+        else {
+            return kept.and(Err(ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "The body came too slowly.",
+            )));
         };
         let Some(chunk) = chunk else { break };
-        let chunk = chunk.map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "The body is cut short."))?;
+        let chunk =
+            chunk.map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "The body is cut short."))?;
         received += chunk.len();
         kept = kept.and_then(|mut kept| {
             if received > MAX_BYTES {
                 return Err(too_large());
             }
-            let more = MEMORY.try_acquire_many(chunk.len().min(received.saturating_sub(SMALL_BYTES)) as u32);
-            kept._share.merge(more.map_err(|_| ApiError::overloaded("Too many large requests are under way."))?);
+            let more = MEMORY
+                .try_acquire_many(chunk.len().min(received.saturating_sub(SMALL_BYTES)) as u32);
+            kept._share.merge(
+                more.map_err(|_| ApiError::overloaded("Too many large requests are under way."))?,
+            );
             kept.bytes.extend_from_slice(&chunk);
             Ok(kept)
         });
@@ -67,7 +82,11 @@ pub fn check_shape(json: &[u8]) -> Result<(), ApiError> {
     while let Some(byte) = json.get(at) {
         match byte {
             b'"' => {
-                in_prompt = if depth == 1 { json[at..].starts_with(b"\"prompt\"") } else { in_prompt };
+                in_prompt = if depth == 1 {
+                    json[at..].starts_with(b"\"prompt\"")
+                } else {
+                    in_prompt
+                };
                 values += usize::from(in_prompt);
                 at = closing_quote(json, at);
             }
@@ -84,14 +103,20 @@ pub fn check_shape(json: &[u8]) -> Result<(), ApiError> {
                 continue;
             }
         };
-        return Err(ApiError::new(StatusCode::BAD_REQUEST, format!("The body {excess}.")));
+        return Err(ApiError::new(
+            StatusCode::BAD_REQUEST,
+            format!("The body {excess}."),
+        ));
     }
     Ok(())
 }
 
 fn closing_quote(json: &[u8], opening: usize) -> usize {
     let mut at = opening + 1;
-    while let Some(found) = json.get(at..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
+    while let Some(found) = json
+        .get(at..)
+        .and_then(|rest| memchr::memchr2(b'"', b'\\', rest))
+    {
         if json[at + found] == b'"' {
             return at + found;
         }
@@ -111,7 +136,9 @@ mod tests {
             tokio::time::sleep(pause).await;
             Ok::<_, std::io::Error>(vec![b' '; bytes])
         });
-        read(Body::from_stream(chunks)).await.map_or_else(|error| error.status, |_| StatusCode::OK)
+        read(Body::from_stream(chunks))
+            .await
+            .map_or_else(|error| error.status, |_| StatusCode::OK)
     }
 
     #[tokio::test(start_paused = true)]
@@ -126,11 +153,23 @@ mod tests {
 
     #[test]
     fn only_structure_counts_against_the_shape() {
-        let list =
-            |field: &str, item: &str| format!(r#"{{"{field}": [{}{item}]}}"#, format!("{item},").repeat(MAX_VALUES));
+        let list = |field: &str, item: &str| {
+            format!(
+                r#"{{"{field}": [{}{item}]}}"#,
+                format!("{item},").repeat(MAX_VALUES)
+            )
+        };
         assert!(check_shape(list("prompt", "1").as_bytes()).is_ok());
-        assert!(check_shape(format!(r#"{{"a": "\\", "b": "\"{}"}}"#, "[".repeat(99)).as_bytes()).is_ok());
-        for json in [list("other", "1"), list("prompt", "\"\""), list("prompt", "[]"), "[".repeat(65)] {
+        assert!(
+            check_shape(format!(r#"{{"a": "\\", "b": "\"{}"}}"#, "[".repeat(99)).as_bytes())
+                .is_ok()
+        );
+        for json in [
+            list("other", "1"),
+            list("prompt", "\"\""),
+            list("prompt", "[]"),
+            "[".repeat(65),
+        ] {
             assert!(check_shape(json.as_bytes()).is_err());
         }
     }

@@ -28,9 +28,15 @@ type Pieces = BoxStream<'static, Result<Piece, Unserved>>;
 pub async fn complete(app: Arc<App>, route: Route, http: axum::extract::Request) -> Response {
     let request_id = crate::explain::new_request_id(&app.replica);
     let span = tracing::info_span!("request", request_id);
-    let parent = http.headers().get("traceparent").and_then(|header| header.to_str().ok());
+    let parent = http
+        .headers()
+        .get("traceparent")
+        .and_then(|header| header.to_str().ok());
     baton_protocol::trace::join(&span, parent.unwrap_or_default());
-    let mut response = respond(&app, route, &request_id, http).instrument(span).await.into_response();
+    let mut response = respond(&app, route, &request_id, http)
+        .instrument(span)
+        .await
+        .into_response();
     set_header(&mut response, "x-request-id", &request_id);
     app.metrics.count_response(response.status());
     response
@@ -60,11 +66,27 @@ async fn respond(
 ) -> Result<Response, ApiError> {
     let tenant = authenticate(app, http.headers())?;
     let body = Arc::new(body::read(http.into_body()).await?);
-    let (is_large, arrived, parsed) = (body.bytes.len() > INLINE_BYTES, Instant::now(), body.clone());
-    let request = Arc::new(compute(app, is_large, move || Request::parse(route, &parsed.bytes)).await?);
+    let (is_large, arrived, parsed) = (
+        body.bytes.len() > INLINE_BYTES,
+        Instant::now(),
+        body.clone(),
+    );
+    let request =
+        Arc::new(compute(app, is_large, move || Request::parse(route, &parsed.bytes)).await?);
     app.fleet.first_sync().await;
-    let exchange = Exchange { app, request_id, tenant, request, arrived, is_large };
-    let Started { answer, choices, pass } = exchange.start().await?;
+    let exchange = Exchange {
+        app,
+        request_id,
+        tenant,
+        request,
+        arrived,
+        is_large,
+    };
+    let Started {
+        answer,
+        choices,
+        pass,
+    } = exchange.start().await?;
 
     let (openings, pieces): (Vec<_>, Vec<_>) = choices.into_iter().unzip();
     let pieces = match <[Pieces; 1]>::try_from(pieces) {
@@ -75,8 +97,15 @@ async fn respond(
         true => event_stream(answer, pieces, openings.len(), pass),
         false => whole_body(answer, pieces, openings.len()).await?,
     };
-    set_header(&mut response, "x-baton-decode-worker", &openings[0].decode_worker);
-    openings[0].prefill_worker.iter().for_each(|worker| set_header(&mut response, "x-baton-prefill-worker", worker));
+    set_header(
+        &mut response,
+        "x-baton-decode-worker",
+        &openings[0].decode_worker,
+    );
+    openings[0]
+        .prefill_worker
+        .iter()
+        .for_each(|worker| set_header(&mut response, "x-baton-prefill-worker", worker));
     Ok(response)
 }
 
@@ -90,7 +119,12 @@ async fn compute<T: Send + 'static>(
     }
     let turn = app.heavy_work.clone().acquire_owned().await;
     let outcome = tokio::task::spawn_blocking(move || (work(), turn).0).await;
-    outcome.unwrap_or_else(|_| Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "Reading this request failed.")))
+    outcome.unwrap_or_else(|_| {
+        Err(ApiError::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "Reading this request failed.",
+        ))
+    })
 }
 
 impl Exchange<'_> {
@@ -98,12 +132,19 @@ impl Exchange<'_> {
         let (mut pinned, mut may_pin_again) = (self.pin().await?, true);
         let mut prompts = self.encode(&pinned).await?;
         let line = self.app.admission.line(&self.request.model);
-        let mut pass =
-            line.enter(&self.tenant, self.request.choices(), pinned.workers).await.map_err(ApiError::overloaded)?;
+        let mut pass = line
+            .enter(&self.tenant, self.request.choices(), pinned.workers)
+            .await
+            .map_err(ApiError::overloaded)?;
         let choices: Vec<_> = loop {
-            let starts = prompts.iter().enumerate().map(|(index, prompt)| self.start_choices(&pinned, index, prompt));
+            let starts = prompts
+                .iter()
+                .enumerate()
+                .map(|(index, prompt)| self.start_choices(&pinned, index, prompt));
             let outcome = try_join_all(starts).await;
-            let is_unplaced = outcome.as_ref().is_err_and(|error| error.status == StatusCode::SERVICE_UNAVAILABLE);
+            let is_unplaced = outcome
+                .as_ref()
+                .is_err_and(|error| error.status == StatusCode::SERVICE_UNAVAILABLE);
             // A rollout may have replaced the revision since the request was pinned to it.
             if !(is_unplaced && may_pin_again && self.app.fleet.has_replaced(&pinned.revision)) {
                 break outcome?.into_iter().flatten().collect();
@@ -112,15 +153,28 @@ impl Exchange<'_> {
             prompts = self.encode(&pinned).await?;
         };
         pass.note_started();
-        self.app.metrics.first_token(&self.request.model, self.arrived.elapsed());
+        self.app
+            .metrics
+            .first_token(&self.request.model, self.arrived.elapsed());
 
         let (request, mut usage) = (&self.request, Usage::default());
-        for (prompt, (opening, _)) in prompts.iter().zip(choices.iter().step_by(request.n as usize)) {
+        for (prompt, (opening, _)) in prompts
+            .iter()
+            .zip(choices.iter().step_by(request.n as usize))
+        {
             usage.count_prompt(prompt.tokens.len(), opening.cached_tokens as usize);
         }
         let answer = Answer {
             route: request.route,
-            id: format!("{}-{}", if request.route == Route::Chat { "chatcmpl" } else { "cmpl" }, self.request_id),
+            id: format!(
+                "{}-{}",
+                if request.route == Route::Chat {
+                    "chatcmpl"
+                } else {
+                    "cmpl"
+                },
+                self.request_id
+            ),
             created: jiff::Timestamp::now().as_second(),
             revision: pinned.revision,
             n: request.n as usize,
@@ -131,7 +185,11 @@ impl Exchange<'_> {
             include_usage: request.include_usage,
             usage,
         };
-        Ok(Started { answer, choices, pass })
+        Ok(Started {
+            answer,
+            choices,
+            pass,
+        })
     }
 
     /// Waits for a worker for as long as the Router says, and counts as demand meanwhile.
@@ -157,7 +215,10 @@ impl Exchange<'_> {
 
     async fn encode(&self, pinned: &Pinned) -> Result<Vec<Encoded>, ApiError> {
         let (request, pinned, tenant) = (self.request.clone(), pinned.clone(), self.tenant.clone());
-        compute(self.app, self.is_large, move || prompt::encode_all(&request, &pinned, &tenant)).await
+        compute(self.app, self.is_large, move || {
+            prompt::encode_all(&request, &pinned, &tenant)
+        })
+        .await
     }
 
     /// The first goes ahead, so that the others find its prompt cached.
@@ -167,7 +228,14 @@ impl Exchange<'_> {
         index: usize,
         prompt: &Encoded,
     ) -> Result<Vec<(Opening, Pieces)>, ApiError> {
-        let start = |nth| self.start_choice(pinned, index * self.request.n as usize + nth as usize, nth, prompt);
+        let start = |nth| {
+            self.start_choice(
+                pinned,
+                index * self.request.n as usize + nth as usize,
+                nth,
+                prompt,
+            )
+        };
         let mut choices = vec![start(0).await?];
         choices.extend(try_join_all((1..self.request.n).map(start)).await?);
         Ok(choices)
@@ -183,11 +251,21 @@ impl Exchange<'_> {
         let (request, revision) = (&self.request, &pinned.revision);
         // After a schema's last character, only an end token can follow.
         let ends_itself = !request.ignore_eos || !request.guidance.schema.is_empty();
-        let end_tokens = request.stop_token_ids.iter().chain(revision.text.end_tokens.iter().filter(|_| ends_itself));
+        let end_tokens = request
+            .stop_token_ids
+            .iter()
+            .chain(revision.text.end_tokens.iter().filter(|_| ends_itself));
         let decode = Decode {
             max_tokens: prompt.max_tokens,
-            sampling: Some(request.sampling.resolve(&revision.text.defaults, revision.vocab_size, nth)?),
-            end_tokens: end_tokens.copied().filter(|token| *token < revision.vocab_size).collect(),
+            sampling: Some(request.sampling.resolve(
+                &revision.text.defaults,
+                revision.vocab_size,
+                nth,
+            )?),
+            end_tokens: end_tokens
+                .copied()
+                .filter(|token| *token < revision.vocab_size)
+                .collect(),
             logprobs: request.logprobs,
             json_schema: request.guidance.schema.clone(),
             ..Decode::default()
@@ -197,12 +275,21 @@ impl Exchange<'_> {
             trace_parent: baton_protocol::trace::parent_for_others(&Span::current()),
             revision: revision.clone(),
             prompt: prompt.tokens.clone(),
-            scope: CacheScope { adapter: String::new(), tenant: self.tenant.clone(), salt: request.cache_salt.clone() },
+            scope: CacheScope {
+                adapter: String::new(),
+                tenant: self.tenant.clone(),
+                salt: request.cache_salt.clone(),
+            },
             decode,
             excluded: Vec::new(),
         };
         let (generation, opening) = Generation::start(self.app.clone(), order, index == 0).await?;
-        let choice = Choice::new(index, revision.text.clone(), request.stops.clone(), prompt.expectation.clone());
+        let choice = Choice::new(
+            index,
+            revision.text.clone(),
+            request.stops.clone(),
+            prompt.expectation.clone(),
+        );
         Ok((opening, pieces(generation, choice)))
     }
 }
@@ -212,18 +299,34 @@ fn pieces(generation: Generation, choice: Choice) -> Pieces {
     let next = async |state: Option<Box<(Generation, Choice)>>| {
         let mut state = state?;
         let piece = state.0.next().await.map(|output| state.1.absorb(output));
-        let goes_on = piece.as_ref().is_ok_and(|piece| piece.finish_reason.is_none());
+        let goes_on = piece
+            .as_ref()
+            .is_ok_and(|piece| piece.finish_reason.is_none());
         Some((piece, goes_on.then_some(state)))
     };
     stream::unfold(Some(Box::new((generation, choice))), next).boxed()
 }
 
-async fn whole_body(answer: Answer, mut pieces: Pieces, choices: usize) -> Result<Response, ApiError> {
-    let mut wholes: Vec<_> = (0..choices).map(|index| Piece { index, is_first: true, ..Piece::default() }).collect();
+async fn whole_body(
+    answer: Answer,
+    mut pieces: Pieces,
+    choices: usize,
+) -> Result<Response, ApiError> {
+    let mut wholes: Vec<_> = (0..choices)
+        .map(|index| Piece {
+            index,
+            is_first: true,
+            ..Piece::default()
+        })
+        .collect();
     while let Some(piece) = pieces.next().await.transpose()? {
         wholes[piece.index].extend(piece);
     }
-    Ok(([(header::CONTENT_TYPE, "application/json")], answer.body(&wholes)).into_response())
+    Ok((
+        [(header::CONTENT_TYPE, "application/json")],
+        answer.body(&wholes),
+    )
+        .into_response())
 }
 
 /// When the client hangs up, the stream is dropped, and with it the work on the workers.
@@ -246,10 +349,17 @@ fn event_stream(mut answer: Answer, pieces: Pieces, mut unfinished: usize, pass:
                 held = None;
             }
         }
-        events.extend(if held.is_none() { &b"data: [DONE]\n\n"[..] } else { &[] });
+        events.extend(if held.is_none() {
+            &b"data: [DONE]\n\n"[..]
+        } else {
+            &[]
+        });
         std::future::ready(is_open.then_some(Ok::<_, Infallible>(events)))
     });
-    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream"),
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
     (headers, axum::body::Body::from_stream(events)).into_response()
 }
 

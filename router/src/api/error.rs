@@ -17,31 +17,54 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self {
+            status,
+            message: message.into(),
+            param: None,
+            code: None,
+        }
     }
 
     pub fn invalid(param: &str, message: impl Into<String>) -> Self {
-        Self { param: Some(param.to_owned()), ..Self::new(StatusCode::BAD_REQUEST, message) }
+        Self {
+            param: Some(param.to_owned()),
+            ..Self::new(StatusCode::BAD_REQUEST, message)
+        }
     }
 
     pub fn unsupported(param: &str, what: &str) -> Self {
-        Self { code: Some("unsupported_parameter"), ..Self::invalid(param, format!("{what} is not supported.")) }
+        Self {
+            code: Some("unsupported_parameter"),
+            ..Self::invalid(param, format!("{what} is not supported."))
+        }
     }
 
     pub fn unauthorized(message: &str) -> Self {
-        Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
+        Self {
+            code: Some("invalid_api_key"),
+            ..Self::new(StatusCode::UNAUTHORIZED, message)
+        }
     }
 
     pub fn not_found(message: String, code: &'static str) -> Self {
-        Self { code: Some(code), ..Self::new(StatusCode::NOT_FOUND, message) }
+        Self {
+            code: Some(code),
+            ..Self::new(StatusCode::NOT_FOUND, message)
+        }
     }
 
     pub fn unavailable(message: String) -> Self {
-        Self { code: Some("no_worker"), ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message) }
+        Self {
+            code: Some("no_worker"),
+            ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        }
     }
 
     pub fn overloaded(message: &str) -> Self {
-        Self { code: Some("rate_limit_exceeded"), ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
+        Self {
+            code: Some("rate_limit_exceeded"),
+            ..Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+        }
     }
 
     pub fn body(&self) -> Value {
@@ -70,7 +93,9 @@ impl IntoResponse for ApiError {
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
                 Some((header::RETRY_AFTER, HeaderValue::from_static("1")))
             }
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            StatusCode::UNAUTHORIZED => {
+                Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")))
+            }
             _ => None,
         };
         response.headers_mut().extend(advice);

@@ -14,7 +14,8 @@ pub struct ApiKeys(RwLock<Vec<(String, blake3::Hash)>>);
 
 impl ApiKeys {
     pub fn follow(folder: PathBuf) -> Result<Arc<Self>> {
-        let tenants = read(&folder).with_context(|| format!("cannot read the API keys in {}", folder.display()))?;
+        let tenants = read(&folder)
+            .with_context(|| format!("cannot read the API keys in {}", folder.display()))?;
         let keys = Arc::new(Self(RwLock::new(tenants)));
         let followed = keys.clone();
         tokio::spawn(async move {
@@ -22,7 +23,9 @@ impl ApiKeys {
                 tokio::time::sleep(RELOAD_INTERVAL).await;
                 match read(&folder) {
                     Ok(tenants) => *followed.0.write() = tenants,
-                    Err(error) => tracing::warn!(%error, "cannot reload the API keys; keeping the last ones"),
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot reload the API keys; keeping the last ones")
+                    }
                 }
             }
         });
@@ -34,8 +37,9 @@ impl ApiKeys {
         let (scheme, key) = header.split_at_checked("Bearer ".len())?;
         let shown = blake3::hash(key.trim_ascii());
         let tenants = self.0.read();
-        let (tenant, _) =
-            tenants.iter().find(|(_, digest)| *digest == shown && scheme.eq_ignore_ascii_case(b"Bearer "))?;
+        let (tenant, _) = tenants
+            .iter()
+            .find(|(_, digest)| *digest == shown && scheme.eq_ignore_ascii_case(b"Bearer "))?;
         Some(tenant.clone())
     }
 }
@@ -45,9 +49,16 @@ fn read(folder: &Path) -> std::io::Result<Vec<(String, blake3::Hash)>> {
     for entry in std::fs::read_dir(folder)? {
         let path = entry?.path();
         // A mounted Secret also has folders of the kubelet's own.
-        let key = if path.is_file() { std::fs::read(&path)? } else { Vec::new() };
+        let key = if path.is_file() {
+            std::fs::read(&path)?
+        } else {
+            Vec::new()
+        };
         if let Some(name) = path.file_name().filter(|_| !key.trim_ascii().is_empty()) {
-            tenants.push((name.to_string_lossy().into_owned(), blake3::hash(key.trim_ascii())));
+            tenants.push((
+                name.to_string_lossy().into_owned(),
+                blake3::hash(key.trim_ascii()),
+            ));
         }
     }
     tenants.sort_by(|a, b| a.0.cmp(&b.0));

@@ -19,14 +19,30 @@ pub struct Encoded {
 
 impl Route {
     fn prompt_field(self) -> &'static str {
-        if self == Self::Chat { "messages" } else { "prompt" }
+        if self == Self::Chat {
+            "messages"
+        } else {
+            "prompt"
+        }
     }
 }
 
-pub fn encode_all(request: &Request, pinned: &Pinned, tenant: &str) -> Result<Vec<Encoded>, ApiError> {
-    let all =
-        request.prompts.iter().map(|prompt| encode(prompt, request, pinned, tenant)).collect::<Result<Vec<_>, _>>()?;
-    if all.iter().map(|prompt| prompt.tokens.len() * request.n as usize).sum::<usize>() > MAX_TOKENS_IN_ALL {
+pub fn encode_all(
+    request: &Request,
+    pinned: &Pinned,
+    tenant: &str,
+) -> Result<Vec<Encoded>, ApiError> {
+    let all = request
+        .prompts
+        .iter()
+        .map(|prompt| encode(prompt, request, pinned, tenant))
+        .collect::<Result<Vec<_>, _>>()?;
+    if all
+        .iter()
+        .map(|prompt| prompt.tokens.len() * request.n as usize)
+        .sum::<usize>()
+        > MAX_TOKENS_IN_ALL
+    {
         return Err(ApiError::invalid(
             "n",
             format!("`n` times the prompts' tokens must be at most {MAX_TOKENS_IN_ALL}."),
@@ -35,38 +51,87 @@ pub fn encode_all(request: &Request, pinned: &Pinned, tenant: &str) -> Result<Ve
     Ok(all)
 }
 
-fn encode(prompt: &Prompt, request: &Request, pinned: &Pinned, tenant: &str) -> Result<Encoded, ApiError> {
-    let (field, Pinned { revision, context, .. }) = (request.route.prompt_field(), pinned);
+fn encode(
+    prompt: &Prompt,
+    request: &Request,
+    pinned: &Pinned,
+    tenant: &str,
+) -> Result<Encoded, ApiError> {
+    let (
+        field,
+        Pinned {
+            revision, context, ..
+        },
+    ) = (request.route.prompt_field(), pinned);
     let invalid = |message: String| ApiError::invalid(field, message);
     let refusal = |unencoded| match unencoded {
-        Unencoded::TooLong(tokens) => too_long(field, *context, format!("the prompt has at least {tokens}")),
+        Unencoded::TooLong(tokens) => {
+            too_long(field, *context, format!("the prompt has at least {tokens}"))
+        }
         Unencoded::Failed(cause) => invalid(cause),
     };
-    let encode_text = |text: &str| revision.text.encoder.encode(text, tenant, *context as usize).map_err(refusal);
+    let encode_text = |text: &str| {
+        revision
+            .text
+            .encoder
+            .encode(text, tenant, *context as usize)
+            .map_err(refusal)
+    };
     let (tokens, expectation) = match prompt {
         Prompt::Tokens(tokens) => (tokens.clone(), Expectation::default()),
-        Prompt::Text(text) => (revision.text.encoder.frame(encode_text(text)?), Expectation::default()),
+        Prompt::Text(text) => (
+            revision.text.encoder.frame(encode_text(text)?),
+            Expectation::default(),
+        ),
         // A chat template writes its own special tokens.
         Prompt::Chat(variables) => {
-            let template = revision.text.template.as_ref().map_err(|cause| invalid(cause.clone()))?;
+            let template = revision
+                .text
+                .template
+                .as_ref()
+                .map_err(|cause| invalid(cause.clone()))?;
             // Rendering copies a text several times. A template may leave out other messages, but not the user's.
-            let messages =
-                variables["messages"].as_array().into_iter().flatten().filter(|message| message["role"] == "user");
-            let bytes = messages.filter_map(|message| Some(message["content"].as_str()?.trim().len())).sum();
-            revision.text.encoder.check_length(bytes, *context as usize).map_err(refusal)?;
+            let messages = variables["messages"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|message| message["role"] == "user");
+            let bytes = messages
+                .filter_map(|message| Some(message["content"].as_str()?.trim().len()))
+                .sum();
+            revision
+                .text
+                .encoder
+                .check_length(bytes, *context as usize)
+                .map_err(refusal)?;
             let text = template.render(variables).map_err(invalid)?;
-            let reasoning = if revision.text.reasons { Reasoning::after(&text) } else { Reasoning::Never };
-            (encode_text(&text)?, request.guidance.expectation(template.call_format, reasoning))
+            let reasoning = if revision.text.reasons {
+                Reasoning::after(&text)
+            } else {
+                Reasoning::Never
+            };
+            (
+                encode_text(&text)?,
+                request
+                    .guidance
+                    .expectation(template.call_format, reasoning),
+            )
         }
     };
     match tokens.iter().max() {
         None => Err(invalid(format!("`{field}` must not be empty."))),
-        Some(token) if *token >= revision.vocab_size => {
-            Err(invalid(format!("Token {token} is outside the model's vocabulary of {}.", revision.vocab_size)))
-        }
+        Some(token) if *token >= revision.vocab_size => Err(invalid(format!(
+            "Token {token} is outside the model's vocabulary of {}.",
+            revision.vocab_size
+        ))),
         Some(_) => {
-            let max_tokens = output_allowance(request.route, tokens.len(), request.max_tokens, *context)?;
-            Ok(Encoded { tokens, max_tokens, expectation })
+            let max_tokens =
+                output_allowance(request.route, tokens.len(), request.max_tokens, *context)?;
+            Ok(Encoded {
+                tokens,
+                max_tokens,
+                expectation,
+            })
         }
     }
 }
@@ -84,9 +149,11 @@ fn output_allowance(
             context,
             format!("the prompt has {prompt_tokens}, which leaves no room for an answer"),
         )),
-        Some((field, tokens)) if tokens > room => {
-            Err(too_long(field, context, format!("the prompt has {prompt_tokens} and `{field}` is {tokens}")))
-        }
+        Some((field, tokens)) if tokens > room => Err(too_long(
+            field,
+            context,
+            format!("the prompt has {prompt_tokens} and `{field}` is {tokens}"),
+        )),
         Some((_, tokens)) => Ok(tokens),
         None if route == Route::Chat => Ok(room),
         None => Ok(room.min(DEFAULT_COMPLETION_TOKENS)),
@@ -95,5 +162,8 @@ fn output_allowance(
 
 fn too_long(field: &str, context: u32, detail: String) -> ApiError {
     let message = format!("This model's maximum context length is {context} tokens, but {detail}.");
-    ApiError { code: Some("context_length_exceeded"), ..ApiError::invalid(field, message) }
+    ApiError {
+        code: Some("context_length_exceeded"),
+        ..ApiError::invalid(field, message)
+    }
 }

@@ -15,23 +15,47 @@ use super::{Endpoint, Membership, Pool};
 /// Follows the pools of `router` in the client's namespace. While the API server is away, the last view stands.
 pub fn follow(client: Client, router: &str) -> watch::Receiver<Option<Membership>> {
     let config = watcher::Config::default().labels(&format!("{SERVES_LABEL}={router}"));
-    let ((services, service_writer), (slices, slice_writer)) = (reflector::store(), reflector::store());
-    let service_events = watcher(Api::<Service>::default_namespaced(client.clone()), config.clone());
+    let ((services, service_writer), (slices, slice_writer)) =
+        (reflector::store(), reflector::store());
+    let service_events = watcher(
+        Api::<Service>::default_namespaced(client.clone()),
+        config.clone(),
+    );
     let slice_events = watcher(Api::<EndpointSlice>::default_namespaced(client), config);
     let mut events = stream::select(
-        service_events.default_backoff().reflect(service_writer).map(|event| event.map(drop)).boxed(),
-        slice_events.default_backoff().reflect(slice_writer).map(|event| event.map(drop)).boxed(),
+        service_events
+            .default_backoff()
+            .reflect(service_writer)
+            .map(|event| event.map(drop))
+            .boxed(),
+        slice_events
+            .default_backoff()
+            .reflect(slice_writer)
+            .map(|event| event.map(drop))
+            .boxed(),
     );
     let (sender, receiver) = watch::channel(None);
     tokio::spawn(async move {
         while let Some(event) = events.next().await {
             if let Err(error) = event {
                 tracing::warn!(%error, "cannot watch for workers; keeping those already known");
-            } else if services.wait_until_ready().now_or_never().and(slices.wait_until_ready().now_or_never()).is_some()
+            } else if services
+                .wait_until_ready()
+                .now_or_never()
+                .and(slices.wait_until_ready().now_or_never())
+                .is_some()
             {
                 sender.send_replace(Some(Membership {
-                    pools: services.state().iter().filter_map(|service| pool(service)).collect(),
-                    endpoints: slices.state().iter().flat_map(|slice| endpoints(slice)).collect(),
+                    pools: services
+                        .state()
+                        .iter()
+                        .filter_map(|service| pool(service))
+                        .collect(),
+                    endpoints: slices
+                        .state()
+                        .iter()
+                        .flat_map(|slice| endpoints(slice))
+                        .collect(),
                 }));
             }
         }
@@ -43,7 +67,8 @@ fn pool(service: &Service) -> Option<Pool> {
     Some(Pool {
         name: service.labels().get(POOL_LABEL)?.clone(),
         model: service.annotations().get(MODEL_ANNOTATION)?.clone(),
-        role: serde_json::from_value(service.annotations().get(ROLE_ANNOTATION)?.as_str().into()).ok()?,
+        role: serde_json::from_value(service.annotations().get(ROLE_ANNOTATION)?.as_str().into())
+            .ok()?,
         awaited: 0,
     })
 }
@@ -51,11 +76,19 @@ fn pool(service: &Service) -> Option<Pool> {
 /// Unready and terminating ones too: a worker says for itself whether it can serve.
 fn endpoints(slice: &EndpointSlice) -> impl Iterator<Item = Endpoint> {
     slice.endpoints.iter().filter_map(|endpoint| {
-        let port = slice.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some("grpc"))?.port?;
+        let port = slice
+            .ports
+            .as_ref()?
+            .iter()
+            .find(|port| port.name.as_deref() == Some("grpc"))?
+            .port?;
         Some(Endpoint {
             id: endpoint.target_ref.as_ref()?.name.clone()?,
             pool: slice.labels().get(POOL_LABEL)?.clone(),
-            address: SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port.try_into().ok()?),
+            address: SocketAddr::new(
+                endpoint.addresses.first()?.parse().ok()?,
+                port.try_into().ok()?,
+            ),
             node: endpoint.node_name.clone().unwrap_or_default(),
             zone: endpoint.zone.clone().unwrap_or_default(),
         })

@@ -35,30 +35,58 @@ impl Fleet {
         let prefixes = offer.message().await?.unwrap_or_default().prefixes;
         let mut heirs = self.state.lock().heirs(slot);
         for prefix in prefixes {
-            let Some(heir) = heirs.iter_mut().max_by_key(|heir| heir.room) else { break };
+            let Some(heir) = heirs.iter_mut().max_by_key(|heir| heir.room) else {
+                break;
+            };
             heir.room -= (prefix.len() / size_of::<BlockHash>()) as i64;
             heir.adoption.prefixes.push(prefix);
         }
         heirs.retain(|heir| !heir.adoption.prefixes.is_empty());
-        let adoptions = heirs.into_iter().map(|mut heir| async move { heir.client.adopt(heir.adoption).await });
-        Ok(join_all(adoptions).await.into_iter().try_for_each(|outcome| outcome.map(drop))?)
+        let adoptions = heirs
+            .into_iter()
+            .map(|mut heir| async move { heir.client.adopt(heir.adoption).await });
+        Ok(join_all(adoptions)
+            .await
+            .into_iter()
+            .try_for_each(|outcome| outcome.map(drop))?)
     }
 }
 
 impl State {
     /// The workers that can use its blocks, of its own kind if there are any.
     fn heirs(&self, slot: Slot) -> Vec<Heir> {
-        let Some(leaving) = &self.workers[usize::from(slot)] else { return Vec::new() };
-        let able = self.workers().filter(|(_, worker)| worker.is_routable() && worker.identity == leaving.identity);
-        let is_alike = |worker: &Worker| (worker.role == Role::Prefill) == (leaving.role == Role::Prefill);
+        let Some(leaving) = &self.workers[usize::from(slot)] else {
+            return Vec::new();
+        };
+        let able = self
+            .workers()
+            .filter(|(_, worker)| worker.is_routable() && worker.identity == leaving.identity);
+        let is_alike =
+            |worker: &Worker| (worker.role == Role::Prefill) == (leaving.role == Role::Prefill);
         let any_alike = able.clone().any(|(_, worker)| is_alike(worker));
         let heir = |(slot, worker): (Slot, &Worker)| {
-            let capacity =
-                worker.load.tiers.iter().map(|tier| tier.capacity_blocks).fold(worker.load.capacity_blocks, u64::max);
-            let cached = Tier::ALL.map(|tier| self.index.count(slot, tier) as i64).into_iter().fold(0, i64::max);
-            let adoption = Adoption { source: Some(leaving.source(0, 0)), prefixes: Vec::new() };
-            Heir { client: worker.session.client.clone(), room: capacity as i64 - cached, adoption }
+            let capacity = worker
+                .load
+                .tiers
+                .iter()
+                .map(|tier| tier.capacity_blocks)
+                .fold(worker.load.capacity_blocks, u64::max);
+            let cached = Tier::ALL
+                .map(|tier| self.index.count(slot, tier) as i64)
+                .into_iter()
+                .fold(0, i64::max);
+            let adoption = Adoption {
+                source: Some(leaving.source(0, 0)),
+                prefixes: Vec::new(),
+            };
+            Heir {
+                client: worker.session.client.clone(),
+                room: capacity as i64 - cached,
+                adoption,
+            }
         };
-        able.filter(|(_, worker)| is_alike(worker) || !any_alike).map(heir).collect()
+        able.filter(|(_, worker)| is_alike(worker) || !any_alike)
+            .map(heir)
+            .collect()
     }
 }

@@ -34,17 +34,28 @@ pub struct Cleared {
 impl Selection {
     /// The names of the chosen pools, or what is wrong with the choice.
     fn choose<'a>(&self, pools: &'a [Pool]) -> Result<Vec<&'a str>, String> {
-        let (names, models): (Vec<_>, Vec<_>) = pools.iter().map(|pool| (&pool.name, &pool.model)).unzip();
-        for (what, wanted, known) in [("pool", &self.pools, names), ("model", &self.models, models)] {
+        let (names, models): (Vec<_>, Vec<_>) =
+            pools.iter().map(|pool| (&pool.name, &pool.model)).unzip();
+        for (what, wanted, known) in [
+            ("pool", &self.pools, names),
+            ("model", &self.models, models),
+        ] {
             if let Some(unknown) = wanted.iter().find(|wanted| !known.contains(wanted)) {
                 let known = std::collections::BTreeSet::from_iter(known);
-                return Err(format!("This router has no {what} {unknown:?}. It has {:?}.", Vec::from_iter(known)));
+                return Err(format!(
+                    "This router has no {what} {unknown:?}. It has {:?}.",
+                    Vec::from_iter(known)
+                ));
             }
         }
         let allows = |wanted: &[String], name: &String| wanted.is_empty() || wanted.contains(name);
-        let chosen = pools.iter().filter(|pool| allows(&self.pools, &pool.name) && allows(&self.models, &pool.model));
+        let chosen = pools
+            .iter()
+            .filter(|pool| allows(&self.pools, &pool.name) && allows(&self.models, &pool.model));
         match chosen.map(|pool| pool.name.as_str()).collect::<Vec<_>>() {
-            none if none.is_empty() && !pools.is_empty() => Err("None of these pools serves these models.".into()),
+            none if none.is_empty() && !pools.is_empty() => {
+                Err("None of these pools serves these models.".into())
+            }
             chosen => Ok(chosen),
         }
     }
@@ -52,32 +63,60 @@ impl Selection {
 
 impl Fleet {
     /// One result for each worker that discovery names, reachable or not.
-    pub async fn clear(&self, selection: &Selection, request: ClearRequest) -> Result<Vec<Cleared>, String> {
+    pub async fn clear(
+        &self,
+        selection: &Selection,
+        request: ClearRequest,
+    ) -> Result<Vec<Cleared>, String> {
         let mut targets: Vec<_> = {
             let state = self.state.lock();
             let pools = selection.choose(&state.pools)?;
             let link = |endpoint: &Endpoint| {
-                let found = state.workers().find(|(_, worker)| worker.endpoint == *endpoint);
+                let found = state
+                    .workers()
+                    .find(|(_, worker)| worker.endpoint == *endpoint);
                 found.map(|(slot, worker)| (slot, worker.session.clone()))
             };
-            let endpoints = state.endpoints.keys().filter(|endpoint| pools.contains(&endpoint.pool.as_str()));
-            endpoints.map(|endpoint| (endpoint.clone(), link(endpoint))).collect()
+            let endpoints = state
+                .endpoints
+                .keys()
+                .filter(|endpoint| pools.contains(&endpoint.pool.as_str()));
+            endpoints
+                .map(|endpoint| (endpoint.clone(), link(endpoint)))
+                .collect()
         };
         targets.sort_by(|a, b| a.0.id.cmp(&b.0.id));
-        let results = targets.into_iter().map(|(Endpoint { id, pool, .. }, link)| async move {
-            let error = match link {
-                Some((slot, session)) => match timeout(CLEAR_LIMIT, self.clear_one(slot, &session, request)).await {
-                    Ok(outcome) => outcome.err(),
-                    Err(_) => Some(format!("it did not finish within {} s", CLEAR_LIMIT.as_secs())),
-                },
-                None => Some("it is starting or out of reach".into()),
-            };
-            Cleared { id, pool, cleared: error.is_none(), error }
-        });
+        let results = targets
+            .into_iter()
+            .map(|(Endpoint { id, pool, .. }, link)| async move {
+                let error = match link {
+                    Some((slot, session)) => {
+                        match timeout(CLEAR_LIMIT, self.clear_one(slot, &session, request)).await {
+                            Ok(outcome) => outcome.err(),
+                            Err(_) => Some(format!(
+                                "it did not finish within {} s",
+                                CLEAR_LIMIT.as_secs()
+                            )),
+                        }
+                    }
+                    None => Some("it is starting or out of reach".into()),
+                };
+                Cleared {
+                    id,
+                    pool,
+                    cleared: error.is_none(),
+                    error,
+                }
+            });
         Ok(join_all(results).await)
     }
 
-    async fn clear_one(&self, slot: Slot, session: &Arc<Session>, request: ClearRequest) -> Result<(), String> {
+    async fn clear_one(
+        &self,
+        slot: Slot,
+        session: &Arc<Session>,
+        request: ClearRequest,
+    ) -> Result<(), String> {
         let mut client = session.client.clone();
         let sequence = tokio::select! {
             reply = client.clear(request) => reply.map_err(|status| status.message().to_owned())?.into_inner().sequence,
@@ -87,12 +126,19 @@ impl Fleet {
     }
 
     /// Returns when the index has the worker's changes up to `sequence`, or the worker has gone.
-    async fn mirrored(&self, slot: Slot, session: &Arc<Session>, sequence: u64) -> Result<(), String> {
+    async fn mirrored(
+        &self,
+        slot: Slot,
+        session: &Arc<Session>,
+        sequence: u64,
+    ) -> Result<(), String> {
         loop {
             let mirrored = {
                 let state = self.state.lock();
                 let worker = state.workers[usize::from(slot)].as_ref();
-                worker.filter(|worker| Arc::ptr_eq(&worker.session, session)).map(|worker| worker.mirrored)
+                worker
+                    .filter(|worker| Arc::ptr_eq(&worker.session, session))
+                    .map(|worker| worker.mirrored)
             };
             if mirrored.ok_or("it stopped answering")? >= Some(sequence) {
                 return Ok(());

@@ -32,6 +32,9 @@ mod tests {
     #[test]
     fn only_the_next_number_is_applied() {
         let mut cursor = Cursor(4);
-        assert_eq!([5, 5, 3, 6, 8].map(|sequence| cursor.advance(sequence)), [Next, Repeat, Repeat, Next, Gap]);
+        assert_eq!(
+            [5, 5, 3, 6, 8].map(|sequence| cursor.advance(sequence)),
+            [Next, Repeat, Repeat, Next, Gap]
+        );
     }
 }

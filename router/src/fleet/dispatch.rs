@@ -38,7 +38,10 @@ pub struct Assignment {
 impl Drop for Assignment {
     fn drop(&mut self) {
         // If another worker has the slot by now, it does not have this ticket.
-        self.fleet.state.lock().edit(self.slot, |worker| worker.ledger.release(self.call.ticket));
+        self.fleet
+            .state
+            .lock()
+            .edit(self.slot, |worker| worker.ledger.release(self.call.ticket));
     }
 }
 
@@ -73,7 +76,12 @@ struct Booked {
 impl Fleet {
     pub fn dispatch(self: &Arc<Self>, order: &Order) -> Result<Dispatch, Unplaced> {
         let (mut chains, mut took) = (Chains::new(), Duration::ZERO);
-        let Booked { decode, prefill, mut peer, mut decision } = loop {
+        let Booked {
+            decode,
+            prefill,
+            mut peer,
+            mut decision,
+        } = loop {
             let started = Instant::now();
             let step = self.choose_and_book(&mut self.state.lock(), order, &chains)?;
             took += started.elapsed();
@@ -84,17 +92,23 @@ impl Fleet {
                     let reusable = &order.prompt[..order.prompt.len() - 1];
                     chains.push((
                         block_size,
-                        BlockHash::root(&order.revision.weights_digest, &order.scope).chain(reusable, block_size),
+                        BlockHash::root(&order.revision.weights_digest, &order.scope)
+                            .chain(reusable, block_size),
                     ));
                 }
             }
         };
-        let evicted = chains.iter().map(|(block_size, hashes)| self.evictions.known_prefix(hashes) * block_size);
+        let evicted = chains
+            .iter()
+            .map(|(block_size, hashes)| self.evictions.known_prefix(hashes) * block_size);
         (decision.evicted_prefix, decision.took) = (evicted.max().unwrap_or(0) as u32, took);
 
         let start = |(slot, mut call): (Slot, Call), work, peer| {
-            let (request_id, prompt, scope) =
-                (order.request_id.clone(), order.prompt.clone(), Some(order.scope.clone()));
+            let (request_id, prompt, scope) = (
+                order.request_id.clone(),
+                order.prompt.clone(),
+                Some(order.scope.clone()),
+            );
             call.start(Start {
                 request_id,
                 prompt,
@@ -103,16 +117,43 @@ impl Fleet {
                 peer,
                 trace_parent: order.trace_parent.clone(),
             });
-            Assignment { call, fleet: self.clone(), slot }
+            Assignment {
+                call,
+                fleet: self.clone(),
+                slot,
+            }
         };
         let (prefill, source) = prefill.unzip();
-        let prefill = prefill
-            .map(|call| start(call, Work::Prefill(Prefill { lease_millis: LEASE.as_millis() as u32 }), peer.take()));
-        let decode = start(decode, Work::Decode(Decode { prefill: source, ..order.decode.clone() }), peer);
-        Ok(Dispatch { decode, prefill, decision })
+        let prefill = prefill.map(|call| {
+            start(
+                call,
+                Work::Prefill(Prefill {
+                    lease_millis: LEASE.as_millis() as u32,
+                }),
+                peer.take(),
+            )
+        });
+        let decode = start(
+            decode,
+            Work::Decode(Decode {
+                prefill: source,
+                ..order.decode.clone()
+            }),
+            peer,
+        );
+        Ok(Dispatch {
+            decode,
+            prefill,
+            decision,
+        })
     }
 
-    fn choose_and_book(&self, state: &mut State, order: &Order, chains: &Chains) -> Result<Step, Unplaced> {
+    fn choose_and_book(
+        &self,
+        state: &mut State,
+        order: &Order,
+        chains: &Chains,
+    ) -> Result<Step, Unplaced> {
         let job = Job {
             prompt_tokens: order.prompt.len() as u32,
             output_tokens: order.decode.max_tokens,
@@ -120,32 +161,49 @@ impl Fleet {
             pulls: true,
         };
         let is_excluded = |slot: usize| {
-            let has_failed =
-                |failed| state.workers[slot].as_ref().is_some_and(|worker| Arc::ptr_eq(failed, &worker.session));
+            let has_failed = |failed| {
+                state.workers[slot]
+                    .as_ref()
+                    .is_some_and(|worker| Arc::ptr_eq(failed, &worker.session))
+            };
             order.excluded.iter().any(has_failed)
         };
         // Ties go to the first candidate. Routers that agreed on that one would all send to it at once.
         let first = fastrand::usize(..state.briefs.len().max(1));
-        let briefs = (first..).zip(&state.briefs[first..]).chain((0..).zip(&state.briefs[..first]));
-        let able =
-            briefs.filter(|(slot, brief)| brief.can_take(order) && (order.excluded.is_empty() || !is_excluded(*slot)));
+        let briefs = (first..)
+            .zip(&state.briefs[first..])
+            .chain((0..).zip(&state.briefs[..first]));
+        let able = briefs.filter(|(slot, brief)| {
+            brief.can_take(order) && (order.excluded.is_empty() || !is_excluded(*slot))
+        });
         let has_choice = placement::has_choice(
             job.disaggregation,
-            able.clone().map(|(_, brief)| (brief.sketch.role, brief.identity.into())),
+            able.clone()
+                .map(|(_, brief)| (brief.sketch.role, brief.identity.into())),
         );
-        let first_size = able.clone().map(|(_, brief)| brief.block_size).find(|size| *size > 0 || !has_choice);
+        let first_size = able
+            .clone()
+            .map(|(_, brief)| brief.block_size)
+            .find(|size| *size > 0 || !has_choice);
         if let Some(size) = first_size.filter(|_| has_choice && chains.is_empty()) {
             return Ok(Step::Hash(size as usize));
         }
         let chains = if has_choice { &chains[..] } else { &[] };
-        let depths: Vec<_> =
-            chains.iter().map(|(block_size, hashes)| (*block_size as u32, state.index.lookup(hashes))).collect();
+        let depths: Vec<_> = chains
+            .iter()
+            .map(|(block_size, hashes)| (*block_size as u32, state.index.lookup(hashes)))
+            .collect();
         let lookups = depths.len() as u64;
         // `None` if the prompt has yet to be hashed for that worker.
-        let cached = |slot: usize, size: u32| match depths.iter().find(|(hashed, _)| *hashed == size) {
-            Some((_, depths)) => Some(depths.get(slot).map_or([0; 3], |held| held.map(|blocks| blocks * size))),
-            None => (size == 0 || !has_choice).then_some([0; 3]),
-        };
+        let cached =
+            |slot: usize, size: u32| match depths.iter().find(|(hashed, _)| *hashed == size) {
+                Some((_, depths)) => Some(
+                    depths
+                        .get(slot)
+                        .map_or([0; 3], |held| held.map(|blocks| blocks * size)),
+                ),
+                None => (size == 0 || !has_choice).then_some([0; 3]),
+            };
         let mut unhashed = None;
         let sketches = able.map(|(slot, brief)| {
             let held = cached(slot, brief.block_size).unwrap_or_else(|| {
@@ -161,7 +219,13 @@ impl Fleet {
         let with_candidate = |slot: usize| {
             let worker = state.workers[slot].as_ref().expect("it has a brief");
             let cached = cached(slot, state.briefs[slot].block_size).unwrap_or_default();
-            ((slot as Slot, worker), Candidate { cached, ..worker.candidate() })
+            (
+                (slot as Slot, worker),
+                Candidate {
+                    cached,
+                    ..worker.candidate()
+                },
+            )
         };
         let (workers, candidates): (Vec<_>, Vec<_>) = slots.into_iter().map(with_candidate).unzip();
         let plans = placement::place(&job, &candidates, PLANS_EXPLAINED);
@@ -184,13 +248,19 @@ impl Fleet {
                 }
                 None => None,
             },
-            peer: plan.peer.map(|index| workers[index].1.source(0, candidates[index].cached[2])),
+            peer: plan
+                .peer
+                .map(|index| workers[index].1.source(0, candidates[index].cached[2])),
             decision: decision(&job, &plans, &workers, &candidates, lookups > 0),
         };
         state.index_lookups += lookups;
         state.requests += u64::from(order.excluded.is_empty());
         let reused = job.prompt_tokens - plan.uncached_tokens;
-        state.book(&booked.decode, plan.decode_booking(&job), if booked.prefill.is_some() { 0 } else { reused });
+        state.book(
+            &booked.decode,
+            plan.decode_booking(&job),
+            if booked.prefill.is_some() { 0 } else { reused },
+        );
         if let Some((prefill, _)) = &booked.prefill {
             state.book(prefill, plan.prefill_booking(&job), reused);
         }
@@ -209,14 +279,26 @@ impl State {
 
 impl Brief {
     fn can_take(&self, order: &Order) -> bool {
-        let output_tokens = if self.sketch.role == Role::Prefill { 1 } else { order.decode.max_tokens };
-        self.revision == order.revision.number && order.prompt.len() as u32 + output_tokens <= self.max_tokens
+        let output_tokens = if self.sketch.role == Role::Prefill {
+            1
+        } else {
+            order.decode.max_tokens
+        };
+        self.revision == order.revision.number
+            && order.prompt.len() as u32 + output_tokens <= self.max_tokens
     }
 }
 
 impl Worker {
     pub(super) fn candidate(&self) -> Candidate<'_> {
-        let Self { role, identity, gpu_island, node, zone, .. } = *self;
+        let Self {
+            role,
+            identity,
+            gpu_island,
+            node,
+            zone,
+            ..
+        } = *self;
         Candidate {
             role,
             rates: self.ledger.rates(),
@@ -232,8 +314,13 @@ impl Worker {
 
     /// The host comes from discovery, so a worker can only ever be sent to one that discovery named.
     pub(super) fn source(&self, lease: u64, tokens: u32) -> Source {
-        let address = SocketAddr::new(self.endpoint.address.ip(), self.hello.transfer_port as u16).to_string();
-        Source { address, lease, blocks: self.block_size().map_or(0, |size| tokens / size) }
+        let address = SocketAddr::new(self.endpoint.address.ip(), self.hello.transfer_port as u16)
+            .to_string();
+        Source {
+            address,
+            lease,
+            blocks: self.block_size().map_or(0, |size| tokens / size),
+        }
     }
 }
 
@@ -260,7 +347,11 @@ fn decision(
             (false, _) => "load alone: no worker's cache is known",
         },
         considered: considered.collect(),
-        longest_held: candidates.iter().map(|worker| worker.cached[2]).max().unwrap_or(0),
+        longest_held: candidates
+            .iter()
+            .map(|worker| worker.cached[2])
+            .max()
+            .unwrap_or(0),
         evicted_prefix: 0,
         took: Duration::ZERO,
     }

@@ -14,6 +14,8 @@ impl Heat {
     }
 
     pub fn at(&self, now: Instant) -> f64 {
-        self.0.map_or(0.0, |(heat, then)| heat * 0.5f64.powf((now - then).div_duration_f64(HALF_LIFE)))
+        self.0.map_or(0.0, |(heat, then)| {
+            heat * 0.5f64.powf((now - then).div_duration_f64(HALF_LIFE))
+        })
     }
 }

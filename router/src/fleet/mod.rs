@@ -98,7 +98,11 @@ impl Worker {
 
     /// An engine may reveal them only once it has served.
     fn cache_groups(&self) -> &[CacheGroup] {
-        if self.load.cache_groups.is_empty() { &self.hello.cache_groups } else { &self.load.cache_groups }
+        if self.load.cache_groups.is_empty() {
+            &self.hello.cache_groups
+        } else {
+            &self.load.cache_groups
+        }
     }
 
     fn block_size(&self) -> Option<u32> {
@@ -107,15 +111,26 @@ impl Worker {
 
     /// Why it is routed to by load alone.
     fn routing_problem(&self) -> Option<&str> {
-        let reported = Some(self.load.routing_problem.as_str()).filter(|problem| !problem.is_empty());
-        reported.or(self.block_size().is_none().then_some("its block size is not known yet"))
+        let reported =
+            Some(self.load.routing_problem.as_str()).filter(|problem| !problem.is_empty());
+        reported.or(self
+            .block_size()
+            .is_none()
+            .then_some("its block size is not known yet"))
     }
 
     fn brief(&self) -> Brief {
         Brief {
-            revision: if self.is_routable() { self.revision.number } else { 0 },
+            revision: if self.is_routable() {
+                self.revision.number
+            } else {
+                0
+            },
             max_tokens: self.max_tokens,
-            block_size: self.block_size().filter(|_| self.routing_problem().is_none()).unwrap_or(0),
+            block_size: self
+                .block_size()
+                .filter(|_| self.routing_problem().is_none())
+                .unwrap_or(0),
             identity: self.identity as u32,
             sketch: Sketch::of(&self.candidate()),
         }
@@ -124,7 +139,9 @@ impl Worker {
 
 impl State {
     fn workers(&self) -> impl Iterator<Item = (Slot, &Worker)> + Clone {
-        (0..).zip(&self.workers).filter_map(|(slot, worker)| Some((slot, worker.as_ref()?)))
+        (0..)
+            .zip(&self.workers)
+            .filter_map(|(slot, worker)| Some((slot, worker.as_ref()?)))
     }
 
     /// The one way to change a worker that has joined, since its brief must follow.
@@ -164,7 +181,13 @@ impl Fleet {
         let mut links: HashMap<Endpoint, AbortOnDropHandle<()>> = HashMap::new();
         updates.mark_changed();
         while updates.changed().await.is_ok() {
-            let Some(Membership { mut pools, mut endpoints }) = updates.borrow_and_update().clone() else { continue };
+            let Some(Membership {
+                mut pools,
+                mut endpoints,
+            }) = updates.borrow_and_update().clone()
+            else {
+                continue;
+            };
             pools.sort_by(|a, b| a.name.cmp(&b.name));
             // A dual-stack pod is listed once for each address family.
             endpoints.sort_by(|a, b| (&a.id, a.address).cmp(&(&b.id, b.address)));
@@ -173,11 +196,21 @@ impl Fleet {
             state.pools = pools;
             state.endpoints = endpoints
                 .into_iter()
-                .map(|endpoint| (endpoint.clone(), state.endpoints.remove(&endpoint).flatten()))
+                .map(|endpoint| {
+                    (
+                        endpoint.clone(),
+                        state.endpoints.remove(&endpoint).flatten(),
+                    )
+                })
                 .collect();
             links.retain(|endpoint, _| state.endpoints.contains_key(endpoint));
             for endpoint in state.endpoints.keys() {
-                let link = || AbortOnDropHandle::new(tokio::spawn(link::maintain(self.clone(), endpoint.clone())));
+                let link = || {
+                    AbortOnDropHandle::new(tokio::spawn(link::maintain(
+                        self.clone(),
+                        endpoint.clone(),
+                    )))
+                };
                 links.entry(endpoint.clone()).or_insert_with(link);
             }
             self.note_progress(&state);
@@ -207,14 +240,23 @@ impl Fleet {
     pub fn is_ready(&self) -> bool {
         let state = self.state.lock();
         let routable = |pool: &Pool| {
-            state.workers().filter(|(_, worker)| worker.endpoint.pool == pool.name && worker.is_routable()).count()
+            state
+                .workers()
+                .filter(|(_, worker)| worker.endpoint.pool == pool.name && worker.is_routable())
+                .count()
         };
-        *self.synced.borrow() && state.pools.iter().all(|pool| pool.awaited == 0 || routable(pool) >= pool.awaited)
+        *self.synced.borrow()
+            && state
+                .pools
+                .iter()
+                .all(|pool| pool.awaited == 0 || routable(pool) >= pool.awaited)
     }
 
     fn apply_blocks(&self, state: &mut State, slot: Slot, change: &BlockChange) {
         // A tier that this version does not know is not one to route by.
-        let Ok(tier) = wire::Tier::try_from(change.tier) else { return };
+        let Ok(tier) = wire::Tier::try_from(change.tier) else {
+            return;
+        };
         for hash in BlockHash::unpack(&change.hashes) {
             if change.removed {
                 state.index.remove(slot, tier, hash);
@@ -228,8 +270,16 @@ impl Fleet {
     /// Returns whether the index now agrees with the worker.
     fn apply_changes(&self, slot: Slot, sequence: u64, changes: Changes) -> bool {
         let mut state = self.state.lock();
-        changes.blocks.iter().for_each(|change| self.apply_blocks(&mut state, slot, change));
-        let agrees = state.index.digests(slot).iter().zip(&changes.inventory_digests).all(|(ours, its)| ours == its);
+        changes
+            .blocks
+            .iter()
+            .for_each(|change| self.apply_blocks(&mut state, slot, change));
+        let agrees = state
+            .index
+            .digests(slot)
+            .iter()
+            .zip(&changes.inventory_digests)
+            .all(|(ours, its)| ours == its);
         let joined = state.edit(slot, |worker| {
             worker.load = changes.load.unwrap_or_default();
             worker.ledger.report(&worker.load, worker.block_size().unwrap_or(0) as usize, &changes.accepted);
@@ -238,7 +288,9 @@ impl Fleet {
                 worker.endpoint.clone()
             })
         });
-        joined.flatten().inspect(|endpoint| self.note_outcome(&mut state, endpoint, String::new()));
+        joined
+            .flatten()
+            .inspect(|endpoint| self.note_outcome(&mut state, endpoint, String::new()));
         agrees
     }
 }

@@ -31,12 +31,19 @@ impl Revisions {
             (&known.model, &known.weights_digest) == (&new.model, &new.weights_digest)
                 && Arc::ptr_eq(&known.text, &new.text)
         };
-        self.living.iter().filter_map(Weak::upgrade).find(is_same).unwrap_or_else(|| {
-            self.count += 1;
-            let revision = Arc::new(Revision { number: self.count, ..new });
-            self.living.push(Arc::downgrade(&revision));
-            revision
-        })
+        self.living
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(is_same)
+            .unwrap_or_else(|| {
+                self.count += 1;
+                let revision = Arc::new(Revision {
+                    number: self.count,
+                    ..new
+                });
+                self.living.push(Arc::downgrade(&revision));
+                revision
+            })
     }
 }
 
@@ -59,9 +66,15 @@ impl Fleet {
     /// Every model of the pools, with its longest context while a worker is up.
     pub fn models(&self) -> std::collections::BTreeMap<String, Option<u32>> {
         let state = self.state.lock();
-        let mut models: std::collections::BTreeMap<_, _> =
-            state.pools.iter().map(|pool| (pool.model.clone(), None)).collect();
-        for (_, worker) in state.workers().filter(|(_, worker)| worker.role != Role::Prefill) {
+        let mut models: std::collections::BTreeMap<_, _> = state
+            .pools
+            .iter()
+            .map(|pool| (pool.model.clone(), None))
+            .collect();
+        for (_, worker) in state
+            .workers()
+            .filter(|(_, worker)| worker.role != Role::Prefill)
+        {
             let longest = models.entry(worker.revision.model.clone()).or_default();
             *longest = Some(worker.max_tokens).max(*longest);
         }
@@ -73,50 +86,78 @@ impl Fleet {
         let state = self.state.lock();
         // For each revision: its number, a slot that has it, its workers and its longest context.
         let mut revisions: Vec<(u32, usize, u32, u32)> = Vec::new();
-        let decodes = |(_, brief): &(usize, &Brief)| brief.revision != 0 && brief.sketch.role != Role::Prefill;
+        let decodes = |(_, brief): &(usize, &Brief)| {
+            brief.revision != 0 && brief.sketch.role != Role::Prefill
+        };
         for (slot, brief) in state.briefs.iter().enumerate().filter(decodes) {
-            match revisions.iter_mut().find(|(number, ..)| *number == brief.revision) {
-                Some((_, _, workers, longest)) => (*workers, *longest) = (*workers + 1, brief.max_tokens.max(*longest)),
+            match revisions
+                .iter_mut()
+                .find(|(number, ..)| *number == brief.revision)
+            {
+                Some((_, _, workers, longest)) => {
+                    (*workers, *longest) = (*workers + 1, brief.max_tokens.max(*longest))
+                }
                 None => revisions.push((brief.revision, slot, 1, brief.max_tokens)),
             }
         }
         let (mut drawn, mut seen) = (None, 0);
         for (_, slot, workers, longest) in revisions {
-            if let Some(worker) = state.workers[slot].as_ref().filter(|worker| worker.revision.model == model) {
+            if let Some(worker) = state.workers[slot]
+                .as_ref()
+                .filter(|worker| worker.revision.model == model)
+            {
                 seen += workers;
-                drawn = (fastrand::u32(..seen) < workers).then(|| (worker.revision.clone(), longest)).or(drawn);
+                drawn = (fastrand::u32(..seen) < workers)
+                    .then(|| (worker.revision.clone(), longest))
+                    .or(drawn);
             }
         }
         let (revision, context) = drawn.ok_or_else(|| state.why_absent(model))?;
-        Ok(Pinned { revision, context, workers: seen as usize })
+        Ok(Pinned {
+            revision,
+            context,
+            workers: seen as usize,
+        })
     }
 
     /// Whether its model is now served by other revisions alone.
     pub fn has_replaced(&self, revision: &Revision) -> bool {
-        let is_served = self
-            .state
-            .lock()
-            .briefs
-            .iter()
-            .any(|brief| brief.revision == revision.number && brief.sketch.role != Role::Prefill);
+        let is_served =
+            self.state.lock().briefs.iter().any(|brief| {
+                brief.revision == revision.number && brief.sketch.role != Role::Prefill
+            });
         !is_served && self.pin(&revision.model).is_ok()
     }
 }
 
 impl State {
     fn why_absent(&self, model: &str) -> Absent {
-        let pools: Vec<_> = self.pools.iter().filter(|pool| pool.model == model).collect();
-        let decoding =
-            |name: &str| pools.iter().any(|pool| pool.name == name && pool.role != baton_crds::Role::Prefill);
+        let pools: Vec<_> = self
+            .pools
+            .iter()
+            .filter(|pool| pool.model == model)
+            .collect();
+        let decoding = |name: &str| {
+            pools
+                .iter()
+                .any(|pool| pool.name == name && pool.role != baton_crds::Role::Prefill)
+        };
         if pools.is_empty() {
             return Absent::UnknownModel;
         }
         let reason = if !pools.iter().any(|pool| decoding(&pool.name)) {
             "it has only Prefill pools, and needs one with the role Decode or Both".to_owned()
         } else {
-            match self.endpoints.keys().filter(|endpoint| decoding(&endpoint.pool)).count() {
+            match self
+                .endpoints
+                .keys()
+                .filter(|endpoint| decoding(&endpoint.pool))
+                .count()
+            {
                 0 => "its Decode and Both pools have no running worker".to_owned(),
-                count => format!("its {count} decode worker(s) are starting, stopping or out of reach"),
+                count => {
+                    format!("its {count} decode worker(s) are starting, stopping or out of reach")
+                }
             }
         };
         Absent::NoWorker(format!("No worker can serve {model} now: {reason}."))

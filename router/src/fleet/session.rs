@@ -43,11 +43,25 @@ impl Mailbox {
 }
 
 impl Session {
-    pub(super) async fn open(mut client: Client, worker_id: &str) -> Result<(Arc<Self>, Streaming<OutputBatch>)> {
+    pub(super) async fn open(
+        mut client: Client,
+        worker_id: &str,
+    ) -> Result<(Arc<Self>, Streaming<OutputBatch>)> {
         let (commands, queue) = mpsc::channel(COMMAND_QUEUE);
-        let outputs =
-            client.generate(ReceiverStream::new(queue)).await.context("cannot open a request stream")?.into_inner();
-        Ok((Arc::new(Self { worker_id: worker_id.to_owned(), client, commands, mailboxes: Mutex::default() }), outputs))
+        let outputs = client
+            .generate(ReceiverStream::new(queue))
+            .await
+            .context("cannot open a request stream")?
+            .into_inner();
+        Ok((
+            Arc::new(Self {
+                worker_id: worker_id.to_owned(),
+                client,
+                commands,
+                mailboxes: Mutex::default(),
+            }),
+            outputs,
+        ))
     }
 
     pub(super) async fn relay(&self, mut batches: Streaming<OutputBatch>) -> Result<Infallible> {
@@ -55,7 +69,9 @@ impl Session {
             let mut mailboxes = self.mailboxes.lock();
             for output in batch.outputs {
                 let (ticket, finish) = (output.ticket, output.finish());
-                mailboxes.get(&ticket).inspect(|mailbox| mailbox.put(output));
+                mailboxes
+                    .get(&ticket)
+                    .inspect(|mailbox| mailbox.put(output));
                 // The worker has forgotten it, unless it holds a lease.
                 if !matches!(finish, Finish::None | Finish::Prefilled) {
                     mailboxes.remove(&ticket);
@@ -74,9 +90,16 @@ impl Session {
     /// Makes room for a request. `None` if the worker has stopped reading, or has too many.
     pub(super) fn reserve(self: &Arc<Self>, ticket: u64) -> Option<Call> {
         let permit = || self.commands.clone().try_reserve_owned().ok();
-        let (start, cancel, mailbox) = (Some(permit()?), Some(permit()?), Arc::<Mailbox>::default());
+        let (start, cancel, mailbox) =
+            (Some(permit()?), Some(permit()?), Arc::<Mailbox>::default());
         self.mailboxes.lock().insert(ticket, mailbox.clone());
-        Some(Call { session: self.clone(), ticket, mailbox, start, cancel })
+        Some(Call {
+            session: self.clone(),
+            ticket,
+            mailbox,
+            start,
+            cancel,
+        })
     }
 }
 
@@ -92,7 +115,10 @@ pub struct Call {
 impl Call {
     pub(super) fn start(&mut self, start: Start) {
         if let Some(permit) = self.start.take() {
-            permit.send(Command { ticket: self.ticket, action: Some(Action::Start(start)) });
+            permit.send(Command {
+                ticket: self.ticket,
+                action: Some(Action::Start(start)),
+            });
         }
     }
 
@@ -113,9 +139,13 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let known_to_worker = self.session.mailboxes.lock().remove(&self.ticket).is_some() && self.start.is_none();
+        let known_to_worker =
+            self.session.mailboxes.lock().remove(&self.ticket).is_some() && self.start.is_none();
         if let Some(permit) = self.cancel.take().filter(|_| known_to_worker) {
-            permit.send(Command { ticket: self.ticket, action: Some(Action::Cancel(Cancel {})) });
+            permit.send(Command {
+                ticket: self.ticket,
+                action: Some(Action::Cancel(Cancel {})),
+            });
         }
     }
 }

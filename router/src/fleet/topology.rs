@@ -9,8 +9,14 @@ use crate::index::Slot;
 impl Fleet {
     pub fn topology(&self, replica: &str) -> Value {
         let state = self.state.lock();
-        let mut workers: Vec<Value> = state.workers().map(|(slot, worker)| describe(&state, slot, worker)).collect();
-        let connected: hashbrown::HashSet<_> = state.workers().map(|(_, worker)| &worker.endpoint).collect();
+        let mut workers: Vec<Value> = state
+            .workers()
+            .map(|(slot, worker)| describe(&state, slot, worker))
+            .collect();
+        let connected: hashbrown::HashSet<_> = state
+            .workers()
+            .map(|(_, worker)| &worker.endpoint)
+            .collect();
         let unreachable = state.endpoints.iter().filter(|(endpoint, _)| !connected.contains(endpoint)).map(|(endpoint, problem)| {
             json!({"id": endpoint.id, "pool": endpoint.pool, "address": endpoint.address, "problem": problem})
         });
@@ -32,7 +38,12 @@ impl Fleet {
 }
 
 fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
-    let Worker { endpoint, hello, load, .. } = worker;
+    let Worker {
+        endpoint,
+        hello,
+        load,
+        ..
+    } = worker;
     let topology = hello.topology.clone().unwrap_or_default();
     let groups = worker.cache_groups().iter().map(|group| {
         let mut described =
@@ -44,9 +55,16 @@ fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
     });
     let tiers = load.tiers.iter().map(|tier| {
         let problem = Some(&tier.problem).filter(|problem| !problem.is_empty());
-        let state = if problem.is_some() { "Degraded" } else { "Ready" };
+        let state = if problem.is_some() {
+            "Degraded"
+        } else {
+            "Ready"
+        };
         let capacity = Some(tier.capacity_blocks).filter(|blocks| *blocks > 0);
-        (&tier.name, json!({"state": state, "problem": problem, "capacity_blocks": capacity}))
+        (
+            &tier.name,
+            json!({"state": state, "problem": problem, "capacity_blocks": capacity}),
+        )
     });
     let cached = |tier| state.index.count(slot, tier);
     json!({

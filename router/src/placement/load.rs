@@ -30,7 +30,11 @@ impl Pressure {
 impl Plan {
     /// What the plan adds to its decode worker.
     pub fn decode_booking(&self, job: &Job) -> Pressure {
-        let queued_prefill_tokens = if self.prefill.is_some() { 0 } else { self.uncached_tokens.into() };
+        let queued_prefill_tokens = if self.prefill.is_some() {
+            0
+        } else {
+            self.uncached_tokens.into()
+        };
         Pressure {
             queued_prefill_tokens,
             decodes: 1,
@@ -68,10 +72,16 @@ impl Ledger {
             decodes: load.decodes,
             decode_tokens: load.decode_tokens,
             // Requests that wait hold nothing yet, but are ahead in the line for blocks.
-            held_tokens: if load.waiting > 0 { held_tokens.max(load.decode_tokens) } else { held_tokens },
+            held_tokens: if load.waiting > 0 {
+                held_tokens.max(load.decode_tokens)
+            } else {
+                held_tokens
+            },
             capacity_tokens: load.capacity_blocks * block_size as u64,
         };
-        accepted.iter().for_each(|ticket| _ = self.bookings.remove(ticket));
+        accepted
+            .iter()
+            .for_each(|ticket| _ = self.bookings.remove(ticket));
         self.add_up();
     }
 
@@ -99,6 +109,9 @@ impl Ledger {
     }
 
     fn add_up(&mut self) {
-        self.total = self.bookings.values().fold(self.reported, |total, booking| total.plus(*booking));
+        self.total = self
+            .bookings
+            .values()
+            .fold(self.reported, |total, booking| total.plus(*booking));
     }
 }

@@ -95,10 +95,14 @@ impl Cost {
 /// The `keep` cheapest plans, cheapest first, and none if no candidate can decode. Ties go to the
 /// earlier candidate.
 pub fn place(job: &Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
-    let job = &Job { output_tokens: usual_output_tokens(candidates).min(job.output_tokens), ..*job };
+    let job = &Job {
+        output_tokens: usual_output_tokens(candidates).min(job.output_tokens),
+        ..*job
+    };
     let sources = Sources::new(job, candidates);
     let with_role = |prefills: bool| {
-        (0..candidates.len()).filter(move |index| (candidates[*index].role == Role::Prefill) == prefills)
+        (0..candidates.len())
+            .filter(move |index| (candidates[*index].role == Role::Prefill) == prefills)
     };
     let prefills: Vec<_> = with_role(true)
         .filter(|_| job.disaggregation != Disaggregation::Never)
@@ -109,19 +113,23 @@ pub fn place(job: &Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
     if !prefills.is_empty() {
         let mut shortlist = Cheapest::new(DECODE_SHORTLIST);
         for index in with_role(false).filter(|index| {
-            prefills.iter().any(|(other, _)| candidates[*other].identity == candidates[*index].identity)
+            prefills
+                .iter()
+                .any(|(other, _)| candidates[*other].identity == candidates[*index].identity)
         }) {
             let cost = receiving_cost(job, &candidates[index]);
             shortlist.offer(cost.total(), (index, cost));
         }
         for (decode, receiving) in shortlist.into_items() {
-            for (prefill, work) in
-                prefills.iter().filter(|(other, _)| candidates[*other].identity == candidates[decode].identity)
+            for (prefill, work) in prefills
+                .iter()
+                .filter(|(other, _)| candidates[*other].identity == candidates[decode].identity)
             {
                 let cost = Cost {
                     queue: work.cost.queue.max(receiving.queue),
                     // The decode worker needs one step of its own for the first token.
-                    transfer: receiving.transfer * distance(&candidates[*prefill], &candidates[decode])
+                    transfer: receiving.transfer
+                        * distance(&candidates[*prefill], &candidates[decode])
                         + candidates[decode].rates.step_seconds,
                     decode: receiving.decode,
                     ..work.cost
@@ -142,10 +150,25 @@ pub fn place(job: &Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
     if job.disaggregation != Disaggregation::Always || plans.is_empty() {
         for decode in with_role(false) {
             let worker = &candidates[decode];
-            let PromptWork { peer, uncached_tokens, mut cost } = prompt_work(job, worker, &sources);
-            let stall = f64::from(uncached_tokens) * worker.rates.token_seconds * f64::from(worker.pressure.decodes);
+            let PromptWork {
+                peer,
+                uncached_tokens,
+                mut cost,
+            } = prompt_work(job, worker, &sources);
+            let stall = f64::from(uncached_tokens)
+                * worker.rates.token_seconds
+                * f64::from(worker.pressure.decodes);
             cost.decode = DECODE_WEIGHT * (decode_seconds(job, worker) + stall);
-            plans.offer(cost.total(), Plan { decode, prefill: None, peer, uncached_tokens, cost });
+            plans.offer(
+                cost.total(),
+                Plan {
+                    decode,
+                    prefill: None,
+                    peer,
+                    uncached_tokens,
+                    cost,
+                },
+            );
         }
     }
     plans.into_items().collect()
@@ -153,14 +176,20 @@ pub fn place(job: &Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
 
 /// Whether [`place`] has anything to weigh among workers of these roles and identities. If not, the router
 /// hashes nothing and looks nothing up.
-pub fn has_choice(disaggregation: Disaggregation, workers: impl Iterator<Item = (Role, u64)> + Clone) -> bool {
+pub fn has_choice(
+    disaggregation: Disaggregation,
+    workers: impl Iterator<Item = (Role, u64)> + Clone,
+) -> bool {
     let decodes = workers.clone().filter(|(role, _)| *role != Role::Prefill);
     let several_decodes = decodes.clone().nth(1).is_some();
-    if disaggregation == Disaggregation::Never || (several_decodes && disaggregation == Disaggregation::Auto) {
+    if disaggregation == Disaggregation::Never
+        || (several_decodes && disaggregation == Disaggregation::Auto)
+    {
         return several_decodes;
     }
     let prefills = workers.filter(|(role, _)| *role == Role::Prefill);
-    let pairs = prefills.flat_map(|(_, identity)| decodes.clone().filter(move |(_, other)| *other == identity));
+    let pairs = prefills
+        .flat_map(|(_, identity)| decodes.clone().filter(move |(_, other)| *other == identity));
     match pairs.take(2).count() {
         0 => several_decodes,
         1 => disaggregation == Disaggregation::Auto,
@@ -170,9 +199,12 @@ pub fn has_choice(disaggregation: Disaggregation, workers: impl Iterator<Item = 
 
 /// One figure for all workers. An answer is as long wherever it is generated, and each worker's own mean is noisy.
 fn usual_output_tokens(candidates: &[Candidate]) -> u32 {
-    let decodes = candidates.iter().filter(|worker| worker.role != Role::Prefill);
-    let (sum, count) =
-        decodes.fold((0.0, 0.0), |(sum, count), worker| (sum + worker.rates.mean_output_tokens, count + 1.0));
+    let decodes = candidates
+        .iter()
+        .filter(|worker| worker.role != Role::Prefill);
+    let (sum, count) = decodes.fold((0.0, 0.0), |(sum, count), worker| {
+        (sum + worker.rates.mean_output_tokens, count + 1.0)
+    });
     (sum / count) as u32
 }
 
@@ -184,9 +216,16 @@ struct PromptWork {
 
 /// How many leading tokens `worker` would take from its own tiers, and the seconds to load them.
 fn own_prefix(worker: &Candidate) -> (u32, f64) {
-    let Candidate { rates, cached: [device, host, disk], .. } = *worker;
+    let Candidate {
+        rates,
+        cached: [device, host, disk],
+        ..
+    } = *worker;
     let (mut found, mut load) = (device, 0.0);
-    for (reach, token_seconds) in [(host, rates.host_token_seconds), (disk, rates.disk_token_seconds)] {
+    for (reach, token_seconds) in [
+        (host, rates.host_token_seconds),
+        (disk, rates.disk_token_seconds),
+    ] {
         if reach > found && token_seconds < rates.token_seconds {
             load += f64::from(reach - found) * token_seconds;
             found = reach;
@@ -203,7 +242,11 @@ fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
         .best_for(worker, found)
         .filter(|(_, reach, seconds)| *seconds < f64::from(reach - found) * rates.token_seconds)
         .map(|(peer, reach, seconds)| {
-            (peer, reach, seconds + f64::from(reach - found) * rates.token_seconds * COPY_SURCHARGE)
+            (
+                peer,
+                reach,
+                seconds + f64::from(reach - found) * rates.token_seconds * COPY_SURCHARGE,
+            )
         });
     if let Some((_, reach, seconds)) = pull {
         (found, load) = (reach, load + seconds);
@@ -224,7 +267,8 @@ fn prompt_work(job: &Job, worker: &Candidate, sources: &Sources) -> PromptWork {
 
 /// What it takes for `worker` to decode from a hand-over, before the distance is known.
 fn receiving_cost(job: &Job, worker: &Candidate) -> Cost {
-    let stalled_by_prompts = worker.pressure.queued_prefill_tokens as f64 * worker.rates.token_seconds;
+    let stalled_by_prompts =
+        worker.pressure.queued_prefill_tokens as f64 * worker.rates.token_seconds;
     let (found, load) = own_prefix(worker);
     Cost {
         queue: wait_for_blocks(job, worker) + load,
@@ -235,11 +279,14 @@ fn receiving_cost(job: &Job, worker: &Candidate) -> Cost {
 }
 
 fn queue_seconds(job: &Job, worker: &Candidate) -> f64 {
-    worker.pressure.queued_prefill_tokens as f64 * worker.rates.token_seconds + wait_for_blocks(job, worker)
+    worker.pressure.queued_prefill_tokens as f64 * worker.rates.token_seconds
+        + wait_for_blocks(job, worker)
 }
 
 fn step_seconds(worker: &Candidate) -> f64 {
-    let Candidate { rates, pressure, .. } = worker;
+    let Candidate {
+        rates, pressure, ..
+    } = worker;
     rates.step_seconds
         + f64::from(pressure.decodes) * rates.token_seconds
         + pressure.decode_tokens as f64 * rates.context_token_seconds
@@ -247,24 +294,40 @@ fn step_seconds(worker: &Candidate) -> f64 {
 
 /// The answer's own steps, and what it adds to the steps of everything that it shares them with.
 fn decode_seconds(job: &Job, worker: &Candidate) -> f64 {
-    let added = worker.rates.token_seconds + f64::from(job.prompt_tokens) * worker.rates.context_token_seconds;
-    f64::from(job.output_tokens) * (step_seconds(worker) + added * f64::from(worker.pressure.decodes + 1))
+    let added = worker.rates.token_seconds
+        + f64::from(job.prompt_tokens) * worker.rates.context_token_seconds;
+    f64::from(job.output_tokens)
+        * (step_seconds(worker) + added * f64::from(worker.pressure.decodes + 1))
 }
 
 /// A full worker frees all of its blocks in about the time of one answer.
 fn wait_for_blocks(job: &Job, worker: &Candidate) -> f64 {
-    let Pressure { held_tokens, capacity_tokens, .. } = worker.pressure;
+    let Pressure {
+        held_tokens,
+        capacity_tokens,
+        ..
+    } = worker.pressure;
     match (held_tokens + u64::from(job.prompt_tokens)).saturating_sub(capacity_tokens) {
         _ if capacity_tokens == 0 => 0.0,
         0 => 0.0,
-        lacking => lacking as f64 / capacity_tokens as f64 * f64::from(job.output_tokens) * step_seconds(worker),
+        lacking => {
+            lacking as f64 / capacity_tokens as f64
+                * f64::from(job.output_tokens)
+                * step_seconds(worker)
+        }
     }
 }
 
 fn distance(from: &Candidate, to: &Candidate) -> f64 {
-    let differs =
-        [from.gpu_island == 0 || from.gpu_island != to.gpu_island, from.node != to.node, from.zone != to.zone];
-    DISTANCE_FACTORS[differs.iter().rposition(|differs| *differs).map_or(0, |level| level + 1)]
+    let differs = [
+        from.gpu_island == 0 || from.gpu_island != to.gpu_island,
+        from.node != to.node,
+        from.zone != to.zone,
+    ];
+    DISTANCE_FACTORS[differs
+        .iter()
+        .rposition(|differs| *differs)
+        .map_or(0, |level| level + 1)]
 }
 
 /// The peers worth pulling from: the one with the longest prefix, for each identity and zone.
@@ -281,12 +344,22 @@ struct Source<'a> {
 impl<'a> Sources<'a> {
     fn new(job: &Job, candidates: &'a [Candidate<'a>]) -> Self {
         let mut longest: Vec<Source> = Vec::new();
-        for (index, peer) in
-            candidates.iter().enumerate().filter(|(_, peer)| job.pulls && peer.lends && peer.cached[2] > 0)
+        for (index, peer) in candidates
+            .iter()
+            .enumerate()
+            .filter(|(_, peer)| job.pulls && peer.lends && peer.cached[2] > 0)
         {
             let (reach, load) = own_prefix(peer);
-            let source = Source { index, peer, reach, load };
-            match longest.iter_mut().find(|best| (best.peer.identity, best.peer.zone) == (peer.identity, peer.zone)) {
+            let source = Source {
+                index,
+                peer,
+                reach,
+                load,
+            };
+            match longest
+                .iter_mut()
+                .find(|best| (best.peer.identity, best.peer.zone) == (peer.identity, peer.zone))
+            {
                 Some(best) if (best.reach, load) < (reach, best.load) => *best = source,
                 Some(_) => {}
                 None => longest.push(source),
@@ -297,13 +370,27 @@ impl<'a> Sources<'a> {
 
     /// The peer that saves `worker` the most, how far its prefix reaches, and the pull's seconds.
     fn best_for(&self, worker: &Candidate, found: u32) -> Option<(usize, u32, f64)> {
-        let useful = self.0.iter().filter(|source| source.peer.identity == worker.identity && source.reach > found);
-        let pulls = useful.map(|Source { index, peer, reach, load }| {
-            let moving = f64::from(reach - found) * worker.rates.transfer_token_seconds * distance(peer, worker);
-            // The request misses a step while it pulls.
-            (*index, *reach, load + moving + worker.rates.step_seconds)
-        });
-        let saving = |(_, reach, seconds): &(usize, u32, f64)| f64::from(*reach) * worker.rates.token_seconds - seconds;
+        let useful = self
+            .0
+            .iter()
+            .filter(|source| source.peer.identity == worker.identity && source.reach > found);
+        let pulls = useful.map(
+            |Source {
+                 index,
+                 peer,
+                 reach,
+                 load,
+             }| {
+                let moving = f64::from(reach - found)
+                    * worker.rates.transfer_token_seconds
+                    * distance(peer, worker);
+                // The request misses a step while it pulls.
+                (*index, *reach, load + moving + worker.rates.step_seconds)
+            },
+        );
+        let saving = |(_, reach, seconds): &(usize, u32, f64)| {
+            f64::from(*reach) * worker.rates.token_seconds - seconds
+        };
         pulls.max_by(|a, b| saving(a).total_cmp(&saving(b)))
     }
 }
@@ -318,7 +405,11 @@ struct Cheapest<T> {
 
 impl<T> Cheapest<T> {
     fn new(keep: usize) -> Self {
-        Self { keep, items: Vec::with_capacity(keep + 1), bar: None }
+        Self {
+            keep,
+            items: Vec::with_capacity(keep + 1),
+            bar: None,
+        }
     }
 
     #[inline]
@@ -330,9 +421,16 @@ impl<T> Cheapest<T> {
 
     #[cold]
     fn take(&mut self, cost: f64, item: T) {
-        self.items.insert(self.items.partition_point(|(other, _)| *other <= cost), (cost, item));
+        self.items.insert(
+            self.items.partition_point(|(other, _)| *other <= cost),
+            (cost, item),
+        );
         self.items.truncate(self.keep);
-        self.bar = self.items.last().filter(|_| self.items.len() == self.keep).map(|(dearest, _)| *dearest);
+        self.bar = self
+            .items
+            .last()
+            .filter(|_| self.items.len() == self.keep)
+            .map(|(dearest, _)| *dearest);
     }
 
     fn is_empty(&self) -> bool {

@@ -12,7 +12,10 @@ pub struct TextDecoder {
 impl TextDecoder {
     pub fn new(mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, ..Self::default() }
+        Self {
+            stops,
+            ..Self::default()
+        }
     }
 
     /// Appends the text that is now certain to `text`. Returns true if a stop string has ended the answer.
@@ -33,16 +36,27 @@ impl TextDecoder {
         self.partial.drain(..self.partial.len() - unfinished);
 
         // The stop string that ends first wins, as it would if the text came a character at a time.
-        let matches =
-            self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
+        let matches = self.stops.iter().filter_map(|stop| {
+            self.held
+                .find(stop)
+                .map(|start| (start + stop.len(), start))
+        });
         if let Some((_, start)) = matches.min() {
             text.push_str(&self.held[..start]);
             *self = Self::default();
             return true;
         }
         let mut starts = self.held.char_indices().map(|(start, _)| start);
-        let doubtful = starts.find(|start| self.stops.iter().any(|stop| stop.starts_with(&self.held[*start..])));
-        text.push_str(self.held.drain(..doubtful.unwrap_or(self.held.len())).as_str());
+        let doubtful = starts.find(|start| {
+            self.stops
+                .iter()
+                .any(|stop| stop.starts_with(&self.held[*start..]))
+        });
+        text.push_str(
+            self.held
+                .drain(..doubtful.unwrap_or(self.held.len()))
+                .as_str(),
+        );
         false
     }
 
@@ -61,7 +75,12 @@ mod tests {
     fn every_way_of_splitting_gives_the_same_text() {
         let cases: [(&[u8], &[&str], &str, bool); 6] = [
             ("a🙂é".as_bytes(), &[], "a🙂é", false),
-            (b"a\xf0\x9fb\xff\xf0\x9f", &[], "a\u{fffd}b\u{fffd}\u{fffd}", false),
+            (
+                b"a\xf0\x9fb\xff\xf0\x9f",
+                &[],
+                "a\u{fffd}b\u{fffd}\u{fffd}",
+                false,
+            ),
             (b"aaab then", &["aab"], "a", true),
             (b"the EN", &["END", ""], "the EN", false),
             (b"xabcd", &["abcd", "bc"], "xa", true),
@@ -69,7 +88,8 @@ mod tests {
         ];
         for (bytes, stops, expected, stops_early) in cases {
             for cuts in 0..1u32 << (bytes.len() - 1) {
-                let mut decoder = TextDecoder::new(stops.iter().map(|stop| stop.to_string()).collect());
+                let mut decoder =
+                    TextDecoder::new(stops.iter().map(|stop| stop.to_string()).collect());
                 let (mut text, mut position) = (String::new(), 0);
                 let mut pieces = bytes.split_inclusive(|_| {
                     position += 1;
@@ -77,7 +97,11 @@ mod tests {
                 });
                 let stopped = pieces.any(|piece| decoder.push(piece, &mut text));
                 decoder.finish(&mut text);
-                assert_eq!((text.as_str(), stopped), (expected, stops_early), "cuts {cuts:b}");
+                assert_eq!(
+                    (text.as_str(), stopped),
+                    (expected, stops_early),
+                    "cuts {cuts:b}"
+                );
             }
         }
     }

@@ -46,20 +46,31 @@ impl TextModel {
     pub fn new(files: &TextFiles) -> Result<Self> {
         let parse = |text: &str, name: &str| match text {
             "" => Ok(Value::Null),
-            _ => serde_json::from_str::<Value>(text).with_context(|| format!("cannot parse {name}")),
+            _ => {
+                serde_json::from_str::<Value>(text).with_context(|| format!("cannot parse {name}"))
+            }
         };
         let tokenizer_config = parse(&files.tokenizer_config_json, "tokenizer_config.json")?;
         let generation_config = parse(&files.generation_config_json, "generation_config.json")?;
         let config = parse(&files.config_json, "config.json")?;
         let mut tokenizer = Tokenizer::from_bytes(&files.tokenizer_json)
             .map_err(|error| anyhow!("cannot parse tokenizer.json: {error}"))?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        tokenizer
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(|error| anyhow!(error))?;
 
         let declared = [&generation_config["eos_token_id"], &config["eos_token_id"]].into_iter();
         let mut end_tokens: Vec<u32> = declared
-            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
+            .flat_map(|ids| {
+                ids.as_array()
+                    .map_or(std::slice::from_ref(ids), Vec::as_slice)
+            })
             .filter_map(|id| id.as_u64()?.try_into().ok())
-            .chain(token_text(&tokenizer_config["eos_token"]).and_then(|token| tokenizer.token_to_id(token)))
+            .chain(
+                token_text(&tokenizer_config["eos_token"])
+                    .and_then(|token| tokenizer.token_to_id(token)),
+            )
             .collect();
         end_tokens.sort_unstable();
         end_tokens.dedup();
@@ -67,7 +78,9 @@ impl TextModel {
         let template = ChatTemplate::new(&files.chat_template_jinja, &tokenizer_config);
         Ok(Self {
             reasons: tokenizer.token_to_id("<think>").is_some()
-                || template.as_ref().is_ok_and(|template| template.mentions("<think>")),
+                || template
+                    .as_ref()
+                    .is_ok_and(|template| template.mentions("<think>")),
             encoder: Encoder::new(tokenizer, &vocabulary)?,
             vocabulary,
             template,
@@ -89,11 +102,16 @@ pub struct TextModels(parking_lot::Mutex<HashMap<Vec<u8>, Arc<Entry>>>);
 type Entry = tokio::sync::Mutex<Weak<TextModel>>;
 
 impl TextModels {
-    pub async fn get(&self, digest: &[u8], fetch: impl Future<Output = Result<TextFiles>>) -> Result<Arc<TextModel>> {
+    pub async fn get(
+        &self,
+        digest: &[u8],
+        fetch: impl Future<Output = Result<TextFiles>>,
+    ) -> Result<Arc<TextModel>> {
         let entry = {
             let mut entries = self.0.lock();
             entries.retain(|_, entry| {
-                Arc::strong_count(entry) > 1 || entry.try_lock().is_ok_and(|model| model.strong_count() > 0)
+                Arc::strong_count(entry) > 1
+                    || entry.try_lock().is_ok_and(|model| model.strong_count() > 0)
             });
             entries.entry_ref(digest).or_default().clone()
         };
@@ -102,7 +120,10 @@ impl TextModels {
             return Ok(model);
         }
         let files = fetch.await?;
-        ensure!(files.digest() == digest, "its files do not match their digest");
+        ensure!(
+            files.digest() == digest,
+            "its files do not match their digest"
+        );
         let model = Arc::new(tokio::task::spawn_blocking(move || TextModel::new(&files)).await??);
         *loaded = Arc::downgrade(&model);
         Ok(model)

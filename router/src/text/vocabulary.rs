@@ -18,25 +18,46 @@ impl Vocabulary {
             Some(DecoderWrapper::Sequence(sequence)) => sequence.get_decoders(),
             single => single.map_or(&[][..], std::slice::from_ref),
         };
-        let is_byte_level = decoders.iter().any(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_)));
-        let byte_level = is_byte_level.then(|| byte_letters().zip(0..=u8::MAX).collect::<HashMap<_, _>>());
-        let byte_fallback = decoders.iter().any(|decoder| matches!(decoder, DecoderWrapper::ByteFallback(_)));
+        let is_byte_level = decoders
+            .iter()
+            .any(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_)));
+        let byte_level =
+            is_byte_level.then(|| byte_letters().zip(0..=u8::MAX).collect::<HashMap<_, _>>());
+        let byte_fallback = decoders
+            .iter()
+            .any(|decoder| matches!(decoder, DecoderWrapper::ByteFallback(_)));
         let added = tokenizer.get_added_tokens_decoder();
-        let size = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last + 1);
+        let size = tokenizer
+            .get_vocab(true)
+            .into_values()
+            .max()
+            .map_or(0, |last| last + 1);
 
-        let mut vocabulary = Self { bytes: Vec::new(), offsets: vec![0], longest: 1 };
+        let mut vocabulary = Self {
+            bytes: Vec::new(),
+            offsets: vec![0],
+            longest: 1,
+        };
         for id in 0..size {
             let name = tokenizer.id_to_token(id).unwrap_or_default();
-            let raw_byte =
-                name.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
+            let raw_byte = name
+                .strip_prefix("<0x")
+                .and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
             let bytes = match (added.get(&id), &byte_level, raw_byte) {
                 (Some(token), ..) if token.special => Vec::new(),
                 (Some(_), Some(_), _) => name.as_bytes().to_vec(),
-                (_, Some(alphabet), _) => name.chars().filter_map(|letter| alphabet.get(&letter).copied()).collect(),
+                (_, Some(alphabet), _) => name
+                    .chars()
+                    .filter_map(|letter| alphabet.get(&letter).copied())
+                    .collect(),
                 (_, _, Some(byte)) if byte_fallback => vec![byte],
                 _ => text_after_itself(tokenizer, id).into_bytes(),
             };
-            vocabulary.longest = vocabulary.longest.max(if bytes.is_empty() { name.len() } else { bytes.len() });
+            vocabulary.longest = vocabulary.longest.max(if bytes.is_empty() {
+                name.len()
+            } else {
+                bytes.len()
+            });
             vocabulary.bytes.extend(bytes);
             vocabulary.offsets.push(vocabulary.bytes.len() as u32);
         }
@@ -54,7 +75,8 @@ impl Vocabulary {
 
 /// Decoders drop the space before a text's first word, so a token is decoded in second place.
 fn text_after_itself(tokenizer: &Tokenizer, id: u32) -> String {
-    let [once, twice] = [&[id][..], &[id, id]].map(|ids| tokenizer.decode(ids, false).unwrap_or_default());
+    let [once, twice] =
+        [&[id][..], &[id, id]].map(|ids| tokenizer.decode(ids, false).unwrap_or_default());
     twice.strip_prefix(&once).unwrap_or(&once).to_owned()
 }
 
@@ -63,7 +85,9 @@ pub fn byte_letters() -> impl Iterator<Item = char> {
     let mut substitutes = '\u{100}'..;
     (0..=u8::MAX).map(move |byte| match byte {
         b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte),
-        _ => substitutes.next().expect("there are more characters than bytes"),
+        _ => substitutes
+            .next()
+            .expect("there are more characters than bytes"),
     })
 }
 
@@ -82,13 +106,19 @@ mod tests {
         let special = json!({"id": 0, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
         let file = json!({"model": {"type": "BPE", "vocab": vocab, "merges": []}, "added_tokens": [special], "decoder": decoder});
         let vocabulary = Vocabulary::new(&Tokenizer::from_bytes(file.to_string()).unwrap());
-        (0..tokens.len() as u32 + 2).map(|token| vocabulary.bytes(token).to_vec()).collect()
+        (0..tokens.len() as u32 + 2)
+            .map(|token| vocabulary.bytes(token).to_vec())
+            .collect()
     }
 
     #[test]
     fn byte_level_tokens_become_their_bytes() {
-        let decoder = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
-        assert_eq!(texts(&["Ġhi", "Ċ", "ðŁ"], decoder), [&b""[..], b" hi", b"\n", b"\xf0\x9f", b""]);
+        let decoder =
+            json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+        assert_eq!(
+            texts(&["Ġhi", "Ċ", "ðŁ"], decoder),
+            [&b""[..], b" hi", b"\n", b"\xf0\x9f", b""]
+        );
     }
 
     #[test]
@@ -99,6 +129,9 @@ mod tests {
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": 1, "stop": 0},
         ]});
-        assert_eq!(texts(&["▁hi", "ya", "▁", "<0xF0>"], decoder), [&b""[..], b" hi", b"ya", b" ", b"\xf0", b""]);
+        assert_eq!(
+            texts(&["▁hi", "ya", "▁", "<0xF0>"], decoder),
+            [&b""[..], b" hi", b"ya", b" ", b"\xf0", b""]
+        );
     }
 }

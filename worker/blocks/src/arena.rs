@@ -36,7 +36,10 @@ enum Backing {
 
 impl Arena {
     pub fn new(place: Place, slots: usize, slot_bytes: usize) -> io::Result<Self> {
-        let bytes = slots.checked_mul(slot_bytes).ok_or(io::ErrorKind::OutOfMemory)?.max(1);
+        let bytes = slots
+            .checked_mul(slot_bytes)
+            .ok_or(io::ErrorKind::OutOfMemory)?
+            .max(1);
         if let Place::Gpu(gpu) = place {
             return Ok(Self {
                 backing: Backing::Gpu(Box::new(GpuRegion::new(Memory::new(gpu, bytes)?, 0)?)),
@@ -51,7 +54,13 @@ impl Arena {
             Place::PinnedFor(gpu) => Some(unsafe { Pinned::new(gpu, memory.as_mut_ptr(), bytes)? }),
             _ => None,
         };
-        Ok(Self { backing: Backing::Host { _pinned: pinned, memory }, slot_bytes })
+        Ok(Self {
+            backing: Backing::Host {
+                _pinned: pinned,
+                memory,
+            },
+            slot_bytes,
+        })
     }
 
     pub fn gpu(&self) -> Option<&GpuRegion> {
@@ -62,7 +71,9 @@ impl Arena {
     }
 
     fn on_host(&self, slot: usize) -> Option<*mut [u8]> {
-        let Backing::Host { memory, .. } = &self.backing else { return None };
+        let Backing::Host { memory, .. } = &self.backing else {
+            return None;
+        };
         assert!((slot + 1) * self.slot_bytes <= memory.len());
         Some(std::ptr::slice_from_raw_parts_mut(
             memory.as_mut_ptr().wrapping_add(slot * self.slot_bytes),
@@ -90,27 +101,50 @@ impl OpenBlock {
 
     pub fn commit(&mut self) -> io::Result<()> {
         let draft = std::mem::take(&mut self.draft);
-        if draft.is_empty() { Ok(()) } else { Self::fill_all(std::slice::from_mut(self), &[&draft]) }
+        if draft.is_empty() {
+            Ok(())
+        } else {
+            Self::fill_all(std::slice::from_mut(self), &[&draft])
+        }
     }
 
     /// Fills blocks of one pool. On a GPU it takes one kernel for all.
     pub(crate) fn fill_all(blocks: &mut [Self], sources: &[&[u8]]) -> io::Result<()> {
         blocks.iter_mut().for_each(|block| block.draft = Vec::new());
         let Some(gpu) = blocks.first().and_then(|first| first.guard.arena().gpu()) else {
-            blocks.iter_mut().zip(sources).for_each(|(block, source)| block.bytes_mut().copy_from_slice(source));
+            blocks
+                .iter_mut()
+                .zip(sources)
+                .for_each(|(block, source)| block.bytes_mut().copy_from_slice(source));
             return Ok(());
         };
-        assert!(sources.iter().all(|source| source.len() == blocks[0].guard.arena().slot_bytes));
-        gpu.scatter(blocks.iter().zip(sources).map(|(block, source)| (block.slot() * source.len(), *source)).collect())
+        assert!(
+            sources
+                .iter()
+                .all(|source| source.len() == blocks[0].guard.arena().slot_bytes)
+        );
+        gpu.scatter(
+            blocks
+                .iter()
+                .zip(sources)
+                .map(|(block, source)| (block.slot() * source.len(), *source))
+                .collect(),
+        )
     }
 
     /// Copies a slot of a neighbour's arena.
     pub(crate) fn fill_from(&mut self, neighbour: &Memory, slot: usize) -> io::Result<()> {
         self.draft = Vec::new();
         let arena = self.guard.arena();
-        let gpu =
-            arena.gpu().filter(|_| slot < neighbour.bytes() / arena.slot_bytes).ok_or(io::ErrorKind::InvalidData)?;
-        gpu.copy_from((neighbour, slot * arena.slot_bytes), self.slot() * arena.slot_bytes, arena.slot_bytes)
+        let gpu = arena
+            .gpu()
+            .filter(|_| slot < neighbour.bytes() / arena.slot_bytes)
+            .ok_or(io::ErrorKind::InvalidData)?;
+        gpu.copy_from(
+            (neighbour, slot * arena.slot_bytes),
+            self.slot() * arena.slot_bytes,
+            arena.slot_bytes,
+        )
     }
 }
 
@@ -123,13 +157,21 @@ impl SealedBlock {
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the slot is in bounds, the guard keeps the arena alive, and the pool does not open a
         // slot for writing while it has a guard.
-        unsafe { &*self.0.arena().on_host(self.slot()).expect("the block is on the host") }
+        unsafe {
+            &*self
+                .0
+                .arena()
+                .on_host(self.slot())
+                .expect("the block is on the host")
+        }
     }
 
     /// The bytes, wherever they are. `buffer` is used only for a block on a GPU.
     pub fn read<'a>(&'a self, buffer: &'a mut Vec<u8>) -> io::Result<&'a [u8]> {
         let arena = self.0.arena();
-        let Some(gpu) = arena.gpu() else { return Ok(self.bytes()) };
+        let Some(gpu) = arena.gpu() else {
+            return Ok(self.bytes());
+        };
         buffer.resize(arena.slot_bytes, 0);
         gpu.gather(vec![(self.slot() * arena.slot_bytes, buffer)])?;
         Ok(buffer)
@@ -147,11 +189,16 @@ impl BlockSource for Chain {
 
     fn copy_all(&self, targets: Vec<(usize, &mut [u8])>) -> io::Result<()> {
         let Some(gpu) = self.first().and_then(|block| block.0.arena().gpu()) else {
-            targets.into_iter().for_each(|(index, target)| target.copy_from_slice(self[index].bytes()));
+            targets
+                .into_iter()
+                .for_each(|(index, target)| target.copy_from_slice(self[index].bytes()));
             return Ok(());
         };
         gpu.gather(
-            targets.into_iter().map(|(index, target)| (self[index].slot() * self.block_bytes(), target)).collect(),
+            targets
+                .into_iter()
+                .map(|(index, target)| (self[index].slot() * self.block_bytes(), target))
+                .collect(),
         )
     }
 }

@@ -25,10 +25,20 @@ pub struct GpuRegion {
 
 impl GpuRegion {
     pub(crate) fn new(memory: Memory, start: usize) -> io::Result<Self> {
-        let (facts, inward, outward) =
-            (memory.gpu.facts()?, Copier::new(&memory.gpu)?.into(), Copier::new(&memory.gpu)?.into());
+        let (facts, inward, outward) = (
+            memory.gpu.facts()?,
+            Copier::new(&memory.gpu)?.into(),
+            Copier::new(&memory.gpu)?.into(),
+        );
         let uuids = [facts.uuid].into_iter().chain(facts.peer_uuids).collect();
-        Ok(Self { inward, outward, memory: Arc::new(memory), start, uuids, neighbours: Mutex::default() })
+        Ok(Self {
+            inward,
+            outward,
+            memory: Arc::new(memory),
+            start,
+            uuids,
+            neighbours: Mutex::default(),
+        })
     }
 
     /// Another process's allocation, from `start` on.
@@ -47,13 +57,19 @@ impl GpuRegion {
         self.uuids.iter().find(|known| known.as_bytes() == uuid)?;
         let mut neighbours = self.neighbours.lock();
         neighbours.retain(|(_, memory)| memory.strong_count() > 0);
-        let memory = match neighbours.iter().find(|(known, _)| known == handle).and_then(|(_, memory)| memory.upgrade())
+        let memory = match neighbours
+            .iter()
+            .find(|(known, _)| known == handle)
+            .and_then(|(_, memory)| memory.upgrade())
         {
             Some(memory) => memory,
             None => {
                 let imported = Memory::import(&self.memory.gpu, *handle);
-                let memory =
-                    Arc::new(imported.inspect_err(|error| tracing::debug!(%error, "cannot map a neighbour")).ok()?);
+                let memory = Arc::new(
+                    imported
+                        .inspect_err(|error| tracing::debug!(%error, "cannot map a neighbour"))
+                        .ok()?,
+                );
                 neighbours.push((*handle, Arc::downgrade(&memory)));
                 memory
             }
@@ -66,8 +82,15 @@ impl GpuRegion {
         Some(memory)
     }
 
-    pub(crate) fn copy_from(&self, source: (&Memory, usize), offset: usize, bytes: usize) -> io::Result<()> {
-        self.inward.lock().transfer(source, (&self.memory, self.start + offset), bytes)
+    pub(crate) fn copy_from(
+        &self,
+        source: (&Memory, usize),
+        offset: usize,
+        bytes: usize,
+    ) -> io::Result<()> {
+        self.inward
+            .lock()
+            .transfer(source, (&self.memory, self.start + offset), bytes)
     }
 }
 
@@ -77,12 +100,16 @@ impl Region for GpuRegion {
     }
 
     fn gather(&self, mut parts: Vec<(usize, &mut [u8])>) -> io::Result<()> {
-        parts.iter_mut().for_each(|(offset, _)| *offset += self.start);
+        parts
+            .iter_mut()
+            .for_each(|(offset, _)| *offset += self.start);
         self.outward.lock().download(&self.memory, &mut parts)
     }
 
     fn scatter(&self, mut parts: Vec<(usize, &[u8])>) -> io::Result<()> {
-        parts.iter_mut().for_each(|(offset, _)| *offset += self.start);
+        parts
+            .iter_mut()
+            .for_each(|(offset, _)| *offset += self.start);
         self.inward.lock().upload(&self.memory, &parts)
     }
 }

@@ -22,6 +22,8 @@ pub trait BlockSource: Send + Sync {
     /// Replaces `bytes` with a block, and says whether it could.
     fn copy(&self, index: usize, bytes: &mut Vec<u8>) -> bool {
         bytes.resize(self.block_bytes(), 0);
-        self.copy_all(vec![(index, bytes)]).inspect_err(|error| tracing::warn!(%error, "cannot read a block")).is_ok()
+        self.copy_all(vec![(index, bytes)])
+            .inspect_err(|error| tracing::warn!(%error, "cannot read a block"))
+            .is_ok()
     }
 }

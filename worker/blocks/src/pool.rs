@@ -58,7 +58,11 @@ impl BlockPool {
     /// With `block_bytes` 0 the pool only keeps accounts. `listener` hears every change in order, under
     /// the pool's lock, so it must not use the pool, and nor may the holder of a lock that it takes. [`Self::held`] and
     /// [`Self::capacity`] take no lock.
-    pub fn new(capacity: usize, block_bytes: usize, listener: impl FnMut(Change) + Send + 'static) -> io::Result<Self> {
+    pub fn new(
+        capacity: usize,
+        block_bytes: usize,
+        listener: impl FnMut(Change) + Send + 'static,
+    ) -> io::Result<Self> {
         Self::at(Place::Host, capacity, block_bytes, listener)
     }
 
@@ -69,7 +73,13 @@ impl BlockPool {
         listener: impl FnMut(Change) + Send + 'static,
     ) -> io::Result<Self> {
         let arena = Arena::new(place, capacity, block_bytes)?;
-        let slot = Slot { references: 0, name: None, cached: false, older: capacity, newer: capacity };
+        let slot = Slot {
+            references: 0,
+            name: None,
+            cached: false,
+            older: capacity,
+            newer: capacity,
+        };
         let state = State {
             slots: vec![slot; capacity + 1],
             free: (0..capacity).rev().collect(),
@@ -77,13 +87,20 @@ impl BlockPool {
             held: Arc::default(),
             listener: Box::new(listener),
         };
-        Ok(Self(Arc::new(Shared { arena, capacity, held: state.held.clone(), state: Mutex::new(state) })))
+        Ok(Self(Arc::new(Shared {
+            arena,
+            capacity,
+            held: state.held.clone(),
+            state: Mutex::new(state),
+        })))
     }
 
     /// About `bytes` of blocks, and at least one, that belong to no cache.
     pub fn scratch(bytes: usize, block_bytes: usize) -> io::Result<Vec<OpenBlock>> {
         let count = bytes.div_ceil(block_bytes.max(4096));
-        Ok(Self::new(count, block_bytes, |_| {})?.allocate(count).expect("the pool is new"))
+        Ok(Self::new(count, block_bytes, |_| {})?
+            .allocate(count)
+            .expect("the pool is new"))
     }
 
     pub fn capacity(&self) -> usize {
@@ -112,7 +129,12 @@ impl BlockPool {
     pub fn allocate(&self, count: usize) -> Option<Vec<OpenBlock>> {
         let mut state = self.0.state.lock();
         (count <= self.0.capacity - self.held()).then(|| {
-            (0..count).map(|_| OpenBlock { guard: self.guard(state.take_slot()), draft: Vec::new() }).collect()
+            (0..count)
+                .map(|_| OpenBlock {
+                    guard: self.guard(state.take_slot()),
+                    draft: Vec::new(),
+                })
+                .collect()
         })
     }
 
@@ -124,13 +146,22 @@ impl BlockPool {
     /// The longest prefix of `hashes` that the pool has.
     pub fn lookup(&self, hashes: &[BlockHash]) -> Chain {
         let mut state = self.0.state.lock();
-        Chain(hashes.iter().map_while(|hash| state.acquire(*hash)).map(|slot| SealedBlock(self.guard(slot))).collect())
+        Chain(
+            hashes
+                .iter()
+                .map_while(|hash| state.acquire(*hash))
+                .map(|slot| SealedBlock(self.guard(slot)))
+                .collect(),
+        )
     }
 
     /// The length of that prefix, without holding it or counting as a use.
     pub fn count_prefix(&self, hashes: &[BlockHash]) -> usize {
         let state = self.0.state.lock();
-        hashes.iter().take_while(|hash| state.by_hash.contains_key(*hash)).count()
+        hashes
+            .iter()
+            .take_while(|hash| state.by_hash.contains_key(*hash))
+            .count()
     }
 
     /// Those of `hashes` that the pool has, gaps or not.
@@ -153,11 +184,16 @@ impl BlockPool {
     /// Forgets every block.
     pub fn clear(&self) {
         let mut state = self.0.state.lock();
-        (0..self.0.capacity).rev().for_each(|slot| state.forget(slot));
+        (0..self.0.capacity)
+            .rev()
+            .for_each(|slot| state.forget(slot));
     }
 
     fn guard(&self, slot: usize) -> Guard {
-        Guard { pool: self.clone(), slot }
+        Guard {
+            pool: self.clone(),
+            slot,
+        }
     }
 }
 
@@ -210,7 +246,9 @@ impl State {
     }
 
     fn unname(&mut self, slot: usize) {
-        let Some(hash) = self.slots[slot].name.take() else { return };
+        let Some(hash) = self.slots[slot].name.take() else {
+            return;
+        };
         self.by_hash.remove(&hash);
         if std::mem::take(&mut self.slots[slot].cached) {
             (self.listener)(Change::Removed(hash));
@@ -335,13 +373,18 @@ mod tests {
     use super::*;
 
     fn hashes(family: u32, count: u32) -> Vec<BlockHash> {
-        BlockHash([0; 16]).child(&[family]).chain(&Vec::from_iter(0..count), 1)
+        BlockHash([0; 16])
+            .child(&[family])
+            .chain(&Vec::from_iter(0..count), 1)
     }
 
     fn pool(capacity: usize) -> (BlockPool, Arc<Mutex<Vec<Change>>>) {
         let changes = Arc::<Mutex<Vec<Change>>>::default();
         let heard = changes.clone();
-        (BlockPool::new(capacity, 16, move |change| heard.lock().push(change)).unwrap(), changes)
+        (
+            BlockPool::new(capacity, 16, move |change| heard.lock().push(change)).unwrap(),
+            changes,
+        )
     }
 
     fn store(pool: &BlockPool, hashes: &[BlockHash]) -> Chain {
@@ -361,7 +404,12 @@ mod tests {
         assert_eq!(pool.held(), 0);
         let found = pool.lookup(&names);
         assert_eq!((found.len(), pool.held()), (3, 3));
-        assert!(found.iter().zip(&names).all(|(block, hash)| block.bytes() == hash.0));
+        assert!(
+            found
+                .iter()
+                .zip(&names)
+                .all(|(block, hash)| block.bytes() == hash.0)
+        );
     }
 
     #[test]
@@ -373,7 +421,10 @@ mod tests {
         drop(pool.lookup(&recent));
         changes.lock().clear();
         let _taken = pool.allocate(2).unwrap();
-        assert_eq!(*changes.lock(), [Change::Removed(old[2]), Change::Removed(old[1])]);
+        assert_eq!(
+            *changes.lock(),
+            [Change::Removed(old[2]), Change::Removed(old[1])]
+        );
     }
 
     #[test]
@@ -403,7 +454,9 @@ mod tests {
         let (verdict, heard) = std::sync::mpsc::channel();
         let listener = move |_| {
             entered.send(()).unwrap();
-            verdict.send(counted.recv_timeout(std::time::Duration::from_secs(10))).unwrap();
+            verdict
+                .send(counted.recv_timeout(std::time::Duration::from_secs(10)))
+                .unwrap();
         };
         let pool = BlockPool::new(1, 16, listener).unwrap();
         std::thread::scope(|scope| {

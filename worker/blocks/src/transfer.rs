@@ -100,39 +100,74 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
         identity: Identity,
         pull: &Pull,
     ) -> Result<Self, TransferError> {
-        let [count, skip] = [pull.hashes.len(), pull.skip | if pull.can_map { CAN_MAP } else { 0 }]
-            .map(|number| (number as u32).to_le_bytes());
-        let mut request = [MAGIC, &token.digest()[..], &identity.0, &pull.lease.to_le_bytes(), &count, &skip].concat();
+        let [count, skip] = [
+            pull.hashes.len(),
+            pull.skip | if pull.can_map { CAN_MAP } else { 0 },
+        ]
+        .map(|number| (number as u32).to_le_bytes());
+        let mut request = [
+            MAGIC,
+            &token.digest()[..],
+            &identity.0,
+            &pull.lease.to_le_bytes(),
+            &count,
+            &skip,
+        ]
+        .concat();
         request.extend(pull.hashes.iter().flat_map(|hash| hash.0));
         timeout(SILENCE_LIMIT, stream.write_all(&request)).await??;
-        Ok(Self { stream, identity, busy: Duration::ZERO, neighbour: None })
+        Ok(Self {
+            stream,
+            identity,
+            busy: Duration::ZERO,
+            neighbour: None,
+        })
     }
 
     /// It must follow the request. Returns whether blocks will go from GPU to GPU.
-    pub async fn consider_offer(&mut self, pull: &Pull, pool: &BlockPool) -> Result<bool, TransferError> {
+    pub async fn consider_offer(
+        &mut self,
+        pull: &Pull,
+        pool: &BlockPool,
+    ) -> Result<bool, TransferError> {
         if pull.can_map {
             let offer = self.receive_note().await?;
             self.neighbour = pool.gpu().and_then(|gpu| gpu.map(&offer));
-            timeout(SILENCE_LIMIT, self.stream.write_u8(self.neighbour.is_some().into())).await??;
+            timeout(
+                SILENCE_LIMIT,
+                self.stream.write_u8(self.neighbour.is_some().into()),
+            )
+            .await??;
         }
         Ok(self.neighbour.is_some())
     }
 
     /// Reads the next block straight into `bytes`, which hold nothing usable unless this succeeds.
-    pub async fn receive(&mut self, hash: BlockHash, bytes: &mut [u8]) -> Result<Origin, TransferError> {
+    pub async fn receive(
+        &mut self,
+        hash: BlockHash,
+        bytes: &mut [u8],
+    ) -> Result<Origin, TransferError> {
         let header = self.next_header().await?;
         self.read_bytes(header, hash, bytes).await
     }
 
     /// As [`Self::receive`], for a block in any memory.
-    pub async fn receive_block(&mut self, hash: BlockHash, block: &mut OpenBlock) -> Result<Origin, TransferError> {
+    pub async fn receive_block(
+        &mut self,
+        hash: BlockHash,
+        block: &mut OpenBlock,
+    ) -> Result<Origin, TransferError> {
         let header = self.next_header().await?;
         let Some(neighbour) = self.neighbour.clone().filter(|_| header[1] == 1) else {
             let origin = self.read_bytes(header, hash, block.bytes_mut()).await?;
             return Ok(block.commit().map(|()| origin)?);
         };
-        let (origin, slot, started) =
-            (origin_of(header)?, u64::from_le_bytes(field(&header, 0)) as usize >> 16, Instant::now());
+        let (origin, slot, started) = (
+            origin_of(header)?,
+            u64::from_le_bytes(field(&header, 0)) as usize >> 16,
+            Instant::now(),
+        );
         if header != slot_header(origin, self.identity, hash, slot) {
             return Err(TransferError::Corrupt);
         }
@@ -140,21 +175,40 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
         timeout(SILENCE_LIMIT, self.stream.write_u8(1)).await??;
         let is_held = self.next_header().await?[0] == HELD;
         self.busy += started.elapsed();
-        if is_held { Ok(origin) } else { Err(TransferError::Corrupt) }
+        if is_held {
+            Ok(origin)
+        } else {
+            Err(TransferError::Corrupt)
+        }
     }
 
-    async fn read_bytes(&mut self, header: Header, hash: BlockHash, bytes: &mut [u8]) -> Result<Origin, TransferError> {
+    async fn read_bytes(
+        &mut self,
+        header: Header,
+        hash: BlockHash,
+        bytes: &mut [u8],
+    ) -> Result<Origin, TransferError> {
         let (origin, started) = (origin_of(header)?, Instant::now());
         // A block that is cut short is a damaged block, not a missing one.
-        timeout(SILENCE_LIMIT, self.stream.read_exact(bytes)).await?.map_err(|_| TransferError::Corrupt)?;
+        timeout(SILENCE_LIMIT, self.stream.read_exact(bytes))
+            .await?
+            .map_err(|_| TransferError::Corrupt)?;
         let sound = header == block_header(origin, self.identity, hash, bytes);
         self.busy += started.elapsed();
-        if sound { Ok(origin) } else { Err(TransferError::Corrupt) }
+        if sound {
+            Ok(origin)
+        } else {
+            Err(TransferError::Corrupt)
+        }
     }
 
     pub async fn receive_note(&mut self) -> Result<Vec<u8>, TransferError> {
         let header = self.next_header().await?;
-        let length = u64::from_le_bytes(*header.last_chunk().expect("a header has more than eight bytes"));
+        let length = u64::from_le_bytes(
+            *header
+                .last_chunk()
+                .expect("a header has more than eight bytes"),
+        );
         if header[0] != NOTE || length > MAX_NOTE_BYTES {
             return Err(TransferError::Corrupt);
         }
@@ -187,15 +241,25 @@ pub struct Sender<S> {
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
     fn new(stream: S, identity: Identity) -> Self {
-        Self { stream, identity, is_mapped: false, buffer: Vec::new() }
+        Self {
+            stream,
+            identity,
+            is_mapped: false,
+            buffer: Vec::new(),
+        }
     }
 
     /// Reads a request. Nothing is allocated for one that lacks the fleet token.
-    pub async fn accept(stream: S, token: &FleetToken, identity: Identity) -> Result<(Self, Pull), TransferError> {
+    pub async fn accept(
+        stream: S,
+        token: &FleetToken,
+        identity: Identity,
+    ) -> Result<(Self, Pull), TransferError> {
         let mut sender = Self::new(stream, identity);
         let mut request = [0; REQUEST_BYTES];
         timeout(SILENCE_LIMIT, sender.stream.read_exact(&mut request)).await??;
-        let [count, skip] = [76, 80].map(|offset| u32::from_le_bytes(field(&request, offset)) as usize);
+        let [count, skip] =
+            [76, 80].map(|offset| u32::from_le_bytes(field(&request, offset)) as usize);
         let (can_map, skip) = (skip & CAN_MAP != 0, skip & !CAN_MAP);
         if field(&request, 0) != *MAGIC
             || !token.accepts_digest(field(&request, 4))
@@ -222,9 +286,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
     /// It must follow the request. Returns whether blocks will go from GPU to GPU.
     pub async fn offer(&mut self, pull: &Pull, pool: &BlockPool) -> Result<bool, TransferError> {
         if pull.can_map {
-            let offer = pool.gpu().and_then(|gpu| gpu.offer().ok()).unwrap_or_default();
+            let offer = pool
+                .gpu()
+                .and_then(|gpu| gpu.offer().ok())
+                .unwrap_or_default();
             self.send_note(&offer).await?;
-            self.is_mapped = timeout(SILENCE_LIMIT, self.stream.read_u8()).await?? == 1 && !offer.is_empty();
+            self.is_mapped =
+                timeout(SILENCE_LIMIT, self.stream.read_u8()).await?? == 1 && !offer.is_empty();
         }
         Ok(self.is_mapped)
     }
@@ -237,8 +305,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
         block: &SealedBlock,
     ) -> Result<(), TransferError> {
         if self.is_mapped {
-            timeout(SILENCE_LIMIT, self.stream.write_all(&slot_header(origin, self.identity, hash, block.slot())))
-                .await??;
+            timeout(
+                SILENCE_LIMIT,
+                self.stream
+                    .write_all(&slot_header(origin, self.identity, hash, block.slot())),
+            )
+            .await??;
             timeout(SILENCE_LIMIT, self.stream.read_u8()).await??;
             return self.signal(HELD).await;
         }
@@ -248,7 +320,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
         Ok(())
     }
 
-    pub async fn send(&mut self, origin: Origin, hash: BlockHash, bytes: &[u8]) -> Result<(), TransferError> {
+    pub async fn send(
+        &mut self,
+        origin: Origin,
+        hash: BlockHash,
+        bytes: &[u8],
+    ) -> Result<(), TransferError> {
         let header = block_header(origin, self.identity, hash, bytes);
         let mut parts = &mut [IoSlice::new(&header), IoSlice::new(bytes)][..];
         while !parts.is_empty() {
@@ -261,7 +338,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
     }
 
     pub async fn send_note(&mut self, note: &[u8]) -> Result<(), TransferError> {
-        let frame = [&[NOTE][..], &[0; HEADER_BYTES - 9], &(note.len() as u64).to_le_bytes(), note].concat();
+        let frame = [
+            &[NOTE][..],
+            &[0; HEADER_BYTES - 9],
+            &(note.len() as u64).to_le_bytes(),
+            note,
+        ]
+        .concat();
         Ok(timeout(SILENCE_LIMIT, self.stream.write_all(&frame)).await??)
     }
 
@@ -282,7 +365,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
 }
 
 fn field<const N: usize>(message: &[u8], offset: usize) -> [u8; N] {
-    *message[offset..].first_chunk().expect("fields lie inside their message")
+    *message[offset..]
+        .first_chunk()
+        .expect("fields lie inside their message")
 }
 
 fn origin_of(header: Header) -> Result<Origin, TransferError> {
@@ -303,7 +388,11 @@ fn slot_header(origin: Origin, identity: Identity, hash: BlockHash, slot: usize)
 fn block_header(origin: Origin, identity: Identity, hash: BlockHash, bytes: &[u8]) -> Header {
     let key = identity.key(hash);
     let mut header = [0; HEADER_BYTES];
-    header[0] = if origin == Origin::Fresh { FRESH } else { REUSED };
+    header[0] = if origin == Origin::Fresh {
+        FRESH
+    } else {
+        REUSED
+    };
     header[8..24].copy_from_slice(&key.0);
     header[24..].copy_from_slice(&checksum(key, bytes).to_le_bytes());
     header
@@ -329,9 +418,14 @@ mod tests {
 
     async fn receive(wire: Vec<u8>) -> Result<[u8; 40], TransferError> {
         let mut bytes = [0; 40];
-        Receiver { stream: io::Cursor::new(wire), identity: IDENTITY, busy: Duration::ZERO, neighbour: None }
-            .receive(HASH, &mut bytes)
-            .await?;
+        Receiver {
+            stream: io::Cursor::new(wire),
+            identity: IDENTITY,
+            busy: Duration::ZERO,
+            neighbour: None,
+        }
+        .receive(HASH, &mut bytes)
+        .await?;
         Ok(bytes)
     }
 
@@ -340,59 +434,111 @@ mod tests {
         let sound = frame(HASH).await;
         assert_eq!(receive(sound.clone()).await.unwrap(), [7; 40]);
         for index in HEADER_BYTES..sound.len() {
-            assert!(receive(sound[..index].to_vec()).await.is_err(), "cut at {index}");
+            assert!(
+                receive(sound[..index].to_vec()).await.is_err(),
+                "cut at {index}"
+            );
             for bit in 0..8 {
                 let mut damaged = sound.clone();
                 damaged[index] ^= 1 << bit;
                 assert!(receive(damaged).await.is_err(), "byte {index}, bit {bit}");
             }
         }
-        assert!(matches!(receive(frame(BlockHash([3; 16])).await).await, Err(TransferError::Corrupt)));
+        assert!(matches!(
+            receive(frame(BlockHash([3; 16])).await).await,
+            Err(TransferError::Corrupt)
+        ));
     }
 
     #[tokio::test]
     async fn a_pull_needs_the_token_and_the_identity() {
-        let pull = Pull { lease: 9, hashes: vec![HASH; 3], skip: 1, can_map: true };
+        let pull = Pull {
+            lease: 9,
+            hashes: vec![HASH; 3],
+            skip: 1,
+            can_map: true,
+        };
         for (shown, identity, accepted) in [
             (token(), IDENTITY, true),
             (FleetToken::fixed("other"), IDENTITY, false),
             (token(), Identity([9; 32]), false),
         ] {
             let (near, far) = tokio::io::duplex(1024);
-            let mut receiver = Receiver::request(near, &shown, identity, &pull).await.unwrap();
-            let request = Sender::accept(far, &token(), IDENTITY).await.ok().map(|(_, request)| request);
+            let mut receiver = Receiver::request(near, &shown, identity, &pull)
+                .await
+                .unwrap();
+            let request = Sender::accept(far, &token(), IDENTITY)
+                .await
+                .ok()
+                .map(|(_, request)| request);
             assert_eq!(request, accepted.then(|| pull.clone()));
-            assert_eq!(matches!(receiver.receive(HASH, &mut []).await, Err(TransferError::Refused)), !accepted);
+            assert_eq!(
+                matches!(
+                    receiver.receive(HASH, &mut []).await,
+                    Err(TransferError::Refused)
+                ),
+                !accepted
+            );
         }
     }
 
     #[tokio::test]
     async fn mangled_requests_and_frames_never_panic_or_pass_for_a_block() {
-        let pull = Pull { lease: 9, hashes: vec![HASH; 3], skip: 1, can_map: false };
-        let request = Receiver::request(io::Cursor::new(Vec::new()), &token(), IDENTITY, &pull).await.unwrap();
-        let (request, reply, mut random) =
-            (request.stream.into_inner(), frame(HASH).await, fastrand::Rng::with_seed(1));
+        let pull = Pull {
+            lease: 9,
+            hashes: vec![HASH; 3],
+            skip: 1,
+            can_map: false,
+        };
+        let request = Receiver::request(io::Cursor::new(Vec::new()), &token(), IDENTITY, &pull)
+            .await
+            .unwrap();
+        let (request, reply, mut random) = (
+            request.stream.into_inner(),
+            frame(HASH).await,
+            fastrand::Rng::with_seed(1),
+        );
         let mut mangle = |sound: &[u8]| {
             let mut bytes = sound.to_vec();
             for _ in 0..random.usize(1..4) {
-                let (start, filler) =
-                    (random.usize(..=bytes.len()), [random.u8(..8), random.u8(..), 0xff][random.usize(..3)]);
-                bytes.splice(start..bytes.len().min(start + random.usize(..5)), vec![filler; random.usize(..5)]);
+                let (start, filler) = (
+                    random.usize(..=bytes.len()),
+                    [random.u8(..8), random.u8(..), 0xff][random.usize(..3)],
+                );
+                bytes.splice(
+                    start..bytes.len().min(start + random.usize(..5)),
+                    vec![filler; random.usize(..5)],
+                );
             }
             bytes
         };
         for _ in 0..20_000 {
-            if let Ok((_, pull)) = Sender::accept(io::Cursor::new(mangle(&request)), &token(), IDENTITY).await {
+            if let Ok((_, pull)) =
+                Sender::accept(io::Cursor::new(mangle(&request)), &token(), IDENTITY).await
+            {
                 assert!(pull.skip <= pull.hashes.len() && pull.hashes.len() <= 3);
             }
-            assert!(receive(mangle(&reply)).await.ok().is_none_or(|bytes| bytes == [7; 40]));
+            assert!(
+                receive(mangle(&reply))
+                    .await
+                    .ok()
+                    .is_none_or(|bytes| bytes == [7; 40])
+            );
         }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_silent_sender_is_given_up_on() {
         let (near, _far) = tokio::io::duplex(1024);
-        let mut receiver = Receiver { stream: near, identity: IDENTITY, busy: Duration::ZERO, neighbour: None };
-        assert!(matches!(receiver.receive(HASH, &mut []).await, Err(TransferError::Silent(_))));
+        let mut receiver = Receiver {
+            stream: near,
+            identity: IDENTITY,
+            busy: Duration::ZERO,
+            neighbour: None,
+        };
+        assert!(matches!(
+            receiver.receive(HASH, &mut []).await,
+            Err(TransferError::Silent(_))
+        ));
     }
 }

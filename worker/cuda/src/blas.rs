@@ -47,14 +47,20 @@ impl Blas {
         // SAFETY: the library is known to load before any call, and the workspace outlives the handle.
         unsafe {
             if !sys::is_culib_present() {
-                return Err(Error::other("cuBLAS (libcublas.so.12) is missing; Baton's -cuda image has it"));
+                return Err(Error::other(
+                    "cuBLAS (libcublas.so.12) is missing; Baton's -cuda image has it",
+                ));
             }
             let workspace = Memory::new(&stream.gpu, WORKSPACE_BYTES)?;
             check(sys::cublasCreate_v2(&mut handle))?;
             let blas = Self { handle, workspace };
             check(sys::cublasSetStream_v2(handle, stream.handle.cast()))?;
             // Setting the stream resets the workspace, so this comes second.
-            check(sys::cublasSetWorkspace_v2(handle, blas.workspace.address() as _, WORKSPACE_BYTES))?;
+            check(sys::cublasSetWorkspace_v2(
+                handle,
+                blas.workspace.address() as _,
+                WORKSPACE_BYTES,
+            ))?;
             Ok(blas)
         }
     }
@@ -63,10 +69,24 @@ impl Blas {
     /// The memory must stay alive and unshared until the stream has finished.
     pub unsafe fn multiply(
         &self,
-        Product { input, weights, output, rows, inputs, outputs, adds }: Product,
+        Product {
+            input,
+            weights,
+            output,
+            rows,
+            inputs,
+            outputs,
+            adds,
+        }: Product,
     ) -> Result<()> {
-        let (input, weights) = (input.at(0, rows * inputs * 2), weights.at(0, outputs * inputs * 2));
-        let (output, [m, n, k]) = (output.at(0, rows * outputs * 4), [outputs, rows, inputs].map(|size| size as i32));
+        let (input, weights) = (
+            input.at(0, rows * inputs * 2),
+            weights.at(0, outputs * inputs * 2),
+        );
+        let (output, [m, n, k]) = (
+            output.at(0, rows * outputs * 4),
+            [outputs, rows, inputs].map(|size| size as i32),
+        );
         let (alpha, beta) = (1f32, f32::from(adds));
         self.workspace.gpu.bind()?;
         // cuBLAS reads by columns, so it sees each of our matrices transposed.
@@ -100,6 +120,10 @@ impl Blas {
 impl Drop for Blas {
     fn drop(&mut self) {
         // SAFETY: it was made once.
-        let _ = self.workspace.gpu.bind().map(|()| unsafe { sys::cublasDestroy_v2(self.handle) });
+        let _ = self
+            .workspace
+            .gpu
+            .bind()
+            .map(|()| unsafe { sys::cublasDestroy_v2(self.handle) });
     }
 }

@@ -48,7 +48,10 @@ impl Copier {
     pub fn upload(&mut self, target: &Memory, parts: &[(usize, &[u8])]) -> Result<()> {
         let mut bounced = 0;
         for (offset, bytes) in parts {
-            for (offset, bytes) in (*offset..).step_by(SPAN_BYTES).zip(bytes.chunks(SPAN_BYTES)) {
+            for (offset, bytes) in (*offset..)
+                .step_by(SPAN_BYTES)
+                .zip(bytes.chunks(SPAN_BYTES))
+            {
                 if bounced + SPAN_BYTES > BOUNCE_BYTES {
                     self.run()?;
                     bounced = 0;
@@ -66,7 +69,10 @@ impl Copier {
     pub fn download(&mut self, source: &Memory, parts: &mut [(usize, &mut [u8])]) -> Result<()> {
         let (mut bounced, mut waiting) = (0, Vec::new());
         for (offset, bytes) in parts {
-            for (offset, bytes) in (*offset..).step_by(SPAN_BYTES).zip(bytes.chunks_mut(SPAN_BYTES)) {
+            for (offset, bytes) in (*offset..)
+                .step_by(SPAN_BYTES)
+                .zip(bytes.chunks_mut(SPAN_BYTES))
+            {
                 if bounced + SPAN_BYTES > BOUNCE_BYTES {
                     self.deliver(&mut waiting)?;
                     bounced = 0;
@@ -83,10 +89,19 @@ impl Copier {
     }
 
     /// From one GPU allocation to another, each with an offset.
-    pub fn transfer(&mut self, source: (&Memory, usize), target: (&Memory, usize), bytes: usize) -> Result<()> {
+    pub fn transfer(
+        &mut self,
+        source: (&Memory, usize),
+        target: (&Memory, usize),
+        bytes: usize,
+    ) -> Result<()> {
         for start in (0..bytes).step_by(SPAN_BYTES) {
             let length = SPAN_BYTES.min(bytes - start);
-            self.queue([source.0.at(source.1 + start, length), target.0.at(target.1 + start, length), length as u64])?;
+            self.queue([
+                source.0.at(source.1 + start, length),
+                target.0.at(target.1 + start, length),
+                length as u64,
+            ])?;
         }
         self.run()
     }
@@ -99,7 +114,9 @@ impl Copier {
 
     fn deliver(&mut self, waiting: &mut Vec<(usize, &mut [u8])>) -> Result<()> {
         self.run()?;
-        waiting.drain(..).for_each(|(start, bytes)| bytes.copy_from_slice(&self.bounce[start..][..bytes.len()]));
+        waiting
+            .drain(..)
+            .for_each(|(start, bytes)| bytes.copy_from_slice(&self.bounce[start..][..bytes.len()]));
         Ok(())
     }
 
@@ -107,7 +124,11 @@ impl Copier {
         let entry = &mut self.spans[self.queued * size_of::<Span>()..][..size_of::<Span>()];
         entry.copy_from_slice(span.map(u64::to_ne_bytes).as_flattened());
         self.queued += 1;
-        if self.queued == SPANS_A_LAUNCH { self.run() } else { Ok(()) }
+        if self.queued == SPANS_A_LAUNCH {
+            self.run()
+        } else {
+            Ok(())
+        }
     }
 
     fn run(&mut self) -> Result<()> {
@@ -115,7 +136,10 @@ impl Copier {
         if count > 0 {
             let arguments = [self.spans.address().into(), count.into()];
             // SAFETY: every span was checked against its memory, which the calling method borrows until the wait ends.
-            unsafe { self.stream.launch(&self.kernel, [count.min(BLOCKS), 1, 1], THREADS, &arguments)? };
+            unsafe {
+                self.stream
+                    .launch(&self.kernel, [count.min(BLOCKS), 1, 1], THREADS, &arguments)?
+            };
             self.stream.finish_asleep()?;
         }
         Ok(())

@@ -51,7 +51,10 @@ impl Gpu {
             driver!(cuInit(0))?;
             driver!(cuDeviceGetCount(&mut count))?;
         }
-        usize::try_from(count).ok().filter(|count| *count > 0).ok_or(Error::other("no GPU is visible"))
+        usize::try_from(count)
+            .ok()
+            .filter(|count| *count > 0)
+            .ok_or(Error::other("no GPU is visible"))
     }
 
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
@@ -59,12 +62,24 @@ impl Gpu {
         let (device, mut context) = (device(ordinal)?, std::ptr::null_mut());
         // SAFETY: the output is valid. The context is released on drop.
         unsafe { driver!(cuDevicePrimaryCtxRetain(&mut context, device))? };
-        Ok(Arc::new(Self { device, context, pinned: RwLock::default() }))
+        Ok(Arc::new(Self {
+            device,
+            context,
+            pinned: RwLock::default(),
+        }))
     }
 
     pub fn with_uuid(wanted: &str) -> Result<Arc<Self>> {
-        let is_it = |ordinal: &usize| device(*ordinal).and_then(uuid).is_ok_and(|uuid| uuid.ends_with(wanted));
-        Self::open((0..Self::count()?).find(is_it).ok_or_else(|| Error::other(format!("GPU {wanted} is not visible")))?)
+        let is_it = |ordinal: &usize| {
+            device(*ordinal)
+                .and_then(uuid)
+                .is_ok_and(|uuid| uuid.ends_with(wanted))
+        };
+        Self::open(
+            (0..Self::count()?)
+                .find(is_it)
+                .ok_or_else(|| Error::other(format!("GPU {wanted} is not visible")))?,
+        )
     }
 
     pub(crate) fn bind(&self) -> Result<()> {
@@ -118,20 +133,40 @@ fn uuid(device: CUdevice) -> Result<String> {
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
     // SAFETY: the output is valid.
     unsafe { driver!(cuDeviceGetUuid_v2(&mut uuid, device))? };
-    let hex = format!("{:032x}", u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])));
-    Ok(format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]))
+    let hex = format!(
+        "{:032x}",
+        u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
+    );
+    Ok(format!(
+        "GPU-{}-{}-{}-{}-{}",
+        &hex[..8],
+        &hex[8..12],
+        &hex[12..16],
+        &hex[16..20],
+        &hex[20..]
+    ))
 }
 
 fn facts(own: CUdevice) -> Result<Facts> {
     let (mut name, mut pci_address, mut memory_bytes) = ([0u8; 256], [0u8; 32], 0);
     // SAFETY: each buffer is as long as the driver is told.
     unsafe {
-        driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, own))?;
-        driver!(cuDeviceGetPCIBusId(pci_address.as_mut_ptr().cast(), pci_address.len() as i32, own))?;
+        driver!(cuDeviceGetName(
+            name.as_mut_ptr().cast(),
+            name.len() as i32,
+            own
+        ))?;
+        driver!(cuDeviceGetPCIBusId(
+            pci_address.as_mut_ptr().cast(),
+            pci_address.len() as i32,
+            own
+        ))?;
         driver!(cuDeviceTotalMem_v2(&mut memory_bytes, own))?;
     }
-    let text =
-        |bytes: &[u8]| String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned();
+    let text = |bytes: &[u8]| {
+        String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default())
+            .into_owned()
+    };
     let pci_address = text(&pci_address).to_lowercase();
     let mut peer_uuids = Vec::new();
     for ordinal in 0..Gpu::count()? {
@@ -151,7 +186,8 @@ fn facts(own: CUdevice) -> Result<Facts> {
         CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
     ]
     .map(|wanted| attribute(own, wanted));
-    let numa_node = std::fs::read_to_string(format!("/sys/bus/pci/devices/{pci_address}/numa_node")).ok();
+    let numa_node =
+        std::fs::read_to_string(format!("/sys/bus/pci/devices/{pci_address}/numa_node")).ok();
     Ok(Facts {
         name: text(&name),
         uuid: uuid(own)?,

@@ -23,19 +23,38 @@ impl Memory {
         gpu.bind()?;
         // SAFETY: the output is valid. The memory is freed on drop.
         unsafe { driver!(cuMemAlloc_v2(&mut address, bytes.max(1)))? };
-        Ok(Self { gpu: gpu.clone(), address, bytes, is_imported: false })
+        Ok(Self {
+            gpu: gpu.clone(),
+            address,
+            bytes,
+            is_imported: false,
+        })
     }
 
     /// Maps an allocation of another process. Its length is asked of the driver, not taken on trust.
     pub fn import(gpu: &Arc<Gpu>, handle: IpcHandle) -> Result<Self> {
-        let (handle, mut address) = (CUipcMemHandle { reserved: handle.map(|byte| byte as _) }, 0);
+        let (handle, mut address) = (
+            CUipcMemHandle {
+                reserved: handle.map(|byte| byte as _),
+            },
+            0,
+        );
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         gpu.bind()?;
         // SAFETY: the outputs are valid, and the driver refuses a bad handle. Each open is counted, and closed on drop.
         unsafe {
             driver!(cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
-            let mut memory = Self { gpu: gpu.clone(), address, bytes: 0, is_imported: true };
-            driver!(cuMemGetAddressRange_v2(std::ptr::null_mut(), &mut memory.bytes, address))?;
+            let mut memory = Self {
+                gpu: gpu.clone(),
+                address,
+                bytes: 0,
+                is_imported: true,
+            };
+            driver!(cuMemGetAddressRange_v2(
+                std::ptr::null_mut(),
+                &mut memory.bytes,
+                address
+            ))?;
             Ok(memory)
         }
     }
@@ -58,7 +77,12 @@ impl Memory {
 
     /// The address of a part, which must lie inside.
     pub fn at(&self, offset: usize, bytes: usize) -> u64 {
-        assert!(offset.checked_add(bytes).is_some_and(|end| end <= self.bytes), "a copy reaches beyond its memory");
+        assert!(
+            offset
+                .checked_add(bytes)
+                .is_some_and(|end| end <= self.bytes),
+            "a copy reaches beyond its memory"
+        );
         self.address + offset as u64
     }
 }
@@ -90,8 +114,15 @@ impl Pinned {
         gpu.bind()?;
         // SAFETY: the caller promises the memory. It is unregistered on drop.
         unsafe {
-            driver!(cuMemHostRegister_v2(start.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
-            let pinned = Self { gpu: gpu.clone(), start: start as usize };
+            driver!(cuMemHostRegister_v2(
+                start.cast(),
+                bytes,
+                sys::CU_MEMHOSTREGISTER_DEVICEMAP
+            ))?;
+            let pinned = Self {
+                gpu: gpu.clone(),
+                start: start as usize,
+            };
             // Not every GPU sees registered memory at the host's address.
             driver!(cuMemHostGetDevicePointer_v2(&mut address, start.cast(), 0))?;
             gpu.pinned.write().push((pinned.start, bytes, address));
@@ -102,9 +133,15 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        self.gpu.pinned.write().retain(|(start, ..)| *start != self.start);
+        self.gpu
+            .pinned
+            .write()
+            .retain(|(start, ..)| *start != self.start);
         // SAFETY: it was registered once, and is still mapped.
-        let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuMemHostUnregister(self.start as *mut _)) });
+        let _ = self
+            .gpu
+            .bind()
+            .and_then(|()| unsafe { driver!(cuMemHostUnregister(self.start as *mut _)) });
     }
 }
 
@@ -112,7 +149,9 @@ impl Gpu {
     /// Where the GPU sees these bytes, if they are pinned.
     pub(crate) fn view_of(&self, bytes: &[u8]) -> Option<u64> {
         let (pinned, wanted) = (self.pinned.read(), bytes.as_ptr() as usize);
-        let found = pinned.iter().find(|(start, length, _)| *start <= wanted && wanted + bytes.len() <= start + length);
+        let found = pinned
+            .iter()
+            .find(|(start, length, _)| *start <= wanted && wanted + bytes.len() <= start + length);
         found.map(|(start, _, address)| address + (wanted - start) as u64)
     }
 }
@@ -134,8 +173,13 @@ impl HostBuffer {
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let mut pages = vec![Page([0; 4096]); bytes.div_ceil(size_of::<Page>()).max(1)];
         // SAFETY: the pages never move, and outlive the pin.
-        let pinned = unsafe { Pinned::new(gpu, pages.as_mut_ptr().cast(), size_of_val(&pages[..]))? };
-        let mut buffer = Self { _pinned: pinned, pages, address: 0 };
+        let pinned =
+            unsafe { Pinned::new(gpu, pages.as_mut_ptr().cast(), size_of_val(&pages[..]))? };
+        let mut buffer = Self {
+            _pinned: pinned,
+            pages,
+            address: 0,
+        };
         buffer.address = gpu.view_of(&buffer).expect("it has just been pinned");
         Ok(buffer)
     }
@@ -151,13 +195,20 @@ impl std::ops::Deref for HostBuffer {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: pages are plain bytes with no padding.
-        unsafe { std::slice::from_raw_parts(self.pages.as_ptr().cast(), size_of_val(&self.pages[..])) }
+        unsafe {
+            std::slice::from_raw_parts(self.pages.as_ptr().cast(), size_of_val(&self.pages[..]))
+        }
     }
 }
 
 impl std::ops::DerefMut for HostBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.pages.as_mut_ptr().cast(), size_of_val(&self.pages[..])) }
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.pages.as_mut_ptr().cast(),
+                size_of_val(&self.pages[..]),
+            )
+        }
     }
 }

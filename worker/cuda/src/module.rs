@@ -34,21 +34,37 @@ pub fn compile(source: &str, target: Target) -> Result<Vec<u8>> {
     // the program is destroyed once.
     unsafe {
         if !nvrtc::is_culib_present() {
-            return Err(Error::other("NVRTC (libnvrtc.so.12) is missing; Baton's -cuda image has it"));
+            return Err(Error::other(
+                "NVRTC (libnvrtc.so.12) is missing; Baton's -cuda image has it",
+            ));
         }
-        check(nvrtc::nvrtcCreateProgram(&mut program, source.as_ptr(), c"baton.cu".as_ptr(), 0, null(), null()))?;
+        check(nvrtc::nvrtcCreateProgram(
+            &mut program,
+            source.as_ptr(),
+            c"baton.cu".as_ptr(),
+            0,
+            null(),
+            null(),
+        ))?;
         let read = |size: unsafe fn(_, *mut usize) -> _, content: unsafe fn(_, *mut _) -> _| {
             let mut length = 0;
             check(size(program, &mut length))?;
             let mut bytes = vec![0u8; length];
             check(content(program, bytes.as_mut_ptr().cast())).map(|()| bytes)
         };
-        let compiled = match (check(nvrtc::nvrtcCompileProgram(program, 1, &option.as_ptr())), target) {
+        let compiled = match (
+            check(nvrtc::nvrtcCompileProgram(program, 1, &option.as_ptr())),
+            target,
+        ) {
             (Ok(()), Target::Cubin(_)) => read(nvrtc::nvrtcGetCUBINSize, nvrtc::nvrtcGetCUBIN),
             (Ok(()), Target::Ptx(_)) => read(nvrtc::nvrtcGetPTXSize, nvrtc::nvrtcGetPTX),
             (Err(error), _) => {
-                let log = read(nvrtc::nvrtcGetProgramLogSize, nvrtc::nvrtcGetProgramLog).unwrap_or_default();
-                Err(Error::other(format!("{error}: {}", String::from_utf8_lossy(&log).trim_end_matches('\0'))))
+                let log = read(nvrtc::nvrtcGetProgramLogSize, nvrtc::nvrtcGetProgramLog)
+                    .unwrap_or_default();
+                Err(Error::other(format!(
+                    "{error}: {}",
+                    String::from_utf8_lossy(&log).trim_end_matches('\0')
+                )))
             }
         };
         nvrtc::nvrtcDestroyProgram(&mut program);
@@ -79,7 +95,10 @@ impl Module {
         gpu.bind()?;
         // SAFETY: the image is ours and ends in a zero, as PTX must. The module is unloaded on drop.
         unsafe { driver!(cuModuleLoadData(&mut handle, image.as_ptr().cast()))? };
-        Ok(Arc::new(Self { gpu: gpu.clone(), handle }))
+        Ok(Arc::new(Self {
+            gpu: gpu.clone(),
+            handle,
+        }))
     }
 
     pub fn kernel(self: &Arc<Self>, name: &CStr) -> Result<Kernel> {
@@ -87,13 +106,19 @@ impl Module {
         self.gpu.bind()?;
         // SAFETY: the output is valid, and the kernel keeps its module loaded.
         unsafe { driver!(cuModuleGetFunction(&mut handle, self.handle, name.as_ptr()))? };
-        Ok(Kernel { handle, _module: self.clone() })
+        Ok(Kernel {
+            handle,
+            _module: self.clone(),
+        })
     }
 }
 
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: it was loaded once, and no kernel of it is left.
-        let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuModuleUnload(self.handle)) });
+        let _ = self
+            .gpu
+            .bind()
+            .and_then(|()| unsafe { driver!(cuModuleUnload(self.handle)) });
     }
 }

@@ -58,13 +58,20 @@ impl From<&Memory> for Argument {
 
 impl Stream {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        let mut stream = Self { gpu: gpu.clone(), handle: null_mut(), done: null_mut() };
-        let flags =
-            sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let mut stream = Self {
+            gpu: gpu.clone(),
+            handle: null_mut(),
+            done: null_mut(),
+        };
+        let flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
+            | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         gpu.bind()?;
         // SAFETY: the outputs are valid. Both are destroyed on drop.
         unsafe {
-            driver!(cuStreamCreate(&mut stream.handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            driver!(cuStreamCreate(
+                &mut stream.handle,
+                sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
+            ))?;
             driver!(cuEventCreate(&mut stream.done, flags))?;
         }
         Ok(stream)
@@ -81,7 +88,10 @@ impl Stream {
     pub fn finish_asleep(&self) -> Result<()> {
         self.gpu.bind()?;
         // SAFETY: the stream and the event are alive.
-        unsafe { driver!(cuEventRecord(self.done, self.handle)).and_then(|()| driver!(cuEventSynchronize(self.done))) }
+        unsafe {
+            driver!(cuEventRecord(self.done, self.handle))
+                .and_then(|()| driver!(cuEventSynchronize(self.done)))
+        }
     }
 
     /// Returns when this and everything before it is complete.
@@ -105,7 +115,12 @@ impl Stream {
         self.gpu.bind()?;
         // SAFETY: `at` checks the bounds, and both sides outlive the wait.
         unsafe {
-            driver!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), source.at(offset, length), length, self.handle))?
+            driver!(cuMemcpyDtoHAsync_v2(
+                bytes.as_mut_ptr().cast(),
+                source.at(offset, length),
+                length,
+                self.handle
+            ))?
         };
         self.finish()
     }
@@ -113,9 +128,17 @@ impl Stream {
     /// # Safety
     /// The arguments must match the kernel's parameters, and the memory that it touches must stay alive and
     /// unshared until the stream has finished.
-    pub unsafe fn launch(&self, kernel: &Kernel, grid: [usize; 3], threads: u32, arguments: &[Argument]) -> Result<()> {
-        let mut pointers: Vec<*mut c_void> =
-            arguments.iter().map(|argument| std::ptr::from_ref(argument) as _).collect();
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        grid: [usize; 3],
+        threads: u32,
+        arguments: &[Argument],
+    ) -> Result<()> {
+        let mut pointers: Vec<*mut c_void> = arguments
+            .iter()
+            .map(|argument| std::ptr::from_ref(argument) as _)
+            .collect();
         let [x, y, z] = grid.map(|size| size as u32);
         self.gpu.bind()?;
         // SAFETY: the driver copies the arguments during the call, and the caller promises the rest.
@@ -147,12 +170,20 @@ impl Stream {
                 self.handle,
                 sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
             ))?;
-            let (queued, ended) = (queue(), driver!(cuStreamEndCapture(self.handle, &mut recording)));
-            let made = queued.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut handle, recording, 0)));
+            let (queued, ended) = (
+                queue(),
+                driver!(cuStreamEndCapture(self.handle, &mut recording)),
+            );
+            let made = queued
+                .and(ended)
+                .and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut handle, recording, 0)));
             if !recording.is_null() {
                 let _ = driver!(cuGraphDestroy(recording));
             }
-            made.map(|()| Graph { gpu: self.gpu.clone(), handle })
+            made.map(|()| Graph {
+                gpu: self.gpu.clone(),
+                handle,
+            })
         }
     }
 
@@ -170,7 +201,12 @@ impl Drop for Stream {
         if !self.handle.is_null() {
             let _ = self.finish();
             // SAFETY: each was made once. An event that was never made is refused.
-            let _ = unsafe { (driver!(cuEventDestroy_v2(self.done)), driver!(cuStreamDestroy_v2(self.handle))) };
+            let _ = unsafe {
+                (
+                    driver!(cuEventDestroy_v2(self.done)),
+                    driver!(cuStreamDestroy_v2(self.handle)),
+                )
+            };
         }
     }
 }
@@ -178,6 +214,9 @@ impl Drop for Stream {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: it was made once. The driver lets a launch in flight complete.
-        let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuGraphExecDestroy(self.handle)) });
+        let _ = self
+            .gpu
+            .bind()
+            .and_then(|()| unsafe { driver!(cuGraphExecDestroy(self.handle)) });
     }
 }

@@ -37,13 +37,23 @@ impl Checkpoint {
                 Shard::open(&path).with_context(|| format!("cannot read {}", path.display()))
             })
             .collect::<Result<_>>()?;
-        ensure!(!Vec::is_empty(&shards), "the index in {} names no file", folder.display());
-        Ok(Self { shards, ..Self::random() })
+        ensure!(
+            !Vec::is_empty(&shards),
+            "the index in {} names no file",
+            folder.display()
+        );
+        Ok(Self {
+            shards,
+            ..Self::random()
+        })
     }
 
     /// Seeded random weights for any shape, for tests that need no download.
     pub fn random() -> Self {
-        Self { shards: Vec::new(), digest: blake3::Hasher::new_derive_key("baton weights v1") }
+        Self {
+            shards: Vec::new(),
+            digest: blake3::Hasher::new_derive_key("baton weights v1"),
+        }
     }
 
     /// A digest of the tensors that were read, and of every setting that changes what they compute.
@@ -54,41 +64,69 @@ impl Checkpoint {
 
     /// A weight matrix, as bf16 bit patterns in row-major order.
     pub(crate) fn matrix(&mut self, name: &str, rows: usize, columns: usize) -> Result<Vec<u16>> {
-        self.read(name, &[rows, columns], |value| bf16::from_f32(value).to_bits())
+        self.read(name, &[rows, columns], |value| {
+            bf16::from_f32(value).to_bits()
+        })
     }
 
     pub(crate) fn vector(&mut self, name: &str, length: usize) -> Result<Vec<f32>> {
         self.read(name, &[length], |value| value)
     }
 
-    fn read<T>(&mut self, name: &str, shape: &[usize], convert: impl Fn(f32) -> T) -> Result<Vec<T>> {
+    fn read<T>(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        convert: impl Fn(f32) -> T,
+    ) -> Result<Vec<T>> {
         if self.shards.is_empty() {
-            let mut random = fastrand::Rng::with_seed(
-                name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(131) ^ u64::from(byte)),
-            );
+            let mut random = fastrand::Rng::with_seed(name.bytes().fold(0, |seed: u64, byte| {
+                seed.wrapping_mul(131) ^ u64::from(byte)
+            }));
             // Each product then keeps the spread of its input, and norms stay near one.
-            let spread = if let [_, inputs] = shape { (12.0 / *inputs as f32).sqrt() } else { 0.5 };
+            let spread = if let [_, inputs] = shape {
+                (12.0 / *inputs as f32).sqrt()
+            } else {
+                0.5
+            };
             let centre = f32::from(name.ends_with("norm.weight"));
-            return Ok((0..shape.iter().product()).map(|_| convert(centre + (random.f32() - 0.5) * spread)).collect());
+            return Ok((0..shape.iter().product())
+                .map(|_| convert(centre + (random.f32() - 0.5) * spread))
+                .collect());
         }
         let (shard, info) = self
             .shards
             .iter()
             .find_map(|shard| Some((shard, shard.header.info(name)?)))
             .with_context(|| format!("the weights have no tensor {name}"))?;
-        ensure!(info.shape == shape, "tensor {name} has shape {:?}, but config.json implies {shape:?}", info.shape);
+        ensure!(
+            info.shape == shape,
+            "tensor {name} has shape {:?}, but config.json implies {shape:?}",
+            info.shape
+        );
         let (start, end) = info.data_offsets;
         let mut bytes = vec![0; end - start];
         shard
             .file
             .read_exact_at(&mut bytes, shard.data_start + start as u64)
             .with_context(|| format!("cannot read tensor {name} from {}", shard.path.display()))?;
-        self.digest.update(format!("{name} {:?} {shape:?}\n", info.dtype).as_bytes()).update(&bytes);
+        self.digest
+            .update(format!("{name} {:?} {shape:?}\n", info.dtype).as_bytes())
+            .update(&bytes);
         let halves = bytes.as_chunks().0.iter();
         Ok(match info.dtype {
-            Dtype::BF16 => halves.map(|raw| convert(bf16::from_le_bytes(*raw).to_f32())).collect(),
-            Dtype::F16 => halves.map(|raw| convert(f16::from_le_bytes(*raw).to_f32())).collect(),
-            Dtype::F32 => bytes.as_chunks().0.iter().map(|raw| convert(f32::from_le_bytes(*raw))).collect(),
+            Dtype::BF16 => halves
+                .map(|raw| convert(bf16::from_le_bytes(*raw).to_f32()))
+                .collect(),
+            Dtype::F16 => halves
+                .map(|raw| convert(f16::from_le_bytes(*raw).to_f32()))
+                .collect(),
+            Dtype::F32 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|raw| convert(f32::from_le_bytes(*raw)))
+                .collect(),
             other => bail!("tensor {name} is {other:?}; only BF16, F16 and F32 are supported"),
         })
     }
@@ -104,9 +142,14 @@ fn shard_names(folder: &Path) -> Result<BTreeSet<String>> {
         return Ok([SINGLE.to_owned()].into());
     }
     let path = folder.join("model.safetensors.index.json");
-    let text = std::fs::read_to_string(&path)
-        .with_context(|| format!("{} has neither {SINGLE} nor a readable {SINGLE}.index.json", folder.display()))?;
-    let index: Index = serde_json::from_str(&text).with_context(|| format!("cannot parse {}", path.display()))?;
+    let text = std::fs::read_to_string(&path).with_context(|| {
+        format!(
+            "{} has neither {SINGLE} nor a readable {SINGLE}.index.json",
+            folder.display()
+        )
+    })?;
+    let index: Index =
+        serde_json::from_str(&text).with_context(|| format!("cannot parse {}", path.display()))?;
     Ok(index.weight_map.into_values().collect())
 }
 
@@ -115,15 +158,27 @@ impl Shard {
         let file = File::open(path)?;
         let size = file.metadata()?.len();
         let mut prefix = [0; 8];
-        file.read_exact_at(&mut prefix, 0).context("it is not a safetensors file")?;
+        file.read_exact_at(&mut prefix, 0)
+            .context("it is not a safetensors file")?;
         let header_bytes = u64::from_le_bytes(prefix);
-        ensure!(header_bytes <= MAX_HEADER_BYTES.min(size - 8), "it is not a safetensors file (a Git LFS pointer?)");
+        ensure!(
+            header_bytes <= MAX_HEADER_BYTES.min(size - 8),
+            "it is not a safetensors file (a Git LFS pointer?)"
+        );
         let mut header = vec![0; header_bytes as usize];
         file.read_exact_at(&mut header, 8)?;
         let header: Metadata = serde_json::from_slice(&header).context("its header is invalid")?;
         let data_start = 8 + header_bytes;
         let expected = data_start.saturating_add(header.data_len() as u64);
-        ensure!(size == expected, "it has {size} bytes, but its header promises {expected}");
-        Ok(Self { path: path.to_owned(), file, header, data_start })
+        ensure!(
+            size == expected,
+            "it has {size} bytes, but its header promises {expected}"
+        );
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            header,
+            data_start,
+        })
     }
 }

@@ -67,12 +67,14 @@ impl Config {
     /// Those in matrices, which are nearly all.
     pub fn parameters(&self) -> usize {
         let layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.intermediate_size;
-        self.hidden_size * (self.layers() * layer + self.vocab_size * if self.tied_embeddings { 1 } else { 2 })
+        self.hidden_size
+            * (self.layers() * layer + self.vocab_size * if self.tied_embeddings { 1 } else { 2 })
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
-        let text = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = std::fs::read_to_string(&path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
         Self::parse(&text).with_context(|| format!("cannot use {}", path.display()))
     }
 
@@ -85,7 +87,10 @@ impl Config {
         );
         let file = ConfigFile::deserialize(&raw)?;
         let activation = file.hidden_act.as_deref().unwrap_or("silu");
-        ensure!(matches!(activation, "silu" | "swish"), "hidden_act {activation:?} is not supported, only \"silu\"");
+        ensure!(
+            matches!(activation, "silu" | "swish"),
+            "hidden_act {activation:?} is not supported, only \"silu\""
+        );
 
         let heads = file.num_attention_heads;
         let kv_heads = file.num_key_value_heads.unwrap_or(heads);
@@ -93,20 +98,36 @@ impl Config {
             heads > 0 && heads.is_multiple_of(kv_heads),
             "num_attention_heads ({heads}) must be a positive multiple of num_key_value_heads ({kv_heads})"
         );
-        let default_head_size = if architecture == Architecture::Qwen3 { 128 } else { file.hidden_size / heads };
+        let default_head_size = if architecture == Architecture::Qwen3 {
+            128
+        } else {
+            file.hidden_size / heads
+        };
         let head_size = file.head_dim.unwrap_or(default_head_size);
-        for (name, size) in
-            [("hidden_size", file.hidden_size), ("intermediate_size", file.intermediate_size), ("head_dim", head_size)]
-        {
-            ensure!(size > 0 && size.is_multiple_of(2), "{name} is {size}, but must be even and positive");
+        for (name, size) in [
+            ("hidden_size", file.hidden_size),
+            ("intermediate_size", file.intermediate_size),
+            ("head_dim", head_size),
+        ] {
+            ensure!(
+                size > 0 && size.is_multiple_of(2),
+                "{name} is {size}, but must be even and positive"
+            );
         }
-        ensure!(file.num_hidden_layers > 0 && file.vocab_size > 0, "num_hidden_layers and vocab_size must be positive");
+        ensure!(
+            file.num_hidden_layers > 0 && file.vocab_size > 0,
+            "num_hidden_layers and vocab_size must be positive"
+        );
 
-        let mut rope = file.rope_scaling.clone().or_else(|| file.rope_parameters.clone()).unwrap_or_default();
+        let mut rope = file
+            .rope_scaling
+            .clone()
+            .or_else(|| file.rope_parameters.clone())
+            .unwrap_or_default();
         rope.rope_theta = rope.rope_theta.or(file.rope_theta);
         rope.partial_rotary_factor = rope.partial_rotary_factor.or(file.partial_rotary_factor);
-        let attention_bias =
-            file.attention_bias.unwrap_or(false) && matches!(architecture, Architecture::Llama | Architecture::Qwen3);
+        let attention_bias = file.attention_bias.unwrap_or(false)
+            && matches!(architecture, Architecture::Llama | Architecture::Qwen3);
         Ok(Self {
             vocab_size: file.vocab_size,
             context_length: rope.context_length(file.max_position_embeddings),
@@ -133,41 +154,64 @@ impl Config {
     /// Feeds `digest` every setting that changes KV values and is not visible in the tensors.
     pub(crate) fn digest_into(&self, digest: &mut blake3::Hasher) {
         let windows = self.windows.iter().map(|window| window.unwrap_or(0));
-        for size in [self.heads, self.kv_heads, self.head_size].into_iter().chain(windows) {
+        for size in [self.heads, self.kv_heads, self.head_size]
+            .into_iter()
+            .chain(windows)
+        {
             digest.update(&(size as u64).to_le_bytes());
         }
-        for value in self.rope.frequencies.iter().chain([&self.rope.scale, &self.norm_epsilon]) {
+        for value in self
+            .rope
+            .frequencies
+            .iter()
+            .chain([&self.rope.scale, &self.norm_epsilon])
+        {
             digest.update(&value.to_le_bytes());
         }
     }
 }
 
 fn architecture(raw: &Value) -> Result<Architecture> {
-    let name = raw["architectures"][0].as_str().or(raw["model_type"].as_str());
-    Ok(match name.context("it has neither `architectures` nor `model_type`")? {
-        "LlamaForCausalLM" | "llama" => Architecture::Llama,
-        "MistralForCausalLM" | "mistral" => Architecture::Mistral,
-        "Qwen2ForCausalLM" | "qwen2" => Architecture::Qwen2,
-        "Qwen3ForCausalLM" | "qwen3" => Architecture::Qwen3,
-        other => bail!("architecture {other} is not supported; the native engine runs Llama, Mistral, Qwen2 and Qwen3"),
-    })
+    let name = raw["architectures"][0]
+        .as_str()
+        .or(raw["model_type"].as_str());
+    Ok(
+        match name.context("it has neither `architectures` nor `model_type`")? {
+            "LlamaForCausalLM" | "llama" => Architecture::Llama,
+            "MistralForCausalLM" | "mistral" => Architecture::Mistral,
+            "Qwen2ForCausalLM" | "qwen2" => Architecture::Qwen2,
+            "Qwen3ForCausalLM" | "qwen3" => Architecture::Qwen3,
+            other => bail!(
+                "architecture {other} is not supported; the native engine runs Llama, Mistral, Qwen2 and Qwen3"
+            ),
+        },
+    )
 }
 
 fn windows(architecture: Architecture, file: &ConfigFile) -> Result<Vec<Option<usize>>> {
     let layers = file.num_hidden_layers;
-    ensure!(file.sliding_window != Some(0), "sliding_window must be positive");
+    ensure!(
+        file.sliding_window != Some(0),
+        "sliding_window must be positive"
+    );
     let window = match architecture {
         Architecture::Llama => return Ok(vec![None; layers]),
         Architecture::Mistral => return Ok(vec![file.sliding_window; layers]),
-        Architecture::Qwen2 | Architecture::Qwen3 => {
-            file.sliding_window.filter(|_| file.use_sliding_window == Some(true))
-        }
+        Architecture::Qwen2 | Architecture::Qwen3 => file
+            .sliding_window
+            .filter(|_| file.use_sliding_window == Some(true)),
     };
     let Some(kinds) = &file.layer_types else {
         let full_layers = file.max_window_layers.unwrap_or(28);
-        return Ok((0..layers).map(|layer| window.filter(|_| layer >= full_layers)).collect());
+        return Ok((0..layers)
+            .map(|layer| window.filter(|_| layer >= full_layers))
+            .collect());
     };
-    ensure!(kinds.len() == layers, "layer_types has {} entries for {layers} layers", kinds.len());
+    ensure!(
+        kinds.len() == layers,
+        "layer_types has {} entries for {layers} layers",
+        kinds.len()
+    );
     kinds
         .iter()
         .map(|kind| match kind.as_str() {
@@ -196,9 +240,17 @@ mod tests {
     #[test]
     fn what_cannot_be_honoured_is_refused_by_name() {
         for (key, value, named) in [
-            ("architectures", json!(["GPT2LMHeadModel"]), "GPT2LMHeadModel"),
+            (
+                "architectures",
+                json!(["GPT2LMHeadModel"]),
+                "GPT2LMHeadModel",
+            ),
             ("hidden_act", json!("gelu"), "gelu"),
-            ("quantization_config", json!({"quant_method": "awq"}), "quantization_config"),
+            (
+                "quantization_config",
+                json!({"quant_method": "awq"}),
+                "quantization_config",
+            ),
             ("rope_scaling", json!({"rope_type": "longrope"}), "longrope"),
             ("rope_scaling", json!({"type": "linear"}), "factor"),
             ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
@@ -213,6 +265,9 @@ mod tests {
     #[test]
     fn yarn_extends_the_context() {
         let yarn = json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64});
-        assert_eq!(parse_with("rope_scaling", yarn).unwrap().context_length, 256);
+        assert_eq!(
+            parse_with("rope_scaling", yarn).unwrap().context_length,
+            256
+        );
     }
 }

@@ -26,12 +26,20 @@ impl KvLayout {
             block_size > 0 && block_size.is_multiple_of(2),
             "kvCache.blockSize is {block_size}, but the native engine needs an even number"
         );
-        Ok(Self { block_size, head_size: config.head_size, kv_heads: config.kv_heads, layers: config.layers() })
+        Ok(Self {
+            block_size,
+            head_size: config.head_size,
+            kv_heads: config.kv_heads,
+            layers: config.layers(),
+        })
     }
 
     /// Names this arrangement in the cache identity. Any change to the arrangement needs a new name.
     pub fn name(&self) -> String {
-        format!("pairs-v1/{}x{}x{}x{}", self.layers, self.kv_heads, self.block_size, self.head_size)
+        format!(
+            "pairs-v1/{}x{}x{}x{}",
+            self.layers, self.kv_heads, self.block_size, self.head_size
+        )
     }
 
     pub fn block_bytes(&self) -> usize {
@@ -58,9 +66,18 @@ impl KvLayout {
     }
 
     /// Stores one token's keys and values, each `[kv_heads][head_size]`, in `slot` of `block`.
-    pub(crate) fn store(&self, block: &mut [u8], layer: usize, slot: usize, keys: &[u16], values: &[u16]) {
+    pub(crate) fn store(
+        &self,
+        block: &mut [u8],
+        layer: usize,
+        slot: usize,
+        keys: &[u16],
+        values: &[u16],
+    ) {
         let block: &mut [[u16; 2]] = bytemuck::cast_slice_mut(block);
-        let heads = keys.chunks_exact(self.head_size).zip(values.chunks_exact(self.head_size));
+        let heads = keys
+            .chunks_exact(self.head_size)
+            .zip(values.chunks_exact(self.head_size));
         for (head, (key, value)) in heads.enumerate() {
             let region = &mut block[self.head_range(layer, head)];
             if slot == 0 {
@@ -69,10 +86,16 @@ impl KvLayout {
                 region.fill([0; 2]);
             }
             let (key_region, value_region) = region.split_at_mut(self.key_pairs());
-            for (row, pair) in key_region.chunks_exact_mut(self.block_size).zip(key.as_chunks().0) {
+            for (row, pair) in key_region
+                .chunks_exact_mut(self.block_size)
+                .zip(key.as_chunks().0)
+            {
                 row[slot] = *pair;
             }
-            for (pair, value) in value_region[slot / 2 * self.padded_head_size()..].iter_mut().zip(value) {
+            for (pair, value) in value_region[slot / 2 * self.padded_head_size()..]
+                .iter_mut()
+                .zip(value)
+            {
                 pair[slot % 2] = *value;
             }
         }

@@ -27,23 +27,37 @@ pub(crate) struct RopeParameters {
 
 impl RopeParameters {
     fn kind(&self) -> &str {
-        self.rope_type.as_deref().or(self.legacy_type.as_deref()).unwrap_or("default")
+        self.rope_type
+            .as_deref()
+            .or(self.legacy_type.as_deref())
+            .unwrap_or("default")
     }
 
     /// Qwen's recipe adds YaRN to a config and leaves `max_position_embeddings` at the unscaled length.
     pub fn context_length(&self, declared: usize) -> usize {
-        match (self.kind(), self.factor, self.original_max_position_embeddings) {
+        match (
+            self.kind(),
+            self.factor,
+            self.original_max_position_embeddings,
+        ) {
             ("yarn", Some(factor), Some(original)) => declared.max((factor * original) as usize),
             _ => declared,
         }
     }
 
     fn yarn_scale(&self, factor: f64) -> f64 {
-        let gain = |weight: f64| if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 };
-        self.attention_factor.unwrap_or(match (self.mscale, self.mscale_all_dim) {
-            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
-            _ => gain(1.0),
-        })
+        let gain = |weight: f64| {
+            if factor <= 1.0 {
+                1.0
+            } else {
+                0.1 * weight * factor.ln() + 1.0
+            }
+        };
+        self.attention_factor
+            .unwrap_or(match (self.mscale, self.mscale_all_dim) {
+                (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
+                _ => gain(1.0),
+            })
     }
 }
 
@@ -55,15 +69,26 @@ pub(crate) struct Rope {
 }
 
 impl Rope {
-    pub fn new(parameters: &RopeParameters, head_size: usize, max_positions: usize) -> Result<Self> {
+    pub fn new(
+        parameters: &RopeParameters,
+        head_size: usize,
+        max_positions: usize,
+    ) -> Result<Self> {
         let partial = parameters.partial_rotary_factor.unwrap_or(1.0);
-        ensure!(partial == 1.0, "partial_rotary_factor {partial} is not supported");
+        ensure!(
+            partial == 1.0,
+            "partial_rotary_factor {partial} is not supported"
+        );
         let kind = parameters.kind();
         let required = |value: Option<f64>, name: &str| {
-            value.filter(|value| *value > 0.0).with_context(|| format!("{kind} RoPE scaling needs a positive `{name}`"))
+            value
+                .filter(|value| *value > 0.0)
+                .with_context(|| format!("{kind} RoPE scaling needs a positive `{name}`"))
         };
         let theta = parameters.rope_theta.unwrap_or(10_000.0);
-        let original = parameters.original_max_position_embeddings.unwrap_or(max_positions as f64);
+        let original = parameters
+            .original_max_position_embeddings
+            .unwrap_or(max_positions as f64);
         let size = head_size as f64;
         let base = (0..head_size / 2).map(|pair| theta.powf(-2.0 * pair as f64 / size));
         let blend = |frequency: f64, factor: f64, slowed: f64| {
@@ -83,14 +108,24 @@ impl Rope {
                 let factor = required(parameters.factor, "factor")?;
                 let low = required(parameters.low_freq_factor, "low_freq_factor")?;
                 let high = required(parameters.high_freq_factor, "high_freq_factor")?;
-                ensure!(high > low, "llama3 RoPE scaling needs high_freq_factor above low_freq_factor");
-                base.map(|frequency| blend(frequency, factor, (high - original * frequency / TAU) / (high - low)))
-                    .collect()
+                ensure!(
+                    high > low,
+                    "llama3 RoPE scaling needs high_freq_factor above low_freq_factor"
+                );
+                base.map(|frequency| {
+                    blend(
+                        frequency,
+                        factor,
+                        (high - original * frequency / TAU) / (high - low),
+                    )
+                })
+                .collect()
             }
             "yarn" => {
                 let factor = required(parameters.factor, "factor")?;
                 scale = parameters.yarn_scale(factor);
-                let pair_turning = |turns: f64| size * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
+                let pair_turning =
+                    |turns: f64| size * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
                 let mut low = pair_turning(parameters.beta_fast.unwrap_or(32.0));
                 let mut high = pair_turning(parameters.beta_slow.unwrap_or(1.0));
                 if parameters.truncate.unwrap_or(true) {
@@ -102,10 +137,15 @@ impl Rope {
                     .map(|(pair, frequency)| blend(frequency, factor, (pair as f64 - low) / width))
                     .collect()
             }
-            other => bail!("RoPE scaling {other:?} is not supported; use default, linear, dynamic, llama3 or yarn"),
+            other => bail!(
+                "RoPE scaling {other:?} is not supported; use default, linear, dynamic, llama3 or yarn"
+            ),
         };
         Ok(Self {
-            frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect(),
+            frequencies: frequencies
+                .into_iter()
+                .map(|frequency| frequency as f32)
+                .collect(),
             scale: scale as f32,
         })
     }
@@ -115,7 +155,10 @@ impl Rope {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cos), sin) in self.frequencies.iter().zip(cosines).zip(sines) {
             let angle = f64::from(position as f32 * frequency);
-            (*cos, *sin) = (angle.cos() as f32 * self.scale, angle.sin() as f32 * self.scale);
+            (*cos, *sin) = (
+                angle.cos() as f32 * self.scale,
+                angle.sin() as f32 * self.scale,
+            );
         }
     }
 }

@@ -17,13 +17,19 @@ impl Sampling {
     pub fn pick(&self, logits: &[f32], position: usize) -> u32 {
         let (best, peak) = (0..)
             .zip(logits)
-            .fold((0, f32::NEG_INFINITY), |top, (token, &logit)| if logit > top.1 { (token, logit) } else { top });
+            .fold((0, f32::NEG_INFINITY), |top, (token, &logit)| {
+                if logit > top.1 { (token, logit) } else { top }
+            });
         if self.temperature <= 0.0 {
             return best;
         }
-        let weights = logits.iter().map(|logit| ((logit - peak) / self.temperature).exp());
-        let mut candidates: Vec<Candidate> =
-            (0..).zip(weights).filter(|(_, weight)| *weight >= self.min_p && *weight > 0.0).collect();
+        let weights = logits
+            .iter()
+            .map(|logit| ((logit - peak) / self.temperature).exp());
+        let mut candidates: Vec<Candidate> = (0..)
+            .zip(weights)
+            .filter(|(_, weight)| *weight >= self.min_p && *weight > 0.0)
+            .collect();
         if (1..candidates.len()).contains(&self.top_k) {
             candidates.select_nth_unstable_by(self.top_k, likelier_first);
             candidates.truncate(self.top_k);
@@ -48,7 +54,10 @@ fn likelier_first(a: &Candidate, b: &Candidate) -> std::cmp::Ordering {
 }
 
 fn total(candidates: &[Candidate]) -> f64 {
-    candidates.iter().map(|(_, weight)| f64::from(*weight)).sum()
+    candidates
+        .iter()
+        .map(|(_, weight)| f64::from(*weight))
+        .sum()
 }
 
 /// The index of the candidate at which the running total reaches `mass`.
@@ -57,7 +66,10 @@ fn reaching(candidates: &[Candidate], mut mass: f64) -> usize {
         mass -= f64::from(*weight);
         mass <= 0.0
     };
-    candidates.iter().position(reached).unwrap_or(candidates.len())
+    candidates
+        .iter()
+        .position(reached)
+        .unwrap_or(candidates.len())
 }
 
 fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f64) {
@@ -80,31 +92,78 @@ fn uniform(seed: u64, position: usize) -> f64 {
 mod tests {
     use super::*;
 
-    const PLAIN: Sampling = Sampling { temperature: 1.0, top_p: 1.0, top_k: 0, min_p: 0.0, seed: 1 };
+    const PLAIN: Sampling = Sampling {
+        temperature: 1.0,
+        top_p: 1.0,
+        top_k: 0,
+        min_p: 0.0,
+        seed: 1,
+    };
 
     fn assert_shares(sampling: Sampling, weights: [f32; 4]) {
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         let mut shares = [0.0; 4];
-        (0..20_000).for_each(|position| shares[sampling.pick(&logits, position) as usize] += 1.0 / 20_000.0);
+        (0..20_000).for_each(|position| {
+            shares[sampling.pick(&logits, position) as usize] += 1.0 / 20_000.0
+        });
         let expected = weights.map(|weight| weight / weights.iter().sum::<f32>());
-        let close = |(share, want): (&f32, f32)| (share - want).abs() < 0.012 && (*share == 0.0) == (want == 0.0);
-        assert!(shares.iter().zip(expected).all(close), "{sampling:?} gave {shares:?}");
+        let close = |(share, want): (&f32, f32)| {
+            (share - want).abs() < 0.012 && (*share == 0.0) == (want == 0.0)
+        };
+        assert!(
+            shares.iter().zip(expected).all(close),
+            "{sampling:?} gave {shares:?}"
+        );
     }
 
     #[test]
     fn draws_follow_the_filtered_distribution() {
         assert_shares(PLAIN, [1.0, 4.0, 2.0, 3.0]);
-        assert_shares(Sampling { temperature: 0.0, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]);
-        assert_shares(Sampling { temperature: 0.5, ..PLAIN }, [1.0, 16.0, 4.0, 9.0]);
-        assert_shares(Sampling { top_p: 0.75, ..PLAIN }, [0.0, 4.0, 2.0, 3.0]);
-        assert_shares(Sampling { top_p: 0.01, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]);
+        assert_shares(
+            Sampling {
+                temperature: 0.0,
+                ..PLAIN
+            },
+            [0.0, 1.0, 0.0, 0.0],
+        );
+        assert_shares(
+            Sampling {
+                temperature: 0.5,
+                ..PLAIN
+            },
+            [1.0, 16.0, 4.0, 9.0],
+        );
+        assert_shares(
+            Sampling {
+                top_p: 0.75,
+                ..PLAIN
+            },
+            [0.0, 4.0, 2.0, 3.0],
+        );
+        assert_shares(
+            Sampling {
+                top_p: 0.01,
+                ..PLAIN
+            },
+            [0.0, 1.0, 0.0, 0.0],
+        );
         assert_shares(Sampling { top_k: 2, ..PLAIN }, [0.0, 4.0, 0.0, 3.0]);
-        assert_shares(Sampling { min_p: 0.4, ..PLAIN }, [0.0, 4.0, 2.0, 3.0]);
+        assert_shares(
+            Sampling {
+                min_p: 0.4,
+                ..PLAIN
+            },
+            [0.0, 4.0, 2.0, 3.0],
+        );
     }
 
     #[test]
     fn the_seed_decides_the_draws() {
-        let draws = |seed| Vec::from_iter((0..32).map(|position| Sampling { seed, ..PLAIN }.pick(&[0.0; 9], position)));
+        let draws = |seed| {
+            Vec::from_iter(
+                (0..32).map(|position| Sampling { seed, ..PLAIN }.pick(&[0.0; 9], position)),
+            )
+        };
         assert_eq!(draws(1), draws(1));
         assert_ne!(draws(1), draws(2));
     }

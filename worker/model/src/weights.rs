@@ -42,15 +42,24 @@ impl<M, V> Weights<M, V> {
         packer: &impl Packer<Matrix = M, Vector = V>,
     ) -> Result<Self> {
         let mut table = |name| {
-            packer.matrix(&checkpoint.matrix(name, config.vocab_size, config.hidden_size)?, &[], config.hidden_size)
+            packer.matrix(
+                &checkpoint.matrix(name, config.vocab_size, config.hidden_size)?,
+                &[],
+                config.hidden_size,
+            )
         };
         Ok(Self {
             embedding: table("model.embed_tokens.weight")?,
-            head: if config.tied_embeddings { None } else { Some(table("lm_head.weight")?) },
+            head: if config.tied_embeddings {
+                None
+            } else {
+                Some(table("lm_head.weight")?)
+            },
             layers: (0..config.layers())
                 .map(|index| Layer::load(checkpoint, config, packer, index))
                 .collect::<Result<_>>()?,
-            final_norm: packer.vector(checkpoint.vector("model.norm.weight", config.hidden_size)?)?,
+            final_norm: packer
+                .vector(checkpoint.vector("model.norm.weight", config.hidden_size)?)?,
         })
     }
 }
@@ -62,26 +71,51 @@ impl<M, V> Layer<M, V> {
         packer: &impl Packer<Matrix = M, Vector = V>,
         index: usize,
     ) -> Result<Self> {
-        let Config { hidden_size: hidden, intermediate_size: intermediate, head_size, .. } = *config;
+        let Config {
+            hidden_size: hidden,
+            intermediate_size: intermediate,
+            head_size,
+            ..
+        } = *config;
         let (query_size, kv_size) = (config.heads * head_size, config.kv_heads * head_size);
         let mut norm = |name: &str, length| {
-            packer.vector(checkpoint.vector(&format!("model.layers.{index}.{name}.weight"), length)?)
+            packer
+                .vector(checkpoint.vector(&format!("model.layers.{index}.{name}.weight"), length)?)
         };
         let attention_norm = norm("input_layernorm", hidden)?;
         let mlp_norm = norm("post_attention_layernorm", hidden)?;
         let qk_norms = match config.qk_norm {
-            true => Some([norm("self_attn.q_norm", head_size)?, norm("self_attn.k_norm", head_size)?]),
+            true => Some([
+                norm("self_attn.q_norm", head_size)?,
+                norm("self_attn.k_norm", head_size)?,
+            ]),
             false => None,
         };
 
         let mut linear = |name: &str, outputs, inputs, has_bias| -> Result<(Vec<u16>, Vec<f32>)> {
             let name = format!("model.layers.{index}.{name}");
-            let bias = if has_bias { checkpoint.vector(&format!("{name}.bias"), outputs)? } else { Vec::new() };
-            Ok((checkpoint.matrix(&format!("{name}.weight"), outputs, inputs)?, bias))
+            let bias = if has_bias {
+                checkpoint.vector(&format!("{name}.bias"), outputs)?
+            } else {
+                Vec::new()
+            };
+            Ok((
+                checkpoint.matrix(&format!("{name}.weight"), outputs, inputs)?,
+                bias,
+            ))
         };
         let mut qkv = (Vec::new(), Vec::new());
-        for (name, outputs) in [("q_proj", query_size), ("k_proj", kv_size), ("v_proj", kv_size)] {
-            let (weights, bias) = linear(&format!("self_attn.{name}"), outputs, hidden, config.qkv_bias)?;
+        for (name, outputs) in [
+            ("q_proj", query_size),
+            ("k_proj", kv_size),
+            ("v_proj", kv_size),
+        ] {
+            let (weights, bias) = linear(
+                &format!("self_attn.{name}"),
+                outputs,
+                hidden,
+                config.qkv_bias,
+            )?;
             qkv.0.extend(weights);
             qkv.1.extend(bias);
         }

@@ -5,22 +5,38 @@ use std::path::{Path, PathBuf};
 use baton_model::{Checkpoint, Config, CpuModel, Isa, KvLayout, SequenceChunk};
 use safetensors::SafeTensors;
 
-const MODELS: [&str; 5] =
-    ["llama-llama3-rope", "llama-biases-linear-rope", "mistral-window", "qwen2-yarn-window", "qwen3"];
+const MODELS: [&str; 5] = [
+    "llama-llama3-rope",
+    "llama-biases-linear-rope",
+    "mistral-window",
+    "qwen2-yarn-window",
+    "qwen3",
+];
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(name)
 }
 
 fn recorded<T: bytemuck::Pod>(name: &str, tensor: &str) -> Vec<T> {
     let file = std::fs::read(fixture(name).join("expected.safetensors")).unwrap();
     let tensors = SafeTensors::deserialize(&file).unwrap();
-    tensors.tensor(tensor).unwrap().data().chunks(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
+    tensors
+        .tensor(tensor)
+        .unwrap()
+        .data()
+        .chunks(size_of::<T>())
+        .map(bytemuck::pod_read_unaligned)
+        .collect()
 }
 
 fn load(folder: &Path, isa: Isa, threads: usize) -> anyhow::Result<(CpuModel, Config)> {
     let config = Config::read(folder)?;
-    Ok((CpuModel::load(Checkpoint::open(folder)?, config.clone(), isa, threads)?, config))
+    Ok((
+        CpuModel::load(Checkpoint::open(folder)?, config.clone(), isa, threads)?,
+        config,
+    ))
 }
 
 struct Sequence {
@@ -33,8 +49,14 @@ struct Sequence {
 impl Sequence {
     fn new(tokens: &[u32], layout: KvLayout, block_size: usize) -> Self {
         // All ones is NaN: whatever a block held before must not matter.
-        let blocks = vec![vec![u32::MAX; layout.block_bytes() / 4]; tokens.len().div_ceil(block_size)];
-        Self { tokens: tokens.to_vec(), position: 0, block_size, blocks }
+        let blocks =
+            vec![vec![u32::MAX; layout.block_bytes() / 4]; tokens.len().div_ceil(block_size)];
+        Self {
+            tokens: tokens.to_vec(),
+            position: 0,
+            block_size,
+            blocks,
+        }
     }
 
     fn next_chunk(&mut self, length: usize) -> SequenceChunk<'_> {
@@ -44,8 +66,14 @@ impl Sequence {
         SequenceChunk {
             tokens: &self.tokens[position..self.position],
             position,
-            sealed: sealed.iter().map(|block| bytemuck::cast_slice(block)).collect(),
-            open: open.iter_mut().map(|block| bytemuck::cast_slice_mut(block)).collect(),
+            sealed: sealed
+                .iter()
+                .map(|block| bytemuck::cast_slice(block))
+                .collect(),
+            open: open
+                .iter_mut()
+                .map(|block| bytemuck::cast_slice_mut(block))
+                .collect(),
             wants_logits: true,
         }
     }
@@ -54,9 +82,15 @@ impl Sequence {
 /// The logits after every token, computed a token at a time.
 fn decode(name: &str, isa: Isa) -> Vec<f32> {
     let (model, config) = load(&fixture(name), isa, 1).unwrap();
-    let (layout, tokens) = (KvLayout::new(&config, 16).unwrap(), recorded(name, "tokens"));
+    let (layout, tokens) = (
+        KvLayout::new(&config, 16).unwrap(),
+        recorded(name, "tokens"),
+    );
     let mut sequence = Sequence::new(&tokens, layout, 16);
-    tokens.iter().flat_map(|_| model.forward(layout, &mut [sequence.next_chunk(1)], &|| {})).collect()
+    tokens
+        .iter()
+        .flat_map(|_| model.forward(layout, &mut [sequence.next_chunk(1)], &|| {}))
+        .collect()
 }
 
 #[test]
@@ -67,7 +101,12 @@ fn logits_match_transformers_on_every_instruction_set() {
             let logits = decode(name, isa);
             assert_eq!(logits.len(), expected.len());
             // The logits have a spread of about 1, and rounding to bf16 moves them by about 0.01.
-            let errors = || logits.iter().zip(&expected).map(|(got, want)| (got - want).abs());
+            let errors = || {
+                logits
+                    .iter()
+                    .zip(&expected)
+                    .map(|(got, want)| (got - want).abs())
+            };
             let mean = errors().sum::<f32>() / logits.len() as f32;
             assert!(mean < 0.015, "{name} on {isa}: mean error {mean}");
             assert!(
@@ -89,14 +128,24 @@ fn logits_do_not_depend_on_batching_chunking_threads_or_block_size() {
             let (model, config) = load(&fixture(name), isa, 3).unwrap();
             for block_size in [2, 6, 16, 24, 64] {
                 let layout = KvLayout::new(&config, block_size).unwrap();
-                let mut batch: Vec<_> = (0..4).map(|_| Sequence::new(&tokens, layout, block_size)).collect();
+                let mut batch: Vec<_> = (0..4)
+                    .map(|_| Sequence::new(&tokens, layout, block_size))
+                    .collect();
                 while !batch.is_empty() {
-                    let mut chunks: Vec<_> = batch.iter_mut().map(|one| one.next_chunk(random.usize(1..30))).collect();
-                    chunks.iter_mut().for_each(|chunk| chunk.wants_logits = random.u8(..4) > 0);
+                    let mut chunks: Vec<_> = batch
+                        .iter_mut()
+                        .map(|one| one.next_chunk(random.usize(1..30)))
+                        .collect();
+                    chunks
+                        .iter_mut()
+                        .for_each(|chunk| chunk.wants_logits = random.u8(..4) > 0);
                     let wanted = chunks.iter().filter(|chunk| chunk.wants_logits);
-                    let rows = wanted.map(|chunk| (chunk.position + chunk.tokens.len() - 1) * config.vocab_size);
-                    let want: Vec<f32> =
-                        rows.flat_map(|row| &expected[row..row + config.vocab_size]).copied().collect();
+                    let rows = wanted
+                        .map(|chunk| (chunk.position + chunk.tokens.len() - 1) * config.vocab_size);
+                    let want: Vec<f32> = rows
+                        .flat_map(|row| &expected[row..row + config.vocab_size])
+                        .copied()
+                        .collect();
                     assert!(
                         model.forward(layout, &mut chunks, &|| {}) == want,
                         "{name} on {isa}, block size {block_size}"
@@ -110,7 +159,10 @@ fn logits_do_not_depend_on_batching_chunking_threads_or_block_size() {
 
 fn copy_of(name: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for entry in std::fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
+    for entry in std::fs::read_dir(fixture(name))
+        .unwrap()
+        .map(Result::unwrap)
+    {
         std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
     folder
@@ -121,7 +173,12 @@ fn edit(path: PathBuf, change: impl FnOnce(Vec<u8>) -> Vec<u8>) {
 }
 
 fn replace(from: &str, to: &str) -> impl FnOnce(Vec<u8>) -> Vec<u8> {
-    move |bytes| String::from_utf8(bytes).unwrap().replace(from, to).into_bytes()
+    move |bytes| {
+        String::from_utf8(bytes)
+            .unwrap()
+            .replace(from, to)
+            .into_bytes()
+    }
 }
 
 #[test]
@@ -138,7 +195,10 @@ fn the_digest_follows_weights_and_settings_but_not_the_path() {
     assert_ne!(digest(retrained.path()), original);
 
     let stretched = copy_of("qwen3");
-    edit(stretched.path().join("config.json"), replace("1000000.0", "2000000.0"));
+    edit(
+        stretched.path().join("config.json"),
+        replace("1000000.0", "2000000.0"),
+    );
     assert_ne!(digest(stretched.path()), original);
 }
 
@@ -149,11 +209,22 @@ fn a_damaged_folder_is_refused_with_the_cause() {
         edit(folder.path().join(file), change);
         format!("{:#}", load(folder.path(), Isa::best(), 1).err().unwrap())
     };
-    let truncated = refusal("model.safetensors", &|bytes| bytes[..bytes.len() - 1].to_vec());
-    assert!(truncated.contains("model.safetensors") && truncated.contains("header promises"), "{truncated}");
-    let pointer = refusal("model.safetensors", &|_| b"version https://git-lfs.github.com/spec/v1".to_vec());
+    let truncated = refusal("model.safetensors", &|bytes| {
+        bytes[..bytes.len() - 1].to_vec()
+    });
+    assert!(
+        truncated.contains("model.safetensors") && truncated.contains("header promises"),
+        "{truncated}"
+    );
+    let pointer = refusal("model.safetensors", &|_| {
+        b"version https://git-lfs.github.com/spec/v1".to_vec()
+    });
     assert!(pointer.contains("Git LFS"), "{pointer}");
-    let reshaped =
-        refusal("config.json", &|bytes| replace("\"intermediate_size\": 58", "\"intermediate_size\": 60")(bytes));
-    assert!(reshaped.contains("mlp.gate_proj.weight has shape [58, 48]"), "{reshaped}");
+    let reshaped = refusal("config.json", &|bytes| {
+        replace("\"intermediate_size\": 58", "\"intermediate_size\": 60")(bytes)
+    });
+    assert!(
+        reshaped.contains("mlp.gate_proj.weight has shape [58, 48]"),
+        "{reshaped}"
+    );
 }

@@ -59,13 +59,21 @@ pub struct Commands {
 impl Commands {
     pub fn channel() -> (Self, mpsc::Receiver<Command>) {
         let (sender, inbox) = mpsc::channel(COMMAND_QUEUE);
-        (Self { sender, pulse: Pulse::default() }, inbox)
+        (
+            Self {
+                sender,
+                pulse: Pulse::default(),
+            },
+            inbox,
+        )
     }
 
     pub async fn send(&self, command: Command) {
         let is_work = matches!(command, Command::Submit(_));
         // If the engine has stopped, the process is about to exit.
-        let Ok(place) = self.sender.reserve().await else { return };
+        let Ok(place) = self.sender.reserve().await else {
+            return;
+        };
         self.pulse.expect_if(is_work, || place.send(command));
     }
 
@@ -137,9 +145,15 @@ pub struct Running {
 /// Returns when the engine can serve.
 pub async fn start(setup: Setup<'_>) -> Result<Running> {
     match setup.spec.engine.kind {
-        EngineKind::Native if setup.spec.gpus > 0 => step_loop::start(setup, native_gpu::load).await,
-        EngineKind::Native => step_loop::start(setup, |spec, folder, _| native::load(spec, folder)).await,
-        EngineKind::Simulated => step_loop::start(setup, |spec, folder, _| simulated::load(spec, folder)).await,
+        EngineKind::Native if setup.spec.gpus > 0 => {
+            step_loop::start(setup, native_gpu::load).await
+        }
+        EngineKind::Native => {
+            step_loop::start(setup, |spec, folder, _| native::load(spec, folder)).await
+        }
+        EngineKind::Simulated => {
+            step_loop::start(setup, |spec, folder, _| simulated::load(spec, folder)).await
+        }
         EngineKind::Vllm => vllm::start(setup).await,
     }
 }
@@ -153,12 +167,20 @@ impl Setup<'_> {
         gpu: Option<Arc<Gpu>>,
         block_bytes: Option<BlockBytes>,
     ) -> Result<Store> {
-        let (block_size, identity) =
-            (description.block_size, Identity::new(&description.weights_digest, &description.cache_identity));
+        let (block_size, identity) = (
+            description.block_size,
+            Identity::new(&description.weights_digest, &description.cache_identity),
+        );
         let tiers = match block_bytes {
             Some(bytes) => {
-                let config = tiers::config(&self.spec.kv_cache, self.pool_password, identity, bytes)?;
-                tiers::start(baton_blocks::tiers::Config { gpu, ..config }, block_size, self.state, self.commands)?
+                let config =
+                    tiers::config(&self.spec.kv_cache, self.pool_password, identity, bytes)?;
+                tiers::start(
+                    baton_blocks::tiers::Config { gpu, ..config },
+                    block_size,
+                    self.state,
+                    self.commands,
+                )?
             }
             None => Tiers::default(),
         };

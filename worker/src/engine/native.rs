@@ -31,8 +31,10 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
     let config = Config::read(folder)?;
     let block_size = spec.kv_cache.block_size as usize;
     let layout = KvLayout::new(&config, block_size)?;
-    let threads =
-        spec.engine.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
+    let threads = spec.engine.threads.map_or_else(
+        || std::thread::available_parallelism().map_or(1, usize::from),
+        usize::from,
+    );
     let (vocab_size, context_length, isa) = (config.vocab_size, config.context_length, Isa::best());
     tracing::debug!(folder = %folder.display(), %isa, threads, "loading the model");
     let native = Native {
@@ -43,14 +45,21 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
     };
     Ok(Model {
         weights_digest: native.model.digest(),
-        cache_identity: CacheIdentity { dtype: KvLayout::DTYPE.into(), layout: layout.name() },
+        cache_identity: CacheIdentity {
+            dtype: KvLayout::DTYPE.into(),
+            layout: layout.name(),
+        },
         vocab_size,
         context_length,
-        block_bytes: BlockBytes { counted: layout.block_bytes(), stored: layout.block_bytes() },
+        block_bytes: BlockBytes {
+            counted: layout.block_bytes(),
+            stored: layout.block_bytes(),
+        },
         chunk_tokens: CHUNK_TOKENS,
         default_cache: DEFAULT_CACHE,
         gpu: None,
-        transfer_token_seconds: (layout.block_bytes() / block_size) as f64 / TRANSFER_BYTES_A_SECOND,
+        transfer_token_seconds: (layout.block_bytes() / block_size) as f64
+            / TRANSFER_BYTES_A_SECOND,
         executor: Box::new(native),
     })
 }
@@ -58,20 +67,40 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
 impl Executor for Native {
     fn prepare(&mut self, _: &BlockPool) -> Result<StepTime> {
         const PROMPT: [u32; 48] = [0; 48];
-        let scratch = BlockPool::new(PROMPT.len().div_ceil(self.block_size), self.layout.block_bytes(), |_| {})?;
-        let mut blocks = scratch.allocate(scratch.capacity()).expect("the pool is new");
+        let scratch = BlockPool::new(
+            PROMPT.len().div_ceil(self.block_size),
+            self.layout.block_bytes(),
+            |_| {},
+        )?;
+        let mut blocks = scratch
+            .allocate(scratch.capacity())
+            .expect("the pool is new");
         let [_warm_up, step, prompt] = [1, 1, PROMPT.len()].map(|length| {
             let open = blocks.iter_mut().map(OpenBlock::bytes_mut).collect();
-            let chunk =
-                SequenceChunk { tokens: &PROMPT[..length], position: 0, sealed: Vec::new(), open, wants_logits: true };
+            let chunk = SequenceChunk {
+                tokens: &PROMPT[..length],
+                position: 0,
+                sealed: Vec::new(),
+                open,
+                wants_logits: true,
+            };
             let started = Instant::now();
             self.model.forward(self.layout, &mut [chunk], &|| {});
             started.elapsed().as_secs_f64()
         });
-        Ok(StepTime { step, token: prompt / PROMPT.len() as f64, context_token: step / CONTEXT_THAT_DOUBLES_A_STEP })
+        Ok(StepTime {
+            step,
+            token: prompt / PROMPT.len() as f64,
+            context_token: step / CONTEXT_THAT_DOUBLES_A_STEP,
+        })
     }
 
-    fn execute(&mut self, mut batch: Vec<&mut Sequence>, _: StepShape, pulse: &Pulse) -> Result<Vec<Pick>> {
+    fn execute(
+        &mut self,
+        mut batch: Vec<&mut Sequence>,
+        _: StepShape,
+        pulse: &Pulse,
+    ) -> Result<Vec<Pick>> {
         let mut chunks: Vec<_> = batch
             .iter_mut()
             .map(|sequence| SequenceChunk {
@@ -82,8 +111,12 @@ impl Executor for Native {
                 open: sequence.open.iter_mut().map(OpenBlock::bytes_mut).collect(),
             })
             .collect();
-        let mut logits = self.model.forward(self.layout, &mut chunks, &|| pulse.beat());
-        let sampling = batch.into_iter().filter(|sequence| sequence.sampling().is_some());
+        let mut logits = self
+            .model
+            .forward(self.layout, &mut chunks, &|| pulse.beat());
+        let sampling = batch
+            .into_iter()
+            .filter(|sequence| sequence.sampling().is_some());
         Ok(sampling
             .zip(logits.chunks_exact_mut(self.vocab_size))
             .map(|(sequence, row)| picking::pick(sequence, row))

@@ -20,14 +20,30 @@ pub struct Pick {
 
 pub fn draw(decode: &Decode) -> Sampling {
     let plain = wire::Sampling::default();
-    let wire::Sampling { temperature, top_p, top_k, min_p, seed, .. } = *decode.sampling.as_ref().unwrap_or(&plain);
-    Sampling { temperature, top_p, top_k: top_k as usize, min_p, seed }
+    let wire::Sampling {
+        temperature,
+        top_p,
+        top_k,
+        min_p,
+        seed,
+        ..
+    } = *decode.sampling.as_ref().unwrap_or(&plain);
+    Sampling {
+        temperature,
+        top_p,
+        top_k: top_k as usize,
+        min_p,
+        seed,
+    }
 }
 
 /// Whether [`draw`] alone would not do.
 pub fn needs_logits(decode: &Decode) -> bool {
-    let adjusts = |sampling: &wire::Sampling| has_penalties(sampling) || !sampling.logit_bias.is_empty();
-    decode.logprobs.is_some() || !decode.json_schema.is_empty() || decode.sampling.as_ref().is_some_and(adjusts)
+    let adjusts =
+        |sampling: &wire::Sampling| has_penalties(sampling) || !sampling.logit_bias.is_empty();
+    decode.logprobs.is_some()
+        || !decode.json_schema.is_empty()
+        || decode.sampling.as_ref().is_some_and(adjusts)
 }
 
 fn has_penalties(sampling: &wire::Sampling) -> bool {
@@ -40,24 +56,38 @@ fn has_penalties(sampling: &wire::Sampling) -> bool {
 pub fn pick(sequence: &mut Sequence, logits: &mut [f32]) -> Pick {
     let decode = sequence.sampling().expect("it is about to sample");
     let (draw, position) = (draw(decode), sequence.tokens.len());
-    let original = decode.logprobs.map(|count| (logits.to_vec(), count as usize));
-    decode.sampling.iter().for_each(|sampling| adjust(sampling, &sequence.tokens, sequence.answer_start(), logits));
+    let original = decode
+        .logprobs
+        .map(|count| (logits.to_vec(), count as usize));
+    decode
+        .sampling
+        .iter()
+        .for_each(|sampling| adjust(sampling, &sequence.tokens, sequence.answer_start(), logits));
     let picked = match &mut sequence.guide {
         Some(guide) => guide.pick(logits, |logits| draw.pick(logits, position)),
         None => Ok(draw.pick(logits, position)),
     };
     match picked {
-        Ok(token) => {
-            Pick { token, logprobs: original.map(|(logits, count)| logprobs(&logits, token, count)), failure: None }
-        }
-        Err(error) => Pick { token: NO_TOKEN, logprobs: None, failure: Some(format!("{error:#}")) },
+        Ok(token) => Pick {
+            token,
+            logprobs: original.map(|(logits, count)| logprobs(&logits, token, count)),
+            failure: None,
+        },
+        Err(error) => Pick {
+            token: NO_TOKEN,
+            logprobs: None,
+            failure: Some(format!("{error:#}")),
+        },
     }
 }
 
 /// The bias, and then the penalties, as vLLM applies them.
 fn adjust(sampling: &wire::Sampling, tokens: &[u32], answer_start: usize, logits: &mut [f32]) {
     for (token, bias) in &sampling.logit_bias {
-        logits.get_mut(*token as usize).into_iter().for_each(|logit| *logit += bias);
+        logits
+            .get_mut(*token as usize)
+            .into_iter()
+            .for_each(|logit| *logit += bias);
     }
     if !has_penalties(sampling) {
         return;
@@ -66,18 +96,35 @@ fn adjust(sampling: &wire::Sampling, tokens: &[u32], answer_start: usize, logits
     for (position, token) in tokens.iter().enumerate() {
         *times_answered.entry(*token).or_default() += f32::from(position >= answer_start);
     }
-    let repetition = if sampling.repetition_penalty > 0.0 { sampling.repetition_penalty } else { 1.0 };
+    let repetition = if sampling.repetition_penalty > 0.0 {
+        sampling.repetition_penalty
+    } else {
+        1.0
+    };
     for (token, times) in times_answered {
         let logit = &mut logits[token as usize];
-        *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
+        *logit = if *logit > 0.0 {
+            *logit / repetition
+        } else {
+            *logit * repetition
+        };
         *logit -= times * sampling.frequency_penalty + times.min(1.0) * sampling.presence_penalty;
     }
 }
 
 fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Logprobs {
     let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let log_total = peak + logits.iter().map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln() as f32;
-    let likelier_first = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
+    let log_total = peak
+        + logits
+            .iter()
+            .map(|logit| f64::from((logit - peak).exp()))
+            .sum::<f64>()
+            .ln() as f32;
+    let likelier_first = |a: &u32, b: &u32| {
+        logits[*b as usize]
+            .total_cmp(&logits[*a as usize])
+            .then(a.cmp(b))
+    };
     let mut top_tokens: Vec<u32> = (0..logits.len() as u32).collect();
     if count < top_tokens.len() {
         top_tokens.select_nth_unstable_by(count, likelier_first);
@@ -85,7 +132,11 @@ fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Logprobs {
     }
     top_tokens.sort_unstable_by(likelier_first);
     let of = |token: &u32| logits[*token as usize] - log_total;
-    Logprobs { chosen: of(&chosen), top_values: top_tokens.iter().map(of).collect(), top_tokens }
+    Logprobs {
+        chosen: of(&chosen),
+        top_values: top_tokens.iter().map(of).collect(),
+        top_tokens,
+    }
 }
 
 #[cfg(test)]
@@ -110,8 +161,8 @@ mod tests {
     fn logprobs_are_normalised_and_sorted() {
         let found = logprobs(&[0.1f32, 0.6, 0.3].map(|share| share.ln() + 5.0), 0, 2);
         assert_eq!(found.top_tokens, [1, 2]);
-        let shares =
-            [found.chosen, found.top_values[0], found.top_values[1]].map(|value| (value.exp() * 100.0).round());
+        let shares = [found.chosen, found.top_values[0], found.top_values[1]]
+            .map(|value| (value.exp() * 100.0).round());
         assert_eq!(shares, [10.0, 60.0, 30.0]);
     }
 }

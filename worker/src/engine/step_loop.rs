@@ -32,7 +32,12 @@ pub(super) trait Executor: Send {
     /// Is given its pool, and says how fast it expects to be, so that routers have rates before the first request.
     fn prepare(&mut self, pool: &BlockPool) -> Result<StepTime>;
     /// Computes the batch, and picks a token for each sequence that asks for one, in order.
-    fn execute(&mut self, batch: Vec<&mut Sequence>, shape: StepShape, pulse: &Pulse) -> Result<Vec<Pick>>;
+    fn execute(
+        &mut self,
+        batch: Vec<&mut Sequence>,
+        shape: StepShape,
+        pulse: &Pulse,
+    ) -> Result<Vec<Pick>>;
 }
 
 /// What the native and the Simulated engine each provide. They share the scheduler and this loop.
@@ -65,21 +70,35 @@ pub(super) async fn start(
     setup: Setup<'_>,
     load: fn(&WorkerPoolSpec, &Path, GpuShare) -> Result<Model>,
 ) -> Result<Running> {
-    let (spec, folder, state) = (setup.spec.clone(), setup.folder.to_owned(), setup.state.clone());
+    let (spec, folder, state) = (
+        setup.spec.clone(),
+        setup.folder.to_owned(),
+        setup.state.clone(),
+    );
     let share = setup.gpu_share;
     let mut model = spawn_blocking(move || load(&spec, &folder, share)).await??;
     let (gpu, device) = model.gpu.take().unzip();
-    let (size, block_size) =
-        (setup.spec.kv_cache.device.unwrap_or(model.default_cache), setup.spec.kv_cache.block_size);
-    let (capacity, heard) = (model.block_bytes.capacity("kvCache.device", size)?, state.clone());
+    let (size, block_size) = (
+        setup.spec.kv_cache.device.unwrap_or(model.default_cache),
+        setup.spec.kv_cache.block_size,
+    );
+    let (capacity, heard) = (
+        model.block_bytes.capacity("kvCache.device", size)?,
+        state.clone(),
+    );
     let place = gpu.as_ref().map_or(Place::Host, Place::Gpu);
-    let pool =
-        BlockPool::at(place, capacity, model.block_bytes.stored, move |change| heard.record(Tier::Device, change))
-            .with_context(|| format!("cannot allocate {size} for kvCache.device"))?;
+    let pool = BlockPool::at(place, capacity, model.block_bytes.stored, move |change| {
+        heard.record(Tier::Device, change)
+    })
+    .with_context(|| format!("cannot allocate {size} for kvCache.device"))?;
     let description = Description {
         weights_digest: model.weights_digest,
         cache_identity: model.cache_identity,
-        cache_groups: vec![CacheGroup { kind: "full_attention".into(), block_size, window: None }],
+        cache_groups: vec![CacheGroup {
+            kind: "full_attention".into(),
+            block_size,
+            window: None,
+        }],
         block_size: block_size as usize,
         vocab_size: model.vocab_size,
         max_tokens: model.context_length.min(capacity * block_size as usize),
@@ -106,7 +125,11 @@ pub(super) async fn start(
         commands,
         fetches: HashMap::new(),
     };
-    Ok(Running { description, store, handle: spawn_blocking(move || step_loop.run(inbox)) })
+    Ok(Running {
+        description,
+        store,
+        handle: spawn_blocking(move || step_loop.run(inbox)),
+    })
 }
 
 impl StepLoop {
@@ -125,26 +148,41 @@ impl StepLoop {
             for fetch in self.scheduler.take_fetches() {
                 self.start_fetch(fetch);
             }
-            self.state.report(accepted, |load| self.scheduler.report(load));
+            self.state
+                .report(accepted, |load| self.scheduler.report(load));
 
             if let Some(shape) = shape {
                 let started = Instant::now();
-                let picks = self.executor.execute(self.scheduler.batch().collect(), shape, &pulse)?;
+                let picks =
+                    self.executor
+                        .execute(self.scheduler.batch().collect(), shape, &pulse)?;
                 self.scheduler.learn(shape, started.elapsed());
                 self.deliver(picks, epoch.elapsed());
             } else if self.scheduler.is_idle() {
                 pulse.rest_unless(|| !inbox.is_empty());
-                let Some(command) = inbox.blocking_recv() else { bail!("nothing can send it commands") };
+                let Some(command) = inbox.blocking_recv() else {
+                    bail!("nothing can send it commands")
+                };
                 awaited = Some(command);
             } else {
-                awaited = runtime.block_on(tokio::time::timeout(LEASE_CHECK, inbox.recv())).ok().flatten();
+                awaited = runtime
+                    .block_on(tokio::time::timeout(LEASE_CHECK, inbox.recv()))
+                    .ok()
+                    .flatten();
             }
         }
     }
 
     fn deliver(&mut self, picks: Vec<Pick>, now: Duration) {
-        let mut outputs = self.scheduler.complete(&picks.iter().map(|pick| pick.token).collect::<Vec<_>>(), now);
-        for (output, pick) in outputs.iter_mut().filter(|output| !output.tokens.is_empty()).zip(picks) {
+        let mut outputs = self.scheduler.complete(
+            &picks.iter().map(|pick| pick.token).collect::<Vec<_>>(),
+            now,
+        );
+        for (output, pick) in outputs
+            .iter_mut()
+            .filter(|output| !output.tokens.is_empty())
+            .zip(picks)
+        {
             output.logprobs.extend(pick.logprobs);
             if let Some(failure) = pick.failure {
                 self.scheduler.cancel(output.ticket);
@@ -179,7 +217,11 @@ impl StepLoop {
     fn start_fetch(&mut self, mut fetch: Fetch) {
         let (keep_going, stopped) = oneshot::channel();
         self.fetches.insert(fetch.ticket, keep_going);
-        let (store, commands, span) = (self.store.clone(), self.commands.clone(), self.outputs.span(fetch.ticket));
+        let (store, commands, span) = (
+            self.store.clone(),
+            self.commands.clone(),
+            self.outputs.span(fetch.ticket),
+        );
         let task = async move {
             tokio::select! {
                 () = store.fill(&mut fetch) => {}

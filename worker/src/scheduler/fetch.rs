@@ -34,12 +34,26 @@ impl Fetch {
     /// Takes the sequence's open blocks, if anything could fill them.
     pub(super) fn of(sequence: &mut Sequence, tiers: &Tiers) -> Option<Self> {
         let (found, reusable) = (sequence.sealed.len(), sequence.reusable_hashes().len());
-        let is_stored = sequence.reusable_hashes().get(found).is_some_and(|next| tiers.may_supply(*next));
-        let peer = sequence.peer.clone().filter(|peer| found < reusable.min(peer.blocks as usize));
-        let prefill = sequence.prefill_source().filter(|_| needs_prefill(found, reusable)).cloned();
+        let is_stored = sequence
+            .reusable_hashes()
+            .get(found)
+            .is_some_and(|next| tiers.may_supply(*next));
+        let peer = sequence
+            .peer
+            .clone()
+            .filter(|peer| found < reusable.min(peer.blocks as usize));
+        let prefill = sequence
+            .prefill_source()
+            .filter(|_| needs_prefill(found, reusable))
+            .cloned();
         (is_stored || peer.is_some() || prefill.is_some()).then(|| Self {
             ticket: sequence.ticket,
-            hashes: sequence.hashes.iter().copied().chain(sequence.partial_hash()).collect(),
+            hashes: sequence
+                .hashes
+                .iter()
+                .copied()
+                .chain(sequence.partial_hash())
+                .collect(),
             reusable,
             found,
             filled: Vec::new(),
@@ -52,7 +66,12 @@ impl Fetch {
     }
 
     /// Fills `hashes[found..]` into `empty`. With `pass_on`, those are scratch blocks that it uses again and again.
-    pub fn unscheduled(hashes: Vec<BlockHash>, found: usize, empty: Vec<OpenBlock>, pass_on: Option<PassOn>) -> Self {
+    pub fn unscheduled(
+        hashes: Vec<BlockHash>,
+        found: usize,
+        empty: Vec<OpenBlock>,
+        pass_on: Option<PassOn>,
+    ) -> Self {
         let (reusable, empty) = (hashes.len(), empty.into());
         Self {
             ticket: 0,

@@ -90,7 +90,9 @@ impl Scheduler {
         self.totals.requests += 1;
         let mut sequence = Sequence::new(request, self.totals.requests, self.settings.block_size);
         let on_device = self.pool.count_prefix(sequence.reusable_hashes());
-        let below = self.tiers.count_prefix(&sequence.reusable_hashes()[on_device..]);
+        let below = self
+            .tiers
+            .count_prefix(&sequence.reusable_hashes()[on_device..]);
         (sequence.cached_on_arrival, sequence.is_stored) = (on_device + below, below > 0);
         self.waiting.push_back(sequence);
     }
@@ -100,7 +102,8 @@ impl Scheduler {
         self.waiting.retain(|sequence| sequence.ticket != ticket);
         self.fetching.retain(|sequence| sequence.ticket != ticket);
         self.running.retain(|sequence| sequence.ticket != ticket);
-        self.leased.retain(|(sequence, _)| sequence.ticket != ticket);
+        self.leased
+            .retain(|(sequence, _)| sequence.ticket != ticket);
     }
 
     /// Requests under way offload nothing more. With `device`, its cache is emptied, and they add nothing to it.
@@ -113,7 +116,12 @@ impl Scheduler {
             self.running.retain(Sequence::generates);
             self.leased.clear();
         }
-        for sequence in self.waiting.iter_mut().chain(&mut self.fetching).chain(&mut self.running) {
+        for sequence in self
+            .waiting
+            .iter_mut()
+            .chain(&mut self.fetching)
+            .chain(&mut self.running)
+        {
             sequence.withhold(device);
         }
     }
@@ -132,10 +140,18 @@ impl Scheduler {
             schedule(sequence, &self.pool, &mut budget);
         }
         self.admit(budget);
-        let shape = self.running.iter().fold(StepShape::default(), |shape, sequence| StepShape {
-            tokens: shape.tokens + sequence.scheduled,
-            context_tokens: shape.context_tokens + if sequence.remaining() == 1 { sequence.computed } else { 0 },
-        });
+        let shape = self
+            .running
+            .iter()
+            .fold(StepShape::default(), |shape, sequence| StepShape {
+                tokens: shape.tokens + sequence.scheduled,
+                context_tokens: shape.context_tokens
+                    + if sequence.remaining() == 1 {
+                        sequence.computed
+                    } else {
+                        0
+                    },
+            });
         (shape.tokens > 0).then_some(shape)
     }
 
@@ -146,7 +162,9 @@ impl Scheduler {
 
     /// The sequences of the planned step.
     pub fn batch(&mut self) -> impl Iterator<Item = &mut Sequence> {
-        self.running.iter_mut().filter(|sequence| sequence.scheduled > 0)
+        self.running
+            .iter_mut()
+            .filter(|sequence| sequence.scheduled > 0)
     }
 
     /// Records a step. `sampled` has a token for each sequence of the batch that asked for one, in order.
@@ -154,13 +172,19 @@ impl Scheduler {
         let mut sampled = sampled.iter().copied();
         let mut outputs = Vec::new();
         let finished = self.running.extract_if(.., |sequence| {
-            let (start, end) = (sequence.computed, sequence.computed + std::mem::take(&mut sequence.scheduled));
-            self.totals.prefilled_tokens += end.min(sequence.prompt_length).saturating_sub(start) as u64;
+            let (start, end) = (
+                sequence.computed,
+                sequence.computed + std::mem::take(&mut sequence.scheduled),
+            );
+            self.totals.prefilled_tokens +=
+                end.min(sequence.prompt_length).saturating_sub(start) as u64;
             sequence.advance_to(end);
             sequence.offload(&self.tiers);
             let finish = match (sequence.remaining(), sequence.generates()) {
                 (0, true) => {
-                    let token = sampled.next().expect("the engine samples for every sequence that asks");
+                    let token = sampled
+                        .next()
+                        .expect("the engine samples for every sequence that asks");
                     self.totals.generated_tokens += 1;
                     let finish = sequence.push_token(token);
                     outputs.push(sequence.output(vec![token], finish));
@@ -178,9 +202,10 @@ impl Scheduler {
         });
         for sequence in finished {
             match sequence.work {
-                Work::Prefill(prefill) => {
-                    self.leased.push((sequence, now + Duration::from_millis(prefill.lease_millis.into())))
-                }
+                Work::Prefill(prefill) => self.leased.push((
+                    sequence,
+                    now + Duration::from_millis(prefill.lease_millis.into()),
+                )),
                 Work::Decode(_) => {
                     let output_tokens = (sequence.tokens.len() - sequence.prompt_length) as f64;
                     self.mean_output_tokens += (output_tokens - self.mean_output_tokens) / 32.0;
@@ -196,12 +221,21 @@ impl Scheduler {
 
     /// Takes a fetch back. Whatever it did not fill is computed.
     pub fn fetched(&mut self, fetch: Fetch) {
-        let Some(index) = self.fetching.iter().position(|sequence| sequence.ticket == fetch.ticket) else { return };
+        let Some(index) = self
+            .fetching
+            .iter()
+            .position(|sequence| sequence.ticket == fetch.ticket)
+        else {
+            return;
+        };
         let mut sequence = self.fetching.swap_remove(index);
         let present = fetch.present();
         sequence.open = fetch.filled.into_iter().chain(fetch.empty).collect();
         if let Some(reuse) = sequence.growing_reuse() {
-            *reuse = Reuse { device: reuse.device, ..fetch.reuse };
+            *reuse = Reuse {
+                device: reuse.device,
+                ..fetch.reuse
+            };
         }
         sequence.advance_to((present * self.settings.block_size).min(sequence.tokens.len() - 1));
         self.run(sequence);
@@ -210,7 +244,12 @@ impl Scheduler {
     /// Fills in the scheduler's part of the load.
     pub fn report(&self, load: &mut Load) {
         (load.queued_prefill_tokens, load.decodes, load.decode_tokens) = (0, 0, 0);
-        for sequence in self.running.iter().chain(&self.fetching).chain(&self.waiting) {
+        for sequence in self
+            .running
+            .iter()
+            .chain(&self.fetching)
+            .chain(&self.waiting)
+        {
             if sequence.remaining() > 1 && sequence.prefill_source().is_none() {
                 load.queued_prefill_tokens += self.tokens_to_compute(sequence) as u64;
             }
@@ -221,19 +260,38 @@ impl Scheduler {
         }
         load.running = (self.running.len() + self.fetching.len()) as u32;
         load.waiting = self.waiting.len() as u32;
-        (load.held_blocks, load.capacity_blocks) = (self.pool.held() as u64, self.pool.capacity() as u64);
+        (load.held_blocks, load.capacity_blocks) =
+            (self.pool.held() as u64, self.pool.capacity() as u64);
         let totals = load.totals.get_or_insert_default();
-        let Totals { requests, prefilled_tokens, generated_tokens, preemptions, .. } = self.totals;
-        *totals = Totals { requests, prefilled_tokens, generated_tokens, preemptions, ..*totals };
+        let Totals {
+            requests,
+            prefilled_tokens,
+            generated_tokens,
+            preemptions,
+            ..
+        } = self.totals;
+        *totals = Totals {
+            requests,
+            prefilled_tokens,
+            generated_tokens,
+            preemptions,
+            ..*totals
+        };
         let rates = load.rates.get_or_insert_default();
         self.settings.step_time.report(rates);
         rates.mean_output_tokens = self.mean_output_tokens;
     }
 
     fn tokens_to_compute(&self, sequence: &Sequence) -> usize {
-        let from_peer = sequence.peer.as_ref().map_or(0, |peer| peer.blocks as usize);
+        let from_peer = sequence
+            .peer
+            .as_ref()
+            .map_or(0, |peer| peer.blocks as usize);
         let expected = sequence.cached_on_arrival.max(from_peer) * self.settings.block_size;
-        sequence.tokens.len().saturating_sub(sequence.computed.max(expected))
+        sequence
+            .tokens
+            .len()
+            .saturating_sub(sequence.computed.max(expected))
     }
 
     /// Gives each decode the block that it needs next, preempting the youngest requests if there is none.
@@ -262,7 +320,11 @@ impl Scheduler {
         while self.running.len() + self.fetching.len() < MAX_RUNNING
             && let Some(sequence) = self.waiting.get_mut(index)
         {
-            if budget == 0 && !sequence.is_stored && sequence.peer.is_none() && sequence.prefill_source().is_none() {
+            if budget == 0
+                && !sequence.is_stored
+                && sequence.peer.is_none()
+                && sequence.prefill_source().is_none()
+            {
                 index += 1;
                 continue;
             }
@@ -285,7 +347,9 @@ impl Scheduler {
 
     fn run(&mut self, mut sequence: Sequence) {
         sequence.forget_sources();
-        let place = self.running.partition_point(|other| other.arrival < sequence.arrival);
+        let place = self
+            .running
+            .partition_point(|other| other.arrival < sequence.arrival);
         self.running.insert(place, sequence);
     }
 }

@@ -49,7 +49,16 @@ pub struct Sequence {
 
 impl Sequence {
     pub(super) fn new(request: Request, arrival: u64, block_size: usize) -> Self {
-        let Request { ticket, prompt, root, hashes, work, peer, lease, guide } = request;
+        let Request {
+            ticket,
+            prompt,
+            root,
+            hashes,
+            work,
+            peer,
+            lease,
+            guide,
+        } = request;
         Self {
             ticket,
             arrival,
@@ -136,7 +145,9 @@ impl Sequence {
     /// Takes the cached prefix and room for all other tokens, or nothing.
     pub(super) fn reserve(&mut self, pool: &BlockPool) -> bool {
         let cached = pool.lookup(self.reusable_hashes());
-        let Some(open) = pool.allocate(self.missing_blocks() - cached.len()) else { return false };
+        let Some(open) = pool.allocate(self.missing_blocks() - cached.len()) else {
+            return false;
+        };
         self.computed = cached.len() * self.block_size;
         (self.sealed, self.open) = (cached, open.into());
         self.count_device_reuse(self.computed);
@@ -146,7 +157,10 @@ impl Sequence {
     /// Skips blocks that another request has completed since this one took its room.
     pub(super) fn catch_up(&mut self, pool: &BlockPool) {
         while self.computed == self.sealed.len() * self.block_size
-            && let Some(block) = self.reusable_hashes().get(self.sealed.len()).and_then(|hash| pool.get(*hash))
+            && let Some(block) = self
+                .reusable_hashes()
+                .get(self.sealed.len())
+                .and_then(|hash| pool.get(*hash))
         {
             self.open.pop_front();
             self.sealed.push(block);
@@ -218,12 +232,22 @@ impl Sequence {
         }
         match &self.work {
             Work::Decode(decode) if decode.end_tokens.contains(&token) => Finish::EndToken,
-            Work::Decode(decode) if self.tokens.len() - self.prompt_length < decode.max_tokens as usize => Finish::None,
+            Work::Decode(decode)
+                if self.tokens.len() - self.prompt_length < decode.max_tokens as usize =>
+            {
+                Finish::None
+            }
             _ => Finish::Length,
         }
     }
 
     pub(super) fn output(&mut self, tokens: Vec<u32>, finish: Finish) -> Output {
-        Output { ticket: self.ticket, tokens, reuse: self.reuse.take(), finish: finish.into(), ..Output::default() }
+        Output {
+            ticket: self.ticket,
+            tokens,
+            reuse: self.reuse.take(),
+            finish: finish.into(),
+            ..Output::default()
+        }
     }
 }

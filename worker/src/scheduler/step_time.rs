@@ -24,7 +24,11 @@ pub struct StepTime {
 
 impl StepTime {
     fn terms(&self, shape: StepShape) -> [f64; 3] {
-        [self.step, self.token * shape.tokens as f64, self.context_token * shape.context_tokens as f64]
+        [
+            self.step,
+            self.token * shape.tokens as f64,
+            self.context_token * shape.context_tokens as f64,
+        ]
     }
 
     pub fn seconds(&self, shape: StepShape) -> f64 {
@@ -36,14 +40,20 @@ impl StepTime {
     pub(super) fn learn(&mut self, shape: StepShape, seconds: f64) {
         let (terms, estimate) = (self.terms(shape), self.seconds(shape));
         let error = (seconds / estimate).clamp(0.25, 4.0) - 1.0;
-        for (rate, term) in [&mut self.step, &mut self.token, &mut self.context_token].into_iter().zip(terms) {
+        for (rate, term) in [&mut self.step, &mut self.token, &mut self.context_token]
+            .into_iter()
+            .zip(terms)
+        {
             *rate *= 1.0 + LEARNING_RATE * error * term / estimate;
         }
     }
 
     pub(super) fn report(&self, rates: &mut Rates) {
-        (rates.step_seconds, rates.token_seconds, rates.context_token_seconds) =
-            (self.step, self.token, self.context_token);
+        (
+            rates.step_seconds,
+            rates.token_seconds,
+            rates.context_token_seconds,
+        ) = (self.step, self.token, self.context_token);
     }
 }
 
@@ -53,17 +63,34 @@ mod tests {
 
     #[test]
     fn wrong_first_guesses_converge_on_the_true_rates() {
-        let truth = StepTime { step: 0.009, token: 25e-6, context_token: 20e-9 };
-        let mut learned = StepTime { step: 0.05, token: 5e-6, context_token: 200e-9 };
+        let truth = StepTime {
+            step: 0.009,
+            token: 25e-6,
+            context_token: 20e-9,
+        };
+        let mut learned = StepTime {
+            step: 0.05,
+            token: 5e-6,
+            context_token: 200e-9,
+        };
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let tokens = if random.u8(..5) == 0 { random.usize(..8192) } else { random.usize(1..20) };
-            let shape = StepShape { tokens, context_tokens: random.usize(..500_000) };
+            let tokens = if random.u8(..5) == 0 {
+                random.usize(..8192)
+            } else {
+                random.usize(1..20)
+            };
+            let shape = StepShape {
+                tokens,
+                context_tokens: random.usize(..500_000),
+            };
             learned.learn(shape, truth.seconds(shape) * (0.9 + 0.2 * random.f64()));
         }
-        for (found, want) in
-            [(learned.step, truth.step), (learned.token, truth.token), (learned.context_token, truth.context_token)]
-        {
+        for (found, want) in [
+            (learned.step, truth.step),
+            (learned.token, truth.token),
+            (learned.context_token, truth.context_token),
+        ] {
             assert!((found / want - 1.0).abs() < 0.1, "{learned:?}");
         }
     }

@@ -17,7 +17,12 @@ fn expected(prompt: &[u32], count: usize) -> Vec<u32> {
     let mut tokens = prompt.to_vec();
     let mut cells = Vec::new();
     while tokens.len() < prompt.len() + count {
-        cells.push(mix(cells.iter().fold(0, |sum: u8, cell| sum.wrapping_add(*cell)), tokens[cells.len()]));
+        cells.push(mix(
+            cells
+                .iter()
+                .fold(0, |sum: u8, cell| sum.wrapping_add(*cell)),
+            tokens[cells.len()],
+        ));
         if cells.len() == tokens.len() {
             tokens.push(cells[cells.len() - 1].into());
         }
@@ -35,13 +40,26 @@ struct Rig {
 impl Rig {
     fn new(capacity: usize, chunk_tokens: usize) -> Self {
         let pool = BlockPool::new(capacity, BLOCK_SIZE, |_| {}).unwrap();
-        let step_time = StepTime { step: 1.0, token: 1.0, context_token: 1.0 };
+        let step_time = StepTime {
+            step: 1.0,
+            token: 1.0,
+            context_token: 1.0,
+        };
         let scheduler = Scheduler::new(
             pool.clone(),
             Tiers::default(),
-            Settings { block_size: BLOCK_SIZE, chunk_tokens, step_time },
+            Settings {
+                block_size: BLOCK_SIZE,
+                chunk_tokens,
+                step_time,
+            },
         );
-        Self { scheduler, pool, answers: HashMap::new(), now: Duration::ZERO }
+        Self {
+            scheduler,
+            pool,
+            answers: HashMap::new(),
+            now: Duration::ZERO,
+        }
     }
 
     fn submit(&mut self, ticket: u64, prompt: &[u32], work: Work) {
@@ -62,8 +80,10 @@ impl Rig {
         let shape = self.scheduler.plan(self.now)?;
         let sampled: Vec<u32> = self.scheduler.batch().filter_map(compute).collect();
         for output in self.scheduler.complete(&sampled, self.now) {
-            let answer =
-                self.answers.entry(output.ticket).or_insert(Output { reuse: output.reuse, ..Output::default() });
+            let answer = self.answers.entry(output.ticket).or_insert(Output {
+                reuse: output.reuse,
+                ..Output::default()
+            });
             answer.tokens.extend(output.tokens);
             answer.finish = output.finish;
         }
@@ -71,7 +91,10 @@ impl Rig {
     }
 
     fn run(&mut self) {
-        assert!((0..10_000).any(|_| self.step().is_none()), "the scheduler never came to rest");
+        assert!(
+            (0..10_000).any(|_| self.step().is_none()),
+            "the scheduler never came to rest"
+        );
     }
 
     fn load(&self) -> Load {
@@ -82,19 +105,35 @@ impl Rig {
 }
 
 fn compute(sequence: &mut Sequence) -> Option<u32> {
-    let mut cells: Vec<u8> = sequence.sealed.iter().flat_map(|block| block.bytes()).copied().collect();
-    cells.extend(sequence.open.iter_mut().flat_map(|block| block.bytes_mut().to_vec()));
+    let mut cells: Vec<u8> = sequence
+        .sealed
+        .iter()
+        .flat_map(|block| block.bytes())
+        .copied()
+        .collect();
+    cells.extend(
+        sequence
+            .open
+            .iter_mut()
+            .flat_map(|block| block.bytes_mut().to_vec()),
+    );
     cells.truncate(sequence.computed);
     for position in sequence.computed..sequence.computed + sequence.scheduled {
-        cells.push(mix(cells.iter().fold(0, |sum, cell| sum.wrapping_add(*cell)), sequence.tokens[position]));
-        sequence.open[position / BLOCK_SIZE - sequence.sealed.len()].bytes_mut()[position % BLOCK_SIZE] =
-            cells[position];
+        cells.push(mix(
+            cells.iter().fold(0, |sum, cell| sum.wrapping_add(*cell)),
+            sequence.tokens[position],
+        ));
+        sequence.open[position / BLOCK_SIZE - sequence.sealed.len()].bytes_mut()
+            [position % BLOCK_SIZE] = cells[position];
     }
     sequence.sampling().map(|_| cells[cells.len() - 1].into())
 }
 
 fn decode(max_tokens: u32) -> Work {
-    Work::Decode(Decode { max_tokens, ..Decode::default() })
+    Work::Decode(Decode {
+        max_tokens,
+        ..Decode::default()
+    })
 }
 
 fn prompt(length: u32) -> Vec<u32> {
@@ -121,7 +160,10 @@ fn a_repeated_prompt_reuses_all_but_the_block_of_its_last_token() {
             rig.run();
         }
         assert_eq!(rig.answers[&2].reuse.unwrap().device, reused);
-        assert_eq!(rig.load().totals.unwrap().prefilled_tokens, u64::from(2 * length - reused));
+        assert_eq!(
+            rig.load().totals.unwrap().prefilled_tokens,
+            u64::from(2 * length - reused)
+        );
     }
 }
 
@@ -129,9 +171,20 @@ fn a_repeated_prompt_reuses_all_but_the_block_of_its_last_token() {
 fn an_end_token_ends_the_answer() {
     let answer = expected(&prompt(5), 3);
     let mut rig = Rig::new(16, 64);
-    rig.submit(1, &prompt(5), Work::Decode(Decode { max_tokens: 9, end_tokens: vec![answer[2]], ..Decode::default() }));
+    rig.submit(
+        1,
+        &prompt(5),
+        Work::Decode(Decode {
+            max_tokens: 9,
+            end_tokens: vec![answer[2]],
+            ..Decode::default()
+        }),
+    );
     rig.run();
-    assert_eq!((&rig.answers[&1].tokens, rig.answers[&1].finish()), (&answer, Finish::EndToken));
+    assert_eq!(
+        (&rig.answers[&1].tokens, rig.answers[&1].finish()),
+        (&answer, Finish::EndToken)
+    );
 }
 
 #[test]
@@ -140,7 +193,10 @@ fn a_lease_holds_blocks_until_it_is_cancelled_or_expires() {
     rig.submit(1, &prompt(6), Work::Prefill(Prefill { lease_millis: 1000 }));
     rig.submit(2, &[7; 9], Work::Prefill(Prefill { lease_millis: 5000 }));
     rig.run();
-    assert_eq!((rig.answers[&1].finish(), rig.pool.held()), (Finish::Prefilled, 5));
+    assert_eq!(
+        (rig.answers[&1].finish(), rig.pool.held()),
+        (Finish::Prefilled, 5)
+    );
     rig.now = Duration::from_secs(1);
     rig.run();
     assert_eq!(rig.pool.held(), 3);
@@ -152,12 +208,20 @@ fn a_lease_holds_blocks_until_it_is_cancelled_or_expires() {
 fn a_hand_over_leaves_one_token_to_compute_and_a_broken_one_leaves_the_rest() {
     for (length, delivered, computed) in [(10, 3, 1), (12, 3, 1), (10, 1, 6), (10, 0, 10)] {
         let (mut prefill, mut rig) = (Rig::new(16, 64), Rig::new(16, 64));
-        prefill.submit(1, &prompt(length), Work::Prefill(Prefill { lease_millis: 1000 }));
+        prefill.submit(
+            1,
+            &prompt(length),
+            Work::Prefill(Prefill { lease_millis: 1000 }),
+        );
         prefill.run();
         rig.submit(
             2,
             &prompt(length),
-            Work::Decode(Decode { max_tokens: 5, prefill: Some(Source::default()), ..Decode::default() }),
+            Work::Decode(Decode {
+                max_tokens: 5,
+                prefill: Some(Source::default()),
+                ..Decode::default()
+            }),
         );
         assert_eq!((rig.step(), rig.load().queued_prefill_tokens), (None, 0));
         let mut fetch = rig.scheduler.take_fetches().remove(0);
@@ -187,7 +251,10 @@ fn requests_under_way_at_a_clear_finish_and_leave_nothing_reusable() {
         [1, 2].map(|ticket| rig.answers[&ticket].tokens.clone()),
         [30, 20].map(|length| expected(&prompt(length), 9))
     );
-    assert_eq!((rig.answers[&3].reuse, rig.pool.held()), (Some(Reuse::default()), 0));
+    assert_eq!(
+        (rig.answers[&3].reuse, rig.pool.held()),
+        (Some(Reuse::default()), 0)
+    );
 }
 
 #[test]
@@ -212,11 +279,17 @@ fn random_traffic_in_a_small_pool_gives_the_right_answers_and_leaks_nothing() {
         }
         rig.run();
         for (ticket, (tokens, prompt_length)) in wanted {
-            assert_eq!(rig.answers[&ticket].tokens, tokens, "seed {seed}, ticket {ticket}");
+            assert_eq!(
+                rig.answers[&ticket].tokens, tokens,
+                "seed {seed}, ticket {ticket}"
+            );
             assert!((rig.answers[&ticket].reuse.unwrap().total() as usize) < prompt_length);
         }
         assert!(rig.scheduler.is_idle() && rig.pool.held() == 0);
         preemptions += rig.load().totals.unwrap().preemptions;
     }
-    assert!(preemptions > 100, "the pool was not small enough to test preemption");
+    assert!(
+        preemptions > 100,
+        "the pool was not small enough to test preemption"
+    );
 }

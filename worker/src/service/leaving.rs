@@ -36,11 +36,19 @@ impl Service {
     /// Refuses new requests, and returns when the others have finished and peers have taken its prefixes. At `limit`
     /// it gives the remaining requests back to their routers.
     pub async fn drain(&self, limit: Duration) {
-        let super::Parts { state, outputs, succession, .. } = &*self.0;
+        let super::Parts {
+            state,
+            outputs,
+            succession,
+            ..
+        } = &*self.0;
         state.report([], |load| load.draining = true);
         let started = Instant::now();
-        let awaits_a_router =
-            || state.has_subscribers() && !*succession.has_offered.borrow() && started.elapsed() < OFFER_PATIENCE;
+        let awaits_a_router = || {
+            state.has_subscribers()
+                && !*succession.has_offered.borrow()
+                && started.elapsed() < OFFER_PATIENCE
+        };
         let finished = async {
             while !outputs.is_empty() || !succession.open_offers.is_empty() || awaits_a_router() {
                 sleep(POLL).await;
@@ -53,26 +61,42 @@ impl Service {
         sleep(POLL).await;
     }
 
-    pub(super) fn open_offer(&self) -> Result<BoxStream<'static, Result<wire::Prefixes, Status>>, Status> {
+    pub(super) fn open_offer(
+        &self,
+    ) -> Result<BoxStream<'static, Result<wire::Prefixes, Status>>, Status> {
         if !self.0.state.is_draining() {
             return Err(Status::failed_precondition("the worker is not leaving"));
         }
         let open = self.0.succession.open_offers.token();
         self.0.succession.has_offered.send_replace(true);
-        let packed =
-            self.0.store.take_offer().into_iter().map(|hashes| hashes.iter().flat_map(|hash| hash.0).collect());
+        let packed = self
+            .0
+            .store
+            .take_offer()
+            .into_iter()
+            .map(|hashes| hashes.iter().flat_map(|hash| hash.0).collect());
         let until_hung_up = stream::once(async move {
             let _open = open;
             std::future::pending().await
         });
-        Ok(stream::iter([Ok(wire::Prefixes { prefixes: packed.collect() })]).chain(until_hung_up).boxed())
+        Ok(stream::iter([Ok(wire::Prefixes {
+            prefixes: packed.collect(),
+        })])
+        .chain(until_hung_up)
+        .boxed())
     }
 
     pub(super) async fn take_in(&self, adoption: wire::Adoption) {
-        let Some(source) = adoption.source.filter(|_| !self.0.state.is_draining()) else { return };
+        let Some(source) = adoption.source.filter(|_| !self.0.state.is_draining()) else {
+            return;
+        };
         let mut interrupted = self.0.succession.interruptions.subscribe();
         let _turn = self.0.succession.adopting.lock().await;
-        let prefixes = adoption.prefixes.iter().map(|packed| BlockHash::unpack(packed).collect()).collect();
+        let prefixes = adoption
+            .prefixes
+            .iter()
+            .map(|packed| BlockHash::unpack(packed).collect())
+            .collect();
         tokio::select! {
             biased;
             _ = interrupted.changed() => {}

@@ -103,14 +103,28 @@ impl Service {
         let (ticket, parts) = (request.ticket, self.0.clone());
         let compiled = tokio::task::spawn_blocking(move || {
             if let Work::Decode(decode) = &request.work {
-                request.guide =
-                    Some(Box::new(parts.guides.compile(&parts.text_files.tokenizer_json, decode, &request.prompt)?));
+                request.guide = Some(Box::new(parts.guides.compile(
+                    &parts.text_files.tokenizer_json,
+                    decode,
+                    &request.prompt,
+                )?));
             }
             Ok(request)
         });
-        match compiled.await.unwrap_or_else(|panic| Err(anyhow::Error::from(panic))) {
-            Ok(request) => self.0.commands.send(Command::Submit(Box::new(request))).await,
-            Err(error) => self.0.outputs.deliver([wire::Output::invalid(ticket, format!("{error:#}"))]),
+        match compiled
+            .await
+            .unwrap_or_else(|panic| Err(anyhow::Error::from(panic)))
+        {
+            Ok(request) => {
+                self.0
+                    .commands
+                    .send(Command::Submit(Box::new(request)))
+                    .await
+            }
+            Err(error) => self
+                .0
+                .outputs
+                .deliver([wire::Output::invalid(ticket, format!("{error:#}"))]),
         }
         // A cancellation may have passed it meanwhile.
         if !self.0.outputs.is_open(ticket) {
@@ -118,22 +132,49 @@ impl Service {
         }
     }
 
-    fn accept(&self, ticket: u64, start: wire::Start, outbox: &Arc<Outbox>) -> Result<Request, String> {
-        let Parts { hello, description, state, store, outputs, .. } = &*self.0;
+    fn accept(
+        &self,
+        ticket: u64,
+        start: wire::Start,
+        outbox: &Arc<Outbox>,
+    ) -> Result<Request, String> {
+        let Parts {
+            hello,
+            description,
+            state,
+            store,
+            outputs,
+            ..
+        } = &*self.0;
         if state.is_draining() {
             return Err("the worker is shutting down".into());
         }
         let work = start.work.ok_or("the request has no work")?;
         check(&start.prompt, &work, hello.role(), description)?;
-        let stage = if matches!(work, Work::Prefill(_)) { "prefill" } else { "decode" };
+        let stage = if matches!(work, Work::Prefill(_)) {
+            "prefill"
+        } else {
+            "decode"
+        };
         let span = tracing::info_span!("request", request_id = start.request_id, otel.name = stage);
         baton_protocol::trace::join(&span, &start.trace_parent);
         tracing::debug!(parent: &span, prompt_tokens = start.prompt.len(), "accepted");
-        let root = BlockHash::root(&description.weights_digest, &start.scope.unwrap_or_default());
+        let root = BlockHash::root(
+            &description.weights_digest,
+            &start.scope.unwrap_or_default(),
+        );
         let hashes = root.chain(&start.prompt, description.block_size);
-        let evicted_prefix = (state.evictions().known_prefix(&hashes) * description.block_size) as u32;
+        let evicted_prefix =
+            (state.evictions().known_prefix(&hashes) * description.block_size) as u32;
         store.note_prompt(&hashes);
-        outputs.open(ticket, Destination { outbox: outbox.clone(), span, evicted_prefix })?;
+        outputs.open(
+            ticket,
+            Destination {
+                outbox: outbox.clone(),
+                span,
+                evicted_prefix,
+            },
+        )?;
         Ok(Request {
             ticket,
             root,
@@ -147,7 +188,12 @@ impl Service {
     }
 }
 
-fn check(prompt: &[u32], work: &Work, role: wire::Role, description: &Description) -> Result<(), String> {
+fn check(
+    prompt: &[u32],
+    work: &Work,
+    role: wire::Role,
+    description: &Description,
+) -> Result<(), String> {
     let output_tokens = match (work, role) {
         (Work::Prefill(_), wire::Role::Prefill) => 0,
         (Work::Decode(decode), wire::Role::Decode | wire::Role::Both)
@@ -158,9 +204,15 @@ fn check(prompt: &[u32], work: &Work, role: wire::Role, description: &Descriptio
         _ => return Err(format!("a {role:?} worker cannot do this work")),
     };
     if prompt.is_empty() || prompt.len() + output_tokens > description.max_tokens {
-        return Err(format!("the request must have from 1 to {} tokens", description.max_tokens));
+        return Err(format!(
+            "the request must have from 1 to {} tokens",
+            description.max_tokens
+        ));
     }
-    match prompt.iter().find(|token| **token as usize >= description.vocab_size) {
+    match prompt
+        .iter()
+        .find(|token| **token as usize >= description.vocab_size)
+    {
         Some(token) => Err(format!("token {token} is outside the vocabulary")),
         None => Ok(()),
     }
@@ -184,29 +236,57 @@ impl Worker for Service {
     }
 
     async fn watch(&self, _: tonic::Request<wire::WatchRequest>) -> Reply<Self::WatchStream> {
-        Ok(Response::new(self.0.state.subscribe(self.0.hello.clone()).map(Ok).boxed()))
+        Ok(Response::new(
+            self.0.state.subscribe(self.0.hello.clone()).map(Ok).boxed(),
+        ))
     }
 
-    async fn get_text_files(&self, _: tonic::Request<wire::TextFilesRequest>) -> Reply<wire::TextFiles> {
+    async fn get_text_files(
+        &self,
+        _: tonic::Request<wire::TextFilesRequest>,
+    ) -> Reply<wire::TextFiles> {
         Ok(Response::new(self.0.text_files.clone()))
     }
 
-    async fn generate(&self, request: tonic::Request<Streaming<wire::Command>>) -> Reply<Self::GenerateStream> {
+    async fn generate(
+        &self,
+        request: tonic::Request<Streaming<wire::Command>>,
+    ) -> Reply<Self::GenerateStream> {
         let outbox = Arc::<Outbox>::default();
-        let session = tokio::spawn(self.clone().run_session(request.into_inner(), outbox.clone()));
-        let batches = stream::unfold(outbox, async |outbox| Some((Ok(outbox.next_batch().await), outbox)));
+        let session = tokio::spawn(
+            self.clone()
+                .run_session(request.into_inner(), outbox.clone()),
+        );
+        let batches = stream::unfold(outbox, async |outbox| {
+            Some((Ok(outbox.next_batch().await), outbox))
+        });
         Ok(Response::new(batches.take_until(session).boxed()))
     }
 
     async fn clear(&self, request: tonic::Request<wire::ClearRequest>) -> Reply<wire::Cleared> {
-        let wire::ClearRequest { device, host, disk, pool } = request.into_inner();
-        let levels: Vec<_> = Level::ALL.into_iter().filter(|level| [host, disk, pool][*level as usize]).collect();
+        let wire::ClearRequest {
+            device,
+            host,
+            disk,
+            pool,
+        } = request.into_inner();
+        let levels: Vec<_> = Level::ALL
+            .into_iter()
+            .filter(|level| [host, disk, pool][*level as usize])
+            .collect();
         let _no_adoption = self.0.succession.interrupt().await;
-        let (clearing, (done, engine_is_done)) = (self.0.store.tiers().begin_clear(), oneshot::channel());
+        let (clearing, (done, engine_is_done)) =
+            (self.0.store.tiers().begin_clear(), oneshot::channel());
         self.0.commands.send(Command::Clear { device, done }).await;
-        let on_device = engine_is_done.await.map_err(|_| Status::unavailable("the engine has stopped"))?;
-        on_device.and(clearing.clear(&levels).await).map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        let on_device = engine_is_done
+            .await
+            .map_err(|_| Status::unavailable("the engine has stopped"))?;
+        on_device
+            .and(clearing.clear(&levels).await)
+            .map_err(|error| Status::unavailable(format!("{error:#}")))?;
         tracing::info!(device, host, disk, pool, "cleared");
-        Ok(Response::new(wire::Cleared { sequence: self.0.state.publish_now() }))
+        Ok(Response::new(wire::Cleared {
+            sequence: self.0.state.publish_now(),
+        }))
     }
 }

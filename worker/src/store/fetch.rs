@@ -19,14 +19,23 @@ impl Store {
         self.load(fetch, Level::Disk).await;
         if let Some(peer) = fetch.peer.take() {
             let until = fetch.reusable.min(peer.blocks as usize);
-            let deadline = self.recompute_time() * until.saturating_sub(fetch.present()) as u32 + PEER_PATIENCE;
-            if tokio::time::timeout(deadline, self.pull(fetch, &peer, until)).await.is_err() {
-                tracing::warn!(from = peer.address, "computing the blocks that a pull did not bring in time");
+            let deadline = self.recompute_time() * until.saturating_sub(fetch.present()) as u32
+                + PEER_PATIENCE;
+            if tokio::time::timeout(deadline, self.pull(fetch, &peer, until))
+                .await
+                .is_err()
+            {
+                tracing::warn!(
+                    from = peer.address,
+                    "computing the blocks that a pull did not bring in time"
+                );
             }
         }
         // A prefill worker looks in the shared pool itself.
         match fetch.prefill.take() {
-            Some(prefill) if fetch.needs_prefill() => _ = self.pull(fetch, &prefill, fetch.hashes.len()).await,
+            Some(prefill) if fetch.needs_prefill() => {
+                _ = self.pull(fetch, &prefill, fetch.hashes.len()).await
+            }
             _ => self.load(fetch, Level::Pool).await,
         }
     }
@@ -38,13 +47,36 @@ impl Store {
 
     /// What a prefill that hands over by its own means has to tell, once it is complete.
     pub async fn read_note(&self, prefill: &Source) -> Result<Vec<u8>, TransferError> {
-        self.connect(prefill, &Pull { lease: prefill.lease, ..Pull::default() }).await?.receive_note().await
+        self.connect(
+            prefill,
+            &Pull {
+                lease: prefill.lease,
+                ..Pull::default()
+            },
+        )
+        .await?
+        .receive_note()
+        .await
     }
 
     async fn load(&self, fetch: &mut Fetch, farthest: Level) {
         loop {
-            let (prompt, present, room) = (&fetch.hashes[..fetch.reusable], fetch.present(), fetch.empty.len());
-            let loaded = self.0.tiers.load(prompt, present, &mut fetch.empty, farthest, self.recompute_time()).await;
+            let (prompt, present, room) = (
+                &fetch.hashes[..fetch.reusable],
+                fetch.present(),
+                fetch.empty.len(),
+            );
+            let loaded = self
+                .0
+                .tiers
+                .load(
+                    prompt,
+                    present,
+                    &mut fetch.empty,
+                    farthest,
+                    self.recompute_time(),
+                )
+                .await;
             let ran_out_of_room = room > 0 && loaded.len() == room;
             for (level, block) in loaded {
                 fetch.empty.push_front(block);
@@ -63,8 +95,13 @@ impl Store {
         }
     }
 
-    async fn connect(&self, source: &Source, pull: &Pull) -> Result<Receiver<TcpStream>, TransferError> {
-        let stream = tokio::time::timeout(SILENCE_LIMIT, TcpStream::connect(&source.address)).await??;
+    async fn connect(
+        &self,
+        source: &Source,
+        pull: &Pull,
+    ) -> Result<Receiver<TcpStream>, TransferError> {
+        let stream =
+            tokio::time::timeout(SILENCE_LIMIT, TcpStream::connect(&source.address)).await??;
         stream.set_nodelay(true)?;
         Receiver::request(stream, &self.0.token, self.0.identity, pull).await
     }
@@ -76,10 +113,14 @@ impl Store {
         }
         match self.try_pull(fetch, source, until).await {
             Ok(()) => {}
-            Err(TransferError::Missing) => tracing::debug!(from = source.address, "some blocks were no longer there"),
+            Err(TransferError::Missing) => {
+                tracing::debug!(from = source.address, "some blocks were no longer there")
+            }
             Err(error) => {
                 let is_damage = matches!(error, TransferError::Corrupt);
-                self.0.state.count(|totals| totals.rejected_blocks += u64::from(is_damage));
+                self.0
+                    .state
+                    .count(|totals| totals.rejected_blocks += u64::from(is_damage));
                 tracing::warn!(from = source.address, %error, "computing the blocks that a pull did not bring");
                 return false;
             }
@@ -87,15 +128,27 @@ impl Store {
         true
     }
 
-    async fn try_pull(&self, fetch: &mut Fetch, source: &Source, until: usize) -> Result<(), TransferError> {
+    async fn try_pull(
+        &self,
+        fetch: &mut Fetch,
+        source: &Source,
+        until: usize,
+    ) -> Result<(), TransferError> {
         let can_map = self.0.device.gpu_memory().is_some();
-        let pull = Pull { lease: source.lease, hashes: fetch.hashes[..until].to_vec(), skip: fetch.present(), can_map };
+        let pull = Pull {
+            lease: source.lease,
+            hashes: fetch.hashes[..until].to_vec(),
+            skip: fetch.present(),
+            can_map,
+        };
         let mut receiver = self.connect(source, &pull).await?;
         let is_mapped = receiver.consider_offer(&pull, &self.0.device).await?;
         tracing::debug!(from = source.address, is_mapped, "pulling");
         for (index, hash) in pull.hashes.iter().enumerate().skip(pull.skip) {
             // A stalled read may have kept some of the request's blocks.
-            let Some(block) = fetch.empty.front_mut() else { return Ok(()) };
+            let Some(block) = fetch.empty.front_mut() else {
+                return Ok(());
+            };
             let origin = receiver.receive_block(*hash, block).await?;
             if !fetch.mark_filled() {
                 return Ok(());
@@ -108,11 +161,17 @@ impl Store {
         let tokens = ((until - pull.skip) * self.0.block_size) as f64;
         if self.0.device.block_bytes() == 0 {
             // The Simulated engine moves no bytes, so it waits for as long as they would take.
-            let seconds = self.0.state.with_rates(|rates| rates.transfer_token_seconds) * tokens;
+            let seconds = self
+                .0
+                .state
+                .with_rates(|rates| rates.transfer_token_seconds)
+                * tokens;
             tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
         } else {
             let measured = receiver.busy.as_secs_f64() / tokens;
-            self.0.state.with_rates(|rates| blend(&mut rates.transfer_token_seconds, measured));
+            self.0
+                .state
+                .with_rates(|rates| blend(&mut rates.transfer_token_seconds, measured));
         }
         Ok(())
     }

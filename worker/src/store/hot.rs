@@ -32,12 +32,27 @@ impl HotPrefixes {
             self.size -= earlier.hashes.len() + ENTRY_COST;
         }
         (self.clock, self.size) = (self.clock + 1, self.size + hashes.len() + ENTRY_COST);
-        self.prompts.insert(*last, Prompt { hashes: hashes.to_vec(), uses, last_used: self.clock });
+        self.prompts.insert(
+            *last,
+            Prompt {
+                hashes: hashes.to_vec(),
+                uses,
+                last_used: self.clock,
+            },
+        );
         if self.size > HASHES_KEPT {
-            let mut ages: Vec<_> = self.prompts.values().map(|prompt| prompt.last_used).collect();
+            let mut ages: Vec<_> = self
+                .prompts
+                .values()
+                .map(|prompt| prompt.last_used)
+                .collect();
             let median = *ages.select_nth_unstable(self.prompts.len() / 2).1;
             self.prompts.retain(|_, prompt| prompt.last_used >= median);
-            self.size = self.prompts.values().map(|prompt| prompt.hashes.len() + ENTRY_COST).sum();
+            self.size = self
+                .prompts
+                .values()
+                .map(|prompt| prompt.hashes.len() + ENTRY_COST)
+                .sum();
         }
     }
 
@@ -54,16 +69,28 @@ mod tests {
     use super::*;
 
     fn prompt(names: impl IntoIterator<Item = u128>) -> Vec<BlockHash> {
-        names.into_iter().map(|name| BlockHash(name.to_le_bytes())).collect()
+        names
+            .into_iter()
+            .map(|name| BlockHash(name.to_le_bytes()))
+            .collect()
     }
 
     #[test]
     fn a_conversation_counts_once_with_all_its_turns() {
         let mut hot = HotPrefixes::default();
-        [prompt([1]), prompt([1, 2]), prompt([7]), prompt([8]), prompt([])]
-            .iter()
-            .for_each(|hashes| hot.record(hashes));
-        assert_eq!(hot.into_hottest(), [prompt([1, 2]), prompt([8]), prompt([7])]);
+        [
+            prompt([1]),
+            prompt([1, 2]),
+            prompt([7]),
+            prompt([8]),
+            prompt([]),
+        ]
+        .iter()
+        .for_each(|hashes| hot.record(hashes));
+        assert_eq!(
+            hot.into_hottest(),
+            [prompt([1, 2]), prompt([8]), prompt([7])]
+        );
     }
 
     #[test]

@@ -32,8 +32,14 @@ impl BlockSource for Stretch {
     }
 
     fn copy_all(&self, targets: Vec<(usize, &mut [u8])>) -> std::io::Result<()> {
-        let shifted = targets.into_iter().map(|(index, target)| Some((index.checked_sub(self.first)?, target)));
-        self.blocks.copy_all(shifted.collect::<Option<_>>().ok_or(std::io::ErrorKind::NotFound)?)
+        let shifted = targets
+            .into_iter()
+            .map(|(index, target)| Some((index.checked_sub(self.first)?, target)));
+        self.blocks.copy_all(
+            shifted
+                .collect::<Option<_>>()
+                .ok_or(std::io::ErrorKind::NotFound)?,
+        )
     }
 }
 
@@ -56,11 +62,17 @@ impl Store {
     /// Pulls them into the host and the disk if there are any, or else into the device. It evicts at most a quarter of
     /// a cache for them.
     pub async fn adopt(&self, source: &Source, prefixes: Vec<Vec<BlockHash>>) {
-        let tiers =
-            self.0.tiers.statuses().into_iter().filter(|tier| tier.level != Level::Pool && tier.problem.is_none());
+        let tiers = self
+            .0
+            .tiers
+            .statuses()
+            .into_iter()
+            .filter(|tier| tier.level != Level::Pool && tier.problem.is_none());
         let below = tiers.map(|tier| tier.capacity).max();
         let capacity = below.unwrap_or(self.0.device.capacity());
-        let mut room = capacity.saturating_sub(self.0.state.count_blocks(below.is_some())).max(capacity / 4);
+        let mut room = capacity
+            .saturating_sub(self.0.state.count_blocks(below.is_some()))
+            .max(capacity / 4);
         let mut tried = 0;
         for hashes in &prefixes {
             let adopted = match below {
@@ -73,35 +85,80 @@ impl Store {
                 _ => break,
             }
         }
-        prefixes[..tried].iter().rev().for_each(|hashes| self.touch(hashes));
+        prefixes[..tried]
+            .iter()
+            .rev()
+            .for_each(|hashes| self.touch(hashes));
     }
 
     /// Counts as a use in every tier, so that the last one touched is evicted last.
     fn touch(&self, hashes: &[BlockHash]) {
         self.note_prompt(hashes);
         drop(self.0.device.lookup(hashes));
-        let (first, block_bytes) = (self.0.tiers.count_prefix(hashes), self.0.device.block_bytes());
-        self.0.tiers.offload(hashes, Arc::new(Stretch { first, blocks: Chain::default(), block_bytes }), first);
+        let (first, block_bytes) = (
+            self.0.tiers.count_prefix(hashes),
+            self.0.device.block_bytes(),
+        );
+        self.0.tiers.offload(
+            hashes,
+            Arc::new(Stretch {
+                first,
+                blocks: Chain::default(),
+                block_bytes,
+            }),
+            first,
+        );
     }
 
     /// Each gives how many blocks it took, or `None` if the rest is not worth trying.
-    async fn adopt_on_device(&self, source: &Source, hashes: &[BlockHash], room: usize) -> Option<usize> {
+    async fn adopt_on_device(
+        &self,
+        source: &Source,
+        hashes: &[BlockHash],
+        room: usize,
+    ) -> Option<usize> {
         let mut held = self.0.device.lookup(hashes);
-        let (found, empty) = (held.len(), self.0.device.allocate(room.min(hashes.len() - held.len()))?);
+        let (found, empty) = (
+            held.len(),
+            self.0
+                .device
+                .allocate(room.min(hashes.len() - held.len()))?,
+        );
         let filled = self.pull_into(source, hashes, found, empty).await?;
-        filled.into_iter().zip(&hashes[found..]).for_each(|(block, hash)| held.push(block.seal(*hash)));
+        filled
+            .into_iter()
+            .zip(&hashes[found..])
+            .for_each(|(block, hash)| held.push(block.seal(*hash)));
         Some(held.len() - found)
     }
 
-    async fn adopt_below(&self, source: &Source, hashes: &[BlockHash], room: usize) -> Option<usize> {
-        let (found, block_bytes) = (self.0.tiers.count_prefix(hashes), self.0.device.block_bytes());
+    async fn adopt_below(
+        &self,
+        source: &Source,
+        hashes: &[BlockHash],
+        room: usize,
+    ) -> Option<usize> {
+        let (found, block_bytes) = (
+            self.0.tiers.count_prefix(hashes),
+            self.0.device.block_bytes(),
+        );
         let (hashes, mut first) = (&hashes[..hashes.len().min(found + room)], found);
         while first < hashes.len() {
-            let empty =
-                BlockPool::scratch(SCRATCH_BYTES.min((hashes.len() - first) * block_bytes.max(4096)), block_bytes)
-                    .ok()?;
-            let blocks = self.pull_into(source, hashes, first, empty).await?.into_iter().map(OpenBlock::seal_private);
-            let stretch = Arc::new(Stretch { first, blocks: blocks.collect(), block_bytes });
+            let empty = BlockPool::scratch(
+                SCRATCH_BYTES.min((hashes.len() - first) * block_bytes.max(4096)),
+                block_bytes,
+            )
+            .ok()?;
+            let blocks = self
+                .pull_into(source, hashes, first, empty)
+                .await?
+                .into_iter()
+                .map(OpenBlock::seal_private);
+            let stretch = Arc::new(Stretch {
+                first,
+                blocks: blocks.collect(),
+                block_bytes,
+            });
             if stretch.blocks.is_empty() {
                 break;
             }
@@ -126,6 +183,8 @@ impl Store {
     ) -> Option<Vec<OpenBlock>> {
         let until = hashes.len().min(found + empty.len());
         let mut fetch = Fetch::unscheduled(hashes[..until].to_vec(), found, empty, None);
-        self.pull(&mut fetch, source, until).await.then_some(fetch.filled)
+        self.pull(&mut fetch, source, until)
+            .await
+            .then_some(fetch.filled)
     }
 }

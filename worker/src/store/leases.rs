@@ -28,14 +28,27 @@ pub struct Leases(watch::Sender<HashMap<u64, watch::Receiver<Progress>>>);
 impl Leases {
     pub fn open(&self, ticket: u64) -> Lease {
         let (progress, follower) = watch::channel(Progress::default());
-        self.0.send_modify(|leases| drop(leases.insert(ticket, follower)));
-        Lease { leases: self.clone(), ticket, progress }
+        self.0
+            .send_modify(|leases| drop(leases.insert(ticket, follower)));
+        Lease {
+            leases: self.clone(),
+            ticket,
+            progress,
+        }
     }
 
     /// A router starts both workers at once, so a pull can arrive a little before its prefill does.
-    pub(super) async fn find(&self, ticket: u64, patience: Duration) -> Option<watch::Receiver<Progress>> {
+    pub(super) async fn find(
+        &self,
+        ticket: u64,
+        patience: Duration,
+    ) -> Option<watch::Receiver<Progress>> {
         let mut leases = self.0.subscribe();
-        let found = tokio::time::timeout(patience, leases.wait_for(|leases| leases.contains_key(&ticket))).await;
+        let found = tokio::time::timeout(
+            patience,
+            leases.wait_for(|leases| leases.contains_key(&ticket)),
+        )
+        .await;
         found.ok()?.ok()?.get(&ticket).cloned()
     }
 }
@@ -50,9 +63,10 @@ pub struct Lease {
 impl Lease {
     /// Only the first call counts. It also wakes the pull, for blocks that came from a cache.
     pub fn computing_from(&self, block: usize) {
-        self.progress.send_if_modified(|Progress { first_fresh, .. }| {
-            first_fresh.is_none() && first_fresh.replace(block).is_none()
-        });
+        self.progress
+            .send_if_modified(|Progress { first_fresh, .. }| {
+                first_fresh.is_none() && first_fresh.replace(block).is_none()
+            });
     }
 
     pub fn announce_progress(&self) {
@@ -60,7 +74,8 @@ impl Lease {
     }
 
     pub fn lend(&self, prompt: &[BlockHash], blocks: Arc<dyn BlockSource>) {
-        self.progress.send_modify(|progress| progress.lent = Some((prompt.into(), blocks)));
+        self.progress
+            .send_modify(|progress| progress.lent = Some((prompt.into(), blocks)));
     }
 
     pub fn leave_note(&self, note: Option<String>) {
@@ -72,7 +87,9 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // A slow pull must not keep the blocks beyond the lease.
         self.progress.send_modify(|progress| progress.lent = None);
-        self.leases.0.send_modify(|leases| drop(leases.remove(&self.ticket)));
+        self.leases
+            .0
+            .send_modify(|leases| drop(leases.remove(&self.ticket)));
     }
 }
 
@@ -80,6 +97,9 @@ impl Progress {
     /// Copies a lent block, if it is there by now.
     pub fn copy(&self, index: usize, hash: BlockHash, bytes: &mut Vec<u8>) -> bool {
         let has_it = |(names, blocks): &&Loan| index < blocks.count() && names[index] == hash;
-        self.lent.as_ref().filter(has_it).is_some_and(|(_, blocks)| blocks.copy(index, bytes))
+        self.lent
+            .as_ref()
+            .filter(has_it)
+            .is_some_and(|(_, blocks)| blocks.copy(index, bytes))
     }
 }

@@ -48,6 +48,8 @@ impl Store {
 
     /// Of one block, as measured.
     fn recompute_time(&self) -> Duration {
-        Duration::from_secs_f64(self.0.state.with_rates(|rates| rates.token_seconds) * self.0.block_size as f64)
+        Duration::from_secs_f64(
+            self.0.state.with_rates(|rates| rates.token_seconds) * self.0.block_size as f64,
+        )
     }
 }

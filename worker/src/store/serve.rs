@@ -56,11 +56,21 @@ impl Store {
             () = stalled => Err(TransferError::Missing),
         };
         // Either way the engine wakes, and sees that the blocks just sent are no longer held.
-        engine.send(if sent.is_ok() && pull.lease != 0 { Command::Cancel(pull.lease) } else { Command::Wake }).await;
+        engine
+            .send(if sent.is_ok() && pull.lease != 0 {
+                Command::Cancel(pull.lease)
+            } else {
+                Command::Wake
+            })
+            .await;
         sent
     }
 
-    async fn send_blocks(&self, mut sender: Sender<TcpStream>, pull: &Pull) -> Result<(), TransferError> {
+    async fn send_blocks(
+        &self,
+        mut sender: Sender<TcpStream>,
+        pull: &Pull,
+    ) -> Result<(), TransferError> {
         sender.offer(pull, &self.0.device).await?;
         let mut progress = match pull.lease {
             0 => None,
@@ -73,7 +83,9 @@ impl Store {
         let mut more_may_come = progress.is_some();
         for (index, hash) in pull.hashes.iter().enumerate().skip(pull.skip) {
             let block = loop {
-                let is_lent = progress.as_ref().is_some_and(|progress| progress.borrow().copy(index, *hash, &mut copy));
+                let is_lent = progress
+                    .as_ref()
+                    .is_some_and(|progress| progress.borrow().copy(index, *hash, &mut copy));
                 match (self.0.device.get(*hash), &mut progress) {
                     (None, _) if is_lent => break None,
                     (None, Some(progress)) if more_may_come => {
@@ -84,13 +96,23 @@ impl Store {
                 }
             };
             let origin = match &progress {
-                Some(progress) if progress.borrow().first_fresh.is_some_and(|first| index >= first) => Origin::Fresh,
+                Some(progress)
+                    if progress
+                        .borrow()
+                        .first_fresh
+                        .is_some_and(|first| index >= first) =>
+                {
+                    Origin::Fresh
+                }
                 // After its lease has ended, nobody knows whether a prefill computed this block.
                 None if pull.lease != 0 => Origin::Fresh,
                 _ => Origin::Reused,
             };
             match block {
-                Some(block) => sender.send_block(origin, *hash, &block).await.map(|()| held.push(block))?,
+                Some(block) => sender
+                    .send_block(origin, *hash, &block)
+                    .await
+                    .map(|()| held.push(block))?,
                 None => sender.send(origin, *hash, &copy).await?,
             }
         }
@@ -105,14 +127,30 @@ impl Store {
         mut next: usize,
     ) -> Result<(), TransferError> {
         let mut empty = BlockPool::scratch(SCRATCH_BYTES, self.0.device.block_bytes())?.into();
-        let origin = if pull.lease == 0 { Origin::Reused } else { Origin::Fresh };
+        let origin = if pull.lease == 0 {
+            Origin::Reused
+        } else {
+            Origin::Fresh
+        };
         while next < pull.hashes.len() {
-            let loaded = self.0.tiers.load(&pull.hashes, next, &mut empty, Level::Disk, self.recompute_time()).await;
+            let loaded = self
+                .0
+                .tiers
+                .load(
+                    &pull.hashes,
+                    next,
+                    &mut empty,
+                    Level::Disk,
+                    self.recompute_time(),
+                )
+                .await;
             if loaded.is_empty() {
                 return sender.end().await;
             }
             for (_, mut block) in loaded {
-                sender.send(origin, pull.hashes[next], block.bytes_mut()).await?;
+                sender
+                    .send(origin, pull.hashes[next], block.bytes_mut())
+                    .await?;
                 empty.push_back(block);
                 next += 1;
             }
@@ -136,7 +174,9 @@ async fn send_note(
     mut sender: Sender<TcpStream>,
     progress: Option<watch::Receiver<Progress>>,
 ) -> Result<(), TransferError> {
-    let Some(mut progress) = progress else { return sender.end().await };
+    let Some(mut progress) = progress else {
+        return sender.end().await;
+    };
     loop {
         let note = progress.borrow().note.clone();
         if let Some(note) = note {

@@ -24,25 +24,46 @@ impl BlockBytes {
     }
 
     fn require_one(self, field: &str, size: ByteSize, blocks: usize) -> Result<usize> {
-        ensure!(blocks > 0, "{field} is {size}, but one block of this model takes {}", ByteSize(self.counted as u64));
+        ensure!(
+            blocks > 0,
+            "{field} is {size}, but one block of this model takes {}",
+            ByteSize(self.counted as u64)
+        );
         Ok(blocks)
     }
 }
 
-pub fn config(cache: &KvCache, pool_password: Option<&str>, identity: Identity, bytes: BlockBytes) -> Result<Config> {
+pub fn config(
+    cache: &KvCache,
+    pool_password: Option<&str>,
+    identity: Identity,
+    bytes: BlockBytes,
+) -> Result<Config> {
     let disk = cache.disk.as_ref().map(|disk| {
         let capacity = tiers::disk_capacity(disk.size.0, bytes.counted);
-        let folder =
-            disk.path.clone().context("kvCache.disk needs a path, unless the operator or `baton up` gives it one")?;
-        anyhow::Ok((folder, bytes.require_one("kvCache.disk.size", disk.size, capacity)?))
+        let folder = disk
+            .path
+            .clone()
+            .context("kvCache.disk needs a path, unless the operator or `baton up` gives it one")?;
+        anyhow::Ok((
+            folder,
+            bytes.require_one("kvCache.disk.size", disk.size, capacity)?,
+        ))
     });
     Ok(Config {
         identity,
         block_bytes: bytes.stored,
         gpu: None,
-        host_blocks: cache.host.map(|size| bytes.capacity("kvCache.host", size)).transpose()?,
+        host_blocks: cache
+            .host
+            .map(|size| bytes.capacity("kvCache.host", size))
+            .transpose()?,
         disk: disk.transpose()?,
-        pool: cache.pool.as_ref().map(|pool| Server::new(&pool.url, pool_password)).transpose()?,
+        pool: cache
+            .pool
+            .as_ref()
+            .map(|pool| Server::new(&pool.url, pool_password))
+            .transpose()?,
     })
 }
 

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use dynamo_kv_router::RadixTree;
 use dynamo_kv_router::protocols::{
-    ExternalSequenceBlockHash, KvCacheEvent, KvCacheEventData, KvCacheStoreData, KvCacheStoredBlockData,
-    LocalBlockHash, RouterEvent,
+    ExternalSequenceBlockHash, KvCacheEvent, KvCacheEventData, KvCacheStoreData,
+    KvCacheStoredBlockData, LocalBlockHash, RouterEvent,
 };
 use workload::*;
 
@@ -36,20 +36,40 @@ fn main() {
     let mut tree = RadixTree::new();
     for worker in 0..WORKERS {
         for number in 0..PROMPTS_A_WORKER {
-            let stored =
-                KvCacheStoreData { parent_hash: None, start_position: None, blocks: blocks(&prompt(worker, number)) };
-            let event = KvCacheEvent { event_id: number as u64, dp_rank: 0, data: KvCacheEventData::Stored(stored) };
-            tree.apply_event(RouterEvent::new(worker as u64, event)).unwrap();
+            let stored = KvCacheStoreData {
+                parent_hash: None,
+                start_position: None,
+                blocks: blocks(&prompt(worker, number)),
+            };
+            let event = KvCacheEvent {
+                event_id: number as u64,
+                dp_rank: 0,
+                data: KvCacheEventData::Stored(stored),
+            };
+            tree.apply_event(RouterEvent::new(worker as u64, event))
+                .unwrap();
         }
     }
     let bytes = resident_bytes(std::process::id().into()) - before;
     let time = |prompt: Vec<u32>| {
-        let hashes: Vec<_> = blocks(&prompt).iter().map(|block| block.tokens_hash).collect();
+        let hashes: Vec<_> = blocks(&prompt)
+            .iter()
+            .map(|block| block.tokens_hash)
+            .collect();
         let started = Instant::now();
         let found = tree.find_matches(hashes, false);
         let took = started.elapsed();
-        assert!(found.scores.values().any(|depth| *depth as usize == PROMPT_TOKENS / BLOCK_SIZE));
+        assert!(
+            found
+                .scores
+                .values()
+                .any(|depth| *depth as usize == PROMPT_TOKENS / BLOCK_SIZE)
+        );
         took.as_secs_f64() * 1e6
     };
-    report("Dynamo's RadixTree, lookup alone", queries().map(time).collect(), bytes);
+    report(
+        "Dynamo's RadixTree, lookup alone",
+        queries().map(time).collect(),
+        bytes,
+    );
 }

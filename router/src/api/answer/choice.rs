@@ -41,21 +41,40 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn new(index: usize, model: Arc<TextModel>, stops: Vec<String>, expectation: Expectation) -> Self {
+    pub fn new(
+        index: usize,
+        model: Arc<TextModel>,
+        stops: Vec<String>,
+        expectation: Expectation,
+    ) -> Self {
         let (decoder, reader) = (TextDecoder::new(stops), ReplyReader::new(&expectation));
-        Self { index, model, expectation, decoder, reader, has_begun: false, characters: 0, text: String::new() }
+        Self {
+            index,
+            model,
+            expectation,
+            decoder,
+            reader,
+            has_begun: false,
+            characters: 0,
+            text: String::new(),
+        }
     }
 
     /// Takes a token at a time, so that usage does not depend on how outputs were batched.
     pub fn absorb(&mut self, mut output: Output) -> Piece {
-        let mut piece =
-            Piece { index: self.index, is_first: !std::mem::replace(&mut self.has_begun, true), ..Piece::default() };
+        let mut piece = Piece {
+            index: self.index,
+            is_first: !std::mem::replace(&mut self.has_begun, true),
+            ..Piece::default()
+        };
         let (mut finish, mut count) = (output.finish(), 0);
         let shown = output.tokens.len() - usize::from(finish == Finish::EndToken);
         let mut logprobs = output.logprobs.into_iter();
         for token in &output.tokens {
             count += 1;
-            piece.logprobs.extend(logprobs.next().map(|logprobs| (logprobs, self.characters)));
+            piece
+                .logprobs
+                .extend(logprobs.next().map(|logprobs| (logprobs, self.characters)));
             if count <= shown && self.decode(*token) {
                 finish = Finish::EndToken;
                 break;
@@ -82,9 +101,18 @@ impl Choice {
     /// Returns whether a stop string has ended the answer.
     fn decode(&mut self, token: u32) -> bool {
         let bytes = self.model.vocabulary.bytes(token);
-        let marker = bytes.is_empty().then(|| self.model.encoder.name(token)).flatten();
-        let bytes = marker.as_deref().filter(|name| self.expectation.needs(name)).map_or(bytes, str::as_bytes);
-        self.characters += bytes.iter().filter(|byte| !(0x80..0xc0).contains(*byte)).count();
+        let marker = bytes
+            .is_empty()
+            .then(|| self.model.encoder.name(token))
+            .flatten();
+        let bytes = marker
+            .as_deref()
+            .filter(|name| self.expectation.needs(name))
+            .map_or(bytes, str::as_bytes);
+        self.characters += bytes
+            .iter()
+            .filter(|byte| !(0x80..0xc0).contains(*byte))
+            .count();
         self.decoder.push(bytes, &mut self.text)
     }
 }
@@ -115,26 +143,58 @@ mod tests {
             "OP",
             "!",
         ];
-        let vocab: Map<_, _> = words.iter().zip(0..).map(|(word, id)| (word.to_string(), json!(id))).collect();
+        let vocab: Map<_, _> = words
+            .iter()
+            .zip(0..)
+            .map(|(word, id)| (word.to_string(), json!(id)))
+            .collect();
         let special = [0, 2, 5, 7, 9].map(|id| {
             json!({"id": id, "content": words[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
         });
         let tokenizer = json!({"model": {"type": "BPE", "vocab": vocab, "merges": []}, "added_tokens": special, "decoder": {"type": "ByteFallback"}});
         let model = Arc::new(
-            TextModel::new(&TextFiles { tokenizer_json: tokenizer.to_string(), ..Default::default() }).unwrap(),
+            TextModel::new(&TextFiles {
+                tokenizer_json: tokenizer.to_string(),
+                ..Default::default()
+            })
+            .unwrap(),
         );
-        let tools = Tools { format: CallFormat::Mistral, names: ["f".into()].into(), parallel: true };
-        let expectation = Expectation { reasoning: Reasoning::Possible, calls: Some(tools) };
+        let tools = Tools {
+            format: CallFormat::Mistral,
+            names: ["f".into()].into(),
+            parallel: true,
+        };
+        let expectation = Expectation {
+            reasoning: Reasoning::Possible,
+            calls: Some(tools),
+        };
         let tokens = Vec::from_iter(0..words.len() as u32);
         for cuts in 0..1u32 << (words.len() - 1) {
-            let mut choice = Choice::new(0, model.clone(), vec!["STOP".into()], expectation.clone());
-            let (mut batches, mut whole) = (tokens.split_inclusive(|token| cuts >> token & 1 == 1), Piece::default());
+            let mut choice =
+                Choice::new(0, model.clone(), vec!["STOP".into()], expectation.clone());
+            let (mut batches, mut whole) = (
+                tokens.split_inclusive(|token| cuts >> token & 1 == 1),
+                Piece::default(),
+            );
             while whole.finish_reason.is_none() {
-                whole.extend(choice.absorb(Output { tokens: batches.next().unwrap().to_vec(), ..Output::default() }));
+                whole.extend(choice.absorb(Output {
+                    tokens: batches.next().unwrap().to_vec(),
+                    ..Output::default()
+                }));
             }
-            let Reply { reasoning, content, calls } = whole.reply;
-            assert_eq!([&reasoning, &content, &calls[0].name, &calls[0].arguments], ["hm", "é", "f", "{}"]);
-            assert_eq!((whole.tokens.len(), whole.finish_reason), (12, Some("tool_calls")));
+            let Reply {
+                reasoning,
+                content,
+                calls,
+            } = whole.reply;
+            assert_eq!(
+                [&reasoning, &content, &calls[0].name, &calls[0].arguments],
+                ["hm", "é", "f", "{}"]
+            );
+            assert_eq!(
+                (whole.tokens.len(), whole.finish_reason),
+                (12, Some("tool_calls"))
+            );
         }
     }
 }

@@ -105,9 +105,17 @@ impl Answer {
     /// Each piece is a whole choice.
     pub fn body(mut self, pieces: &[Piece]) -> Vec<u8> {
         pieces.iter().for_each(|piece| self.usage.count(piece));
-        let (mut body, choices): (_, Vec<_>) =
-            (Vec::new(), pieces.iter().map(|piece| self.written(piece, false)).collect());
-        let envelope = Envelope { usage: Some(&self.usage), ..self.envelope(&choices, false, true) };
+        let (mut body, choices): (_, Vec<_>) = (
+            Vec::new(),
+            pieces
+                .iter()
+                .map(|piece| self.written(piece, false))
+                .collect(),
+        );
+        let envelope = Envelope {
+            usage: Some(&self.usage),
+            ..self.envelope(&choices, false, true)
+        };
         serde_json::to_writer(&mut body, &envelope).expect("plain data can be written to memory");
         body
     }
@@ -117,19 +125,35 @@ impl Answer {
         self.usage.count(&piece);
         // OpenAI's client counts twice what comes in a choice's first event, so that has only the role.
         if self.route == Route::Chat && std::mem::take(&mut piece.is_first) {
-            let opening = Piece { index: piece.index, is_first: true, ..Piece::default() };
-            write_event(events, &self.envelope(&[self.written(&opening, true)], true, piece.index == 0));
+            let opening = Piece {
+                index: piece.index,
+                is_first: true,
+                ..Piece::default()
+            };
+            write_event(
+                events,
+                &self.envelope(&[self.written(&opening, true)], true, piece.index == 0),
+            );
         }
         let has_text = !piece.reply.content.is_empty() || !piece.reply.reasoning.is_empty();
         let shows_tokens = self.prompt_token_ids.is_some() || self.logprobs.is_some();
         if has_text || shows_tokens || piece.is_first || piece.finish_reason.is_some() {
-            write_event(events, &self.envelope(&[self.written(&piece, true)], true, false));
+            write_event(
+                events,
+                &self.envelope(&[self.written(&piece, true)], true, false),
+            );
         }
     }
 
     pub fn add_usage(&self, events: &mut Vec<u8>) {
         if self.include_usage {
-            write_event(events, &Envelope { usage: Some(&self.usage), ..self.envelope(&[], true, false) });
+            write_event(
+                events,
+                &Envelope {
+                    usage: Some(&self.usage),
+                    ..self.envelope(&[], true, false)
+                },
+            );
         }
     }
 
@@ -151,7 +175,9 @@ impl Answer {
 
     fn written<'a>(&'a self, piece: &'a Piece, streamed: bool) -> Written<'a> {
         let call = |(index, Call { name, arguments }): (usize, &Call)| {
-            let id: String = std::iter::repeat_with(fastrand::alphanumeric).take(CALL_ID_LENGTH).collect();
+            let id: String = std::iter::repeat_with(fastrand::alphanumeric)
+                .take(CALL_ID_LENGTH)
+                .collect();
             let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
             if streamed {
                 call["index"] = index.into();
@@ -161,7 +187,8 @@ impl Answer {
         let reply = &piece.reply;
         let message = Message {
             role: piece.is_first.then_some("assistant"),
-            content: Some(reply.content.as_str()).filter(|content| !content.is_empty() || reply.calls.is_empty()),
+            content: Some(reply.content.as_str())
+                .filter(|content| !content.is_empty() || reply.calls.is_empty()),
             reasoning_content: &reply.reasoning,
             tool_calls: reply.calls.iter().enumerate().map(call).collect(),
         };
@@ -172,18 +199,23 @@ impl Answer {
                 (Route::Chat, false) => Content::Message(message),
                 (Route::Completion, _) => Content::Text(&reply.content),
             },
-            logprobs: self
-                .logprobs
-                .map(|count| logprobs::describe(self.route, piece, count as usize, &self.revision.text)),
+            logprobs: self.logprobs.map(|count| {
+                logprobs::describe(self.route, piece, count as usize, &self.revision.text)
+            }),
             finish_reason: piece.finish_reason,
             token_ids: self.prompt_token_ids.is_some().then_some(&piece.tokens),
-            prompt_token_ids: self.prompt_token_ids(Route::Completion, piece.index / self.n).filter(|_| piece.is_first),
+            prompt_token_ids: self
+                .prompt_token_ids(Route::Completion, piece.index / self.n)
+                .filter(|_| piece.is_first),
         }
     }
 
     /// vLLM puts them at the top of a chat answer, and in the choices of a completion.
     fn prompt_token_ids(&self, route: Route, prompt: usize) -> Option<&[u32]> {
-        self.prompt_token_ids.as_ref().filter(|_| self.route == route).map(|prompts| &prompts[prompt][..])
+        self.prompt_token_ids
+            .as_ref()
+            .filter(|_| self.route == route)
+            .map(|prompts| &prompts[prompt][..])
     }
 }
 

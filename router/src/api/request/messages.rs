@@ -8,16 +8,44 @@ const MAX_MESSAGES: usize = 10_000;
 
 pub(super) fn template_variables(body: &mut Body) -> Result<Map<String, Value>, ApiError> {
     let messages = body.messages.take().unwrap_or_default();
-    require(!messages.is_empty(), "messages", || "must be a list of at least one message".into())?;
-    require(messages.len() <= MAX_MESSAGES, "messages", || format!("must have at most {MAX_MESSAGES} messages"))?;
+    require(!messages.is_empty(), "messages", || {
+        "must be a list of at least one message".into()
+    })?;
+    require(messages.len() <= MAX_MESSAGES, "messages", || {
+        format!("must have at most {MAX_MESSAGES} messages")
+    })?;
     let mut variables = body.chat_template_kwargs.take().unwrap_or_default();
     variables.remove("tools");
     let tools = body.tools.take().filter(|tools| !tools.is_empty());
     for (name, value) in [
-        ("add_generation_prompt", body.add_generation_prompt.map(Value::from)),
-        ("reasoning_effort", body.reasoning_effort.take().map(Value::from)),
-        ("tools", tools.filter(|_| body.tool_choice.as_ref().is_none_or(|choice| choice != "none")).map(Value::from)),
-        ("messages", Some(messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?)),
+        (
+            "add_generation_prompt",
+            body.add_generation_prompt.map(Value::from),
+        ),
+        (
+            "reasoning_effort",
+            body.reasoning_effort.take().map(Value::from),
+        ),
+        (
+            "tools",
+            tools
+                .filter(|_| {
+                    body.tool_choice
+                        .as_ref()
+                        .is_none_or(|choice| choice != "none")
+                })
+                .map(Value::from),
+        ),
+        (
+            "messages",
+            Some(
+                messages
+                    .into_iter()
+                    .enumerate()
+                    .map(message)
+                    .collect::<Result<_, _>>()?,
+            ),
+        ),
     ] {
         variables.extend(value.map(|value| (name.to_owned(), value)));
     }
@@ -33,31 +61,55 @@ fn message((index, mut message): (usize, Map<String, Value>)) -> Result<Value, A
     match message.get("role").and_then(Value::as_str) {
         Some("developer") => message["role"] = "system".into(),
         Some("system" | "user" | "assistant" | "tool") => {}
-        _ => return Err(invalid("role", "must be system, developer, user, assistant or tool")),
+        _ => {
+            return Err(invalid(
+                "role",
+                "must be system, developer, user, assistant or tool",
+            ));
+        }
     }
     message["content"] = match message.entry("content").or_insert(Value::Null).take() {
         Value::String(text) => text,
         Value::Null if message["role"] == "assistant" => String::new(),
         Value::Array(parts) => {
-            let texts = parts.iter().map(|part| match (part["type"].as_str(), part["text"].as_str()) {
-                (Some("text"), Some(text)) => Ok(text),
-                (Some(kind), _) if kind != "text" => {
-                    Err(invalid("content", &format!("has a part of type `{kind}`, which is not supported")))
-                }
-                _ => Err(invalid("content", "has a part without `type` and `text`")),
-            });
+            let texts =
+                parts.iter().map(
+                    |part| match (part["type"].as_str(), part["text"].as_str()) {
+                        (Some("text"), Some(text)) => Ok(text),
+                        (Some(kind), _) if kind != "text" => Err(invalid(
+                            "content",
+                            &format!("has a part of type `{kind}`, which is not supported"),
+                        )),
+                        _ => Err(invalid("content", "has a part without `type` and `text`")),
+                    },
+                );
             texts.collect::<Result<Vec<_>, _>>()?.join("\n")
         }
-        _ => return Err(invalid("content", "must be a string or a list of text parts")),
+        _ => {
+            return Err(invalid(
+                "content",
+                "must be a string or a list of text parts",
+            ));
+        }
     }
     .into();
     // Clients echo absent fields as null or as an empty list, and templates test for a field's presence.
-    message.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty()));
+    message.retain(|_, value| {
+        !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty())
+    });
     if let Some(calls) = message.get_mut("tool_calls") {
-        for call in calls.as_array_mut().ok_or_else(|| invalid("tool_calls", "must be a list"))? {
-            let function = call.get_mut("function").filter(|function| function["name"].is_string());
-            let function = function.ok_or_else(|| invalid("tool_calls", "has a call without `function.name`"))?;
-            let written = function["arguments"].as_str().map(|text| if text.trim().is_empty() { "{}" } else { text });
+        for call in calls
+            .as_array_mut()
+            .ok_or_else(|| invalid("tool_calls", "must be a list"))?
+        {
+            let function = call
+                .get_mut("function")
+                .filter(|function| function["name"].is_string());
+            let function = function
+                .ok_or_else(|| invalid("tool_calls", "has a call without `function.name`"))?;
+            let written = function["arguments"]
+                .as_str()
+                .map(|text| if text.trim().is_empty() { "{}" } else { text });
             let is_tame = |text: &&str| super::super::body::check_shape(text.as_bytes()).is_ok();
             // Arguments that a model got wrong are passed on as they are.
             if let Some(Ok(arguments)) = written.filter(is_tame).map(serde_json::from_str) {

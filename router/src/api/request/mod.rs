@@ -110,7 +110,9 @@ impl Request {
             Route::Completion => completion_prompts(body.prompt)?,
         };
         let n = body.n.unwrap_or(1);
-        require((1..=MAX_N).contains(&n), "n", || format!("must be from 1 to {MAX_N}"))?;
+        require((1..=MAX_N).contains(&n), "n", || {
+            format!("must be from 1 to {MAX_N}")
+        })?;
         require(prompts.len() * n as usize <= MAX_CHOICES, "prompt", || {
             format!("times `n` must be at most {MAX_CHOICES}")
         })?;
@@ -121,8 +123,15 @@ impl Request {
         let mut stop_token_ids = body.stop_token_ids.take().unwrap_or_default();
         stop_token_ids.sort_unstable();
         stop_token_ids.dedup();
-        require(stop_token_ids.len() <= MAX_STOPS, "stop_token_ids", || format!("must have at most {MAX_STOPS} ids"))?;
-        let missing_model = || ApiError::invalid("model", "`model` is required. GET /v1/models lists the choices.");
+        require(stop_token_ids.len() <= MAX_STOPS, "stop_token_ids", || {
+            format!("must have at most {MAX_STOPS} ids")
+        })?;
+        let missing_model = || {
+            ApiError::invalid(
+                "model",
+                "`model` is required. GET /v1/models lists the choices.",
+            )
+        };
         Ok(Self {
             route,
             prompts,
@@ -137,7 +146,9 @@ impl Request {
             model: body.model.ok_or_else(missing_model)?,
             ignore_eos: body.ignore_eos == Some(true),
             stream: body.stream == Some(true),
-            include_usage: body.stream_options.is_some_and(|options| options.include_usage == Some(true)),
+            include_usage: body
+                .stream_options
+                .is_some_and(|options| options.include_usage == Some(true)),
             return_token_ids: body.return_token_ids == Some(true),
         })
     }
@@ -148,7 +159,11 @@ impl Request {
 }
 
 fn require(holds: bool, field: &str, rule: impl FnOnce() -> String) -> Result<(), ApiError> {
-    if holds { Ok(()) } else { Err(ApiError::invalid(field, format!("`{field}` {}.", rule()))) }
+    if holds {
+        Ok(())
+    } else {
+        Err(ApiError::invalid(field, format!("`{field}` {}.", rule())))
+    }
 }
 
 impl<'a> Body<'a> {
@@ -156,15 +171,21 @@ impl<'a> Body<'a> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         // Keeping track of the path costs time, so it is done only to explain a failure.
         let body: Self = serde_json::from_slice(bytes).map_err(|error| {
-            let again = serde_path_to_error::deserialize::<_, Body>(&mut serde_json::Deserializer::from_slice(bytes));
+            let again = serde_path_to_error::deserialize::<_, Body>(
+                &mut serde_json::Deserializer::from_slice(bytes),
+            );
             match again.err().map(|error| error.path().to_string()) {
                 Some(field) if error.is_data() && field != "." => {
                     ApiError::invalid(&field, format!("Invalid `{field}`: {error}."))
                 }
-                _ => ApiError::new(StatusCode::BAD_REQUEST, format!("The body is not a JSON object: {error}.")),
+                _ => ApiError::new(
+                    StatusCode::BAD_REQUEST,
+                    format!("The body is not a JSON object: {error}."),
+                ),
             }
         })?;
-        let is_plain_best_of = |field: &str, value: &Value| field == "best_of" && *value == body.n.unwrap_or(1);
+        let is_plain_best_of =
+            |field: &str, value: &Value| field == "best_of" && *value == body.n.unwrap_or(1);
         let matters = |(field, value): &(&String, &Value)| {
             !value.is_null() && !changes_nothing(field, value) && !is_plain_best_of(field, value)
         };
@@ -176,8 +197,13 @@ impl<'a> Body<'a> {
 
     fn max_tokens(&self) -> Result<Option<(&'static str, u32)>, ApiError> {
         let named = |field, tokens: Option<u32>| tokens.map(|tokens| (field, tokens));
-        match named("max_completion_tokens", self.max_completion_tokens).or(named("max_tokens", self.max_tokens)) {
-            Some((field, 0)) => Err(ApiError::invalid(field, format!("`{field}` must be at least 1."))),
+        match named("max_completion_tokens", self.max_completion_tokens)
+            .or(named("max_tokens", self.max_tokens))
+        {
+            Some((field, 0)) => Err(ApiError::invalid(
+                field,
+                format!("`{field}` must be at least 1."),
+            )),
             asked => Ok(asked),
         }
     }
@@ -187,12 +213,17 @@ impl<'a> Body<'a> {
         let top = self.top_logprobs.unwrap_or(0);
         let (field, count) = match &self.logprobs {
             None | Some(Value::Bool(false)) => {
-                return require(top == 0, "top_logprobs", || "needs `logprobs` to be true".into()).map(|()| None);
+                return require(top == 0, "top_logprobs", || {
+                    "needs `logprobs` to be true".into()
+                })
+                .map(|()| None);
             }
             Some(Value::Bool(true)) => ("top_logprobs", top.into()),
             Some(other) => ("logprobs", other.as_u64().unwrap_or(u64::MAX)),
         };
-        require(count <= MAX_TOP_LOGPROBS.into(), field, || format!("must be from 0 to {MAX_TOP_LOGPROBS}"))?;
+        require(count <= MAX_TOP_LOGPROBS.into(), field, || {
+            format!("must be from 0 to {MAX_TOP_LOGPROBS}")
+        })?;
         Ok(Some(count as u32))
     }
 }
@@ -203,9 +234,13 @@ fn stops(stop: Option<Value>) -> Result<Vec<String>, ApiError> {
         Some(Value::String(stop)) => Some(vec![stop]),
         Some(list) => serde_json::from_value::<Vec<String>>(list).ok(),
     };
-    let stops = stops.filter(|stops| stops.len() <= MAX_STOPS && stops.iter().all(|stop| stop.len() <= MAX_STOP_BYTES));
+    let stops = stops.filter(|stops| {
+        stops.len() <= MAX_STOPS && stops.iter().all(|stop| stop.len() <= MAX_STOP_BYTES)
+    });
     stops.ok_or_else(|| {
-        let rule = format!("a string or up to {MAX_STOPS} strings, each of at most {MAX_STOP_BYTES} bytes");
+        let rule = format!(
+            "a string or up to {MAX_STOPS} strings, each of at most {MAX_STOP_BYTES} bytes"
+        );
         ApiError::invalid("stop", format!("`stop` must be {rule}."))
     })
 }
@@ -214,7 +249,9 @@ fn stops(stop: Option<Value>) -> Result<Vec<String>, ApiError> {
 fn changes_nothing(field: &str, value: &Value) -> bool {
     match field {
         "min_tokens" => value.as_f64() == Some(0.0),
-        "echo" | "use_beam_search" | "continue_final_message" | "include_stop_str_in_output" => *value == false,
+        "echo" | "use_beam_search" | "continue_final_message" | "include_stop_str_in_output" => {
+            *value == false
+        }
         "skip_special_tokens" => *value == true,
         "functions" | "bad_words" => *value == json!([]),
         "function_call" => *value == "none" || *value == "auto",
@@ -243,10 +280,32 @@ fn completion_prompts(prompt: Option<&RawValue>) -> Result<Vec<Prompt>, ApiError
         serde_json::from_str(json).ok()
     }
     let json = prompt.map_or("", RawValue::get);
-    let one = read(json).map(Prompt::Text).or_else(|| read(json).map(Prompt::Tokens));
-    let texts = || Some(read::<Vec<_>>(json)?.into_iter().map(Prompt::Text).collect());
-    let lists = || Some(read::<Vec<_>>(json)?.into_iter().map(Prompt::Tokens).collect());
-    one.map(|one| vec![one]).or_else(texts).or_else(lists).ok_or_else(|| {
-        ApiError::invalid("prompt", "`prompt` must be a string, a list of token ids, or a list of either.")
-    })
+    let one = read(json)
+        .map(Prompt::Text)
+        .or_else(|| read(json).map(Prompt::Tokens));
+    let texts = || {
+        Some(
+            read::<Vec<_>>(json)?
+                .into_iter()
+                .map(Prompt::Text)
+                .collect(),
+        )
+    };
+    let lists = || {
+        Some(
+            read::<Vec<_>>(json)?
+                .into_iter()
+                .map(Prompt::Tokens)
+                .collect(),
+        )
+    };
+    one.map(|one| vec![one])
+        .or_else(texts)
+        .or_else(lists)
+        .ok_or_else(|| {
+            ApiError::invalid(
+                "prompt",
+                "`prompt` must be a string, a list of token ids, or a list of either.",
+            )
+        })
 }

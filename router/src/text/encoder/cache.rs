@@ -27,8 +27,13 @@ struct Generations {
 impl StretchCache {
     /// `None` for a stretch that is not worth keeping. No text is kept.
     pub fn key(tenant: &str, stretch: &str) -> Option<Key> {
-        (stretch.len() >= SHORTEST)
-            .then(|| blake3::keyed_hash(blake3::hash(tenant.as_bytes()).as_bytes(), stretch.as_bytes()).into())
+        (stretch.len() >= SHORTEST).then(|| {
+            blake3::keyed_hash(
+                blake3::hash(tenant.as_bytes()).as_bytes(),
+                stretch.as_bytes(),
+            )
+            .into()
+        })
     }
 
     pub fn get(&self, key: Key) -> Option<Arc<[u32]>> {
@@ -67,6 +72,9 @@ mod tests {
             assert!(cache.get([0; 32]).is_some());
         }
         assert!(cache.get([1; 32]).is_none() && cache.get([40; 32]).is_some());
-        assert_ne!(StretchCache::key("a", &"x".repeat(200)), StretchCache::key("b", &"x".repeat(200)));
+        assert_ne!(
+            StretchCache::key("a", &"x".repeat(200)),
+            StretchCache::key("b", &"x".repeat(200))
+        );
     }
 }

@@ -46,13 +46,23 @@ impl Encoder {
         let may_cut = added.iter().all(|(_, token)| !token.single_word);
         added.retain(|(_, token)| may_cut && !token.normalized && !token.content.is_empty());
         let names = added.iter().map(|(_, token)| &token.content);
-        let sample = tokenizer.encode("a", true).map_err(|error| anyhow!(error))?;
+        let sample = tokenizer
+            .encode("a", true)
+            .map_err(|error| anyhow!(error))?;
         let (ids, mask) = (sample.get_ids(), sample.get_special_tokens_mask());
         let before = mask.iter().take_while(|special| **special == 1).count();
-        let after = mask[before..].iter().rev().take_while(|special| **special == 1).count();
+        let after = mask[before..]
+            .iter()
+            .rev()
+            .take_while(|special| **special == 1)
+            .count();
         Ok(Self {
-            finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(names)?,
-            words: may_cut.then(|| Words::new(&tokenizer, vocabulary)).flatten(),
+            finder: AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(names)?,
+            words: may_cut
+                .then(|| Words::new(&tokenizer, vocabulary))
+                .flatten(),
             cache: StretchCache::default(),
             longest_token: vocabulary.longest,
             frame: [ids[..before].to_vec(), ids[ids.len() - after..].to_vec()],
@@ -65,7 +75,10 @@ impl Encoder {
     /// another's prompts.
     pub fn encode(&self, text: &str, tenant: &str, limit: usize) -> Result<Vec<u32>, Unencoded> {
         self.check_length(text.len(), limit)?;
-        let mut tokens = Tokens { ids: Vec::with_capacity(limit.min(text.len() / 3)), limit };
+        let mut tokens = Tokens {
+            ids: Vec::with_capacity(limit.min(text.len() / 3)),
+            limit,
+        };
         let (mut start, mut lead, mut is_plain) = (0, None, true);
         for found in self.finder.find_iter(text) {
             let (id, token) = &self.added[found.pattern()];
@@ -74,7 +87,13 @@ impl Encoder {
                 is_plain = false;
                 continue;
             }
-            self.encode_stretch(&text[start..found.start()], lead, is_plain, tenant, &mut tokens)?;
+            self.encode_stretch(
+                &text[start..found.start()],
+                lead,
+                is_plain,
+                tenant,
+                &mut tokens,
+            )?;
             (start, lead, is_plain) = (found.start(), Some((*id, found.len())), !token.rstrip);
         }
         self.encode_stretch(&text[start..], lead, is_plain, tenant, &mut tokens)?;
@@ -84,7 +103,11 @@ impl Encoder {
     /// Refuses a text that has too many bytes for any `limit` tokens to cover.
     pub fn check_length(&self, bytes: usize, limit: usize) -> Result<(), Unencoded> {
         let fewest = bytes / self.longest_token;
-        if fewest > limit { Err(Unencoded::TooLong(fewest)) } else { Ok(()) }
+        if fewest > limit {
+            Err(Unencoded::TooLong(fewest))
+        } else {
+            Ok(())
+        }
     }
 
     /// Adds the tokens that a completion's text starts and ends with, unless it has them already.
@@ -93,7 +116,11 @@ impl Encoder {
         if !ids.ends_with(after) {
             ids.extend(after);
         }
-        if ids.starts_with(before) { ids } else { [before, &ids[..]].concat() }
+        if ids.starts_with(before) {
+            ids
+        } else {
+            [before, &ids[..]].concat()
+        }
     }
 
     pub fn name(&self, token: u32) -> Option<String> {
@@ -121,7 +148,9 @@ impl Encoder {
         };
         if !is_done {
             tokens.ids.truncate(start);
-            tokens.extend_with(stretch, |text| Ok(self.tokenizer.encode_fast(text, false)?.get_ids().to_vec()))?;
+            tokens.extend_with(stretch, |text| {
+                Ok(self.tokenizer.encode_fast(text, false)?.get_ids().to_vec())
+            })?;
         }
         key.inspect(|key| self.cache.insert(*key, tokens.ids[start..].into()));
         tokens.extend(&[])
@@ -136,7 +165,11 @@ struct Tokens {
 impl Tokens {
     fn extend(&mut self, ids: &[u32]) -> Result<(), Unencoded> {
         self.ids.extend(ids);
-        if self.ids.len() > self.limit { Err(Unencoded::TooLong(self.ids.len())) } else { Ok(()) }
+        if self.ids.len() > self.limit {
+            Err(Unencoded::TooLong(self.ids.len()))
+        } else {
+            Ok(())
+        }
     }
 
     /// For an encoding that cannot be stopped midway.
@@ -146,7 +179,10 @@ impl Tokens {
         encode: impl Fn(&str) -> tokenizers::Result<Vec<u32>>,
     ) -> Result<(), Unencoded> {
         let encode = |text| encode(text).map_err(|error| Unencoded::Failed(error.to_string()));
-        let room = self.limit.saturating_sub(self.ids.len()).saturating_add(CUT_ALLOWANCE);
+        let room = self
+            .limit
+            .saturating_sub(self.ids.len())
+            .saturating_add(CUT_ALLOWANCE);
         let mut part = room.saturating_mul(AMPLE_BYTES_A_TOKEN);
         while part < text.len() / 2 {
             if encode(&text[..text.floor_char_boundary(part)])?.len() > room {

@@ -18,7 +18,9 @@ pub enum Stage {
 
 /// `None` for a pre-tokenizer that does anything else.
 pub fn stages(pre_tokenizer: &Value) -> Option<Vec<Stage>> {
-    let steps = pre_tokenizer["pretokenizers"].as_array().map_or(std::slice::from_ref(pre_tokenizer), Vec::as_slice);
+    let steps = pre_tokenizer["pretokenizers"]
+        .as_array()
+        .map_or(std::slice::from_ref(pre_tokenizer), Vec::as_slice);
     let (last, others) = steps.split_last()?;
     if last["type"] != "ByteLevel" || last["add_prefix_space"] != false {
         return None;
@@ -30,29 +32,48 @@ pub fn stages(pre_tokenizer: &Value) -> Option<Vec<Stage>> {
         }
         _ => None,
     };
-    others.iter().map(stage).chain((last["use_regex"] == true).then(|| pattern(GPT2))).collect()
+    others
+        .iter()
+        .map(stage)
+        .chain((last["use_regex"] == true).then(|| pattern(GPT2)))
+        .collect()
 }
 
 fn pattern(source: &str) -> Option<Stage> {
     // These are possessive there, and would be nested repetitions here.
-    let head =
-        source.strip_suffix(WHITESPACE).filter(|head| ["++", "?+", "*+"].iter().all(|sign| !head.contains(sign)))?;
-    if head.match_indices("}+").any(|(at, _)| head[..at].ends_with(|c: char| c.is_ascii_digit() || c == ',')) {
+    let head = source
+        .strip_suffix(WHITESPACE)
+        .filter(|head| ["++", "?+", "*+"].iter().all(|sign| !head.contains(sign)))?;
+    if head
+        .match_indices("}+")
+        .any(|(at, _)| head[..at].ends_with(|c: char| c.is_ascii_digit() || c == ','))
+    {
         return None;
     }
     let regex = Regex::new_many(&[head, r"\s+\z", r"\s+\s", r"\s+"]).ok()?;
-    Some(Stage::Pattern(regex.clone(), Pool::new(Box::new(move || regex.create_cache()))))
+    Some(Stage::Pattern(
+        regex.clone(),
+        Pool::new(Box::new(move || regex.create_cache())),
+    ))
 }
 
 /// Gives `take` each piece in turn. Returns false at a place where no pattern matches.
-pub fn split<E>(stages: &[Stage], text: &str, take: &mut impl FnMut(&str) -> Result<(), E>) -> Result<bool, E> {
-    let Some((stage, later)) = stages.split_first() else { return take(text).map(|()| true) };
+pub fn split<E>(
+    stages: &[Stage],
+    text: &str,
+    take: &mut impl FnMut(&str) -> Result<(), E>,
+) -> Result<bool, E> {
+    let Some((stage, later)) = stages.split_first() else {
+        return take(text).map(|()| true);
+    };
     let mut cache = None;
     let mut start = 0;
     while let Some(first) = text[start..].chars().next() {
         let end = match stage {
             Stage::EachDigit if first.is_numeric() => start + first.len_utf8(),
-            Stage::EachDigit => text[start..].find(char::is_numeric).map_or(text.len(), |digit| start + digit),
+            Stage::EachDigit => text[start..]
+                .find(char::is_numeric)
+                .map_or(text.len(), |digit| start + digit),
             Stage::Pattern(regex, caches) => {
                 let input = Input::new(text).range(start..).anchored(Anchored::Yes);
                 match regex.search_half_with(cache.get_or_insert_with(|| caches.get()), &input) {

@@ -53,15 +53,25 @@ fn generated_text(random: &mut fastrand::Rng) -> String {
 
 /// Random merges over the text's own bytes, so that pieces which are cut wrongly get other ids.
 fn tokenizer(normalizer: Value, pre_tokenizer: Value) -> Tokenizer {
-    let (letters, mut random): (Vec<_>, _) = (byte_letters().collect(), fastrand::Rng::with_seed(1));
+    let (letters, mut random): (Vec<_>, _) =
+        (byte_letters().collect(), fastrand::Rng::with_seed(1));
     let mut names: Vec<String> = letters.iter().map(char::to_string).collect();
     let mut merges = Vec::new();
     for _ in 0..3000 {
-        let spelt: Vec<_> = generated_text(&mut random).bytes().map(|byte| letters[usize::from(byte)]).collect();
+        let spelt: Vec<_> = generated_text(&mut random)
+            .bytes()
+            .map(|byte| letters[usize::from(byte)])
+            .collect();
         let cut = random.usize(3..spelt.len() - 3);
-        let [left, right] =
-            [&spelt[cut - random.usize(1..=3)..cut], &spelt[cut..][..random.usize(1..=2)]].map(String::from_iter);
-        if left != "<" && names.contains(&left) && names.contains(&right) && !names.contains(&format!("{left}{right}"))
+        let [left, right] = [
+            &spelt[cut - random.usize(1..=3)..cut],
+            &spelt[cut..][..random.usize(1..=2)],
+        ]
+        .map(String::from_iter);
+        if left != "<"
+            && names.contains(&left)
+            && names.contains(&right)
+            && !names.contains(&format!("{left}{right}"))
         {
             names.push(format!("{left}{right}"));
             merges.push([left, right]);
@@ -73,7 +83,11 @@ fn tokenizer(normalizer: Value, pre_tokenizer: Value) -> Tokenizer {
                "lstrip": content == "<l>", "rstrip": content == "<r>", "normalized": content == "<late>"})
         },
     );
-    let vocab: serde_json::Map<_, _> = names.iter().zip(0..).map(|(name, id)| (name.clone(), json!(id))).collect();
+    let vocab: serde_json::Map<_, _> = names
+        .iter()
+        .zip(0..)
+        .map(|(name, id)| (name.clone(), json!(id)))
+        .collect();
     let start = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
     let text = json!({"Sequence": {"id": "A", "type_id": 0}});
     let file = json!({
@@ -103,7 +117,11 @@ fn assert_agrees(tokenizer: &Tokenizer, is_fast: bool, texts: usize) {
     for text in (0..texts).map(|_| generated_text(&mut random)) {
         let expected = tokenizer.encode_fast(text.as_str(), false).unwrap();
         for _cached in [false, true] {
-            assert_eq!(encoder.encode(&text, "", usize::MAX).unwrap(), expected.get_ids(), "{text:?}");
+            assert_eq!(
+                encoder.encode(&text, "", usize::MAX).unwrap(),
+                expected.get_ids(),
+                "{text:?}"
+            );
         }
     }
 }
@@ -111,16 +129,37 @@ fn assert_agrees(tokenizer: &Tokenizer, is_fast: bool, texts: usize) {
 #[test]
 fn generated_text_gets_the_ids_that_tokenizers_gives() {
     let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let spaces = json!({"type": "Metaspace", "replacement": "a", "prepend_scheme": "first", "split": false});
+    let spaces =
+        json!({"type": "Metaspace", "replacement": "a", "prepend_scheme": "first", "split": false});
     for (normalizer, pre_tokenizer, is_fast) in [
         (Value::Null, byte_level(true), true),
-        (Value::Null, after(json!({"type": "Digits", "individual_digits": true}), true), true),
+        (
+            Value::Null,
+            after(json!({"type": "Digits", "individual_digits": true}), true),
+            true,
+        ),
         (Value::Null, after(split(LLAMA3), false), true),
-        (json!({"type": "NFC"}), after(split(&LLAMA3.replace("{1,3}", "")), false), true),
-        (Value::Null, after(split(r"\p{L}+|\s+(?!\S)|\s+"), false), true),
-        (Value::Null, after(split(&LLAMA3.replace("{1,3}", "{1,3}+")), false), false),
+        (
+            json!({"type": "NFC"}),
+            after(split(&LLAMA3.replace("{1,3}", "")), false),
+            true,
+        ),
+        (
+            Value::Null,
+            after(split(r"\p{L}+|\s+(?!\S)|\s+"), false),
+            true,
+        ),
+        (
+            Value::Null,
+            after(split(&LLAMA3.replace("{1,3}", "{1,3}+")), false),
+            false,
+        ),
         (Value::Null, spaces, false),
-        (json!({"type": "Prepend", "prepend": "a"}), Value::Null, false),
+        (
+            json!({"type": "Prepend", "prepend": "a"}),
+            Value::Null,
+            false,
+        ),
     ] {
         assert_agrees(&tokenizer(normalizer, pre_tokenizer), is_fast, 300);
     }
@@ -129,7 +168,8 @@ fn generated_text_gets_the_ids_that_tokenizers_gives() {
 #[test]
 #[ignore = "it needs a model's folder in BATON_E2E_MODEL, which `e2e/run model` provides"]
 fn a_published_tokenizer_agrees_too() {
-    let path = std::path::Path::new(&std::env::var("BATON_E2E_MODEL").unwrap()).join("tokenizer.json");
+    let path =
+        std::path::Path::new(&std::env::var("BATON_E2E_MODEL").unwrap()).join("tokenizer.json");
     assert_agrees(&Tokenizer::from_file(path).unwrap(), true, 5000);
 }
 
@@ -139,9 +179,18 @@ fn a_text_that_cannot_fit_is_given_up_on_and_one_that_just_fits_is_not() {
         let encoder = encoder(&tokenizer(Value::Null, pre_tokenizer));
         let text = "the b ".repeat(2000);
         let length = encoder.encode(&text, "", usize::MAX).unwrap().len();
-        assert_eq!(encoder.encode(&text, "other", length).unwrap().len(), length);
-        assert_eq!(encoder.encode(&text, "", length - 1), Err(Unencoded::TooLong(length)));
-        let mut tokens = Tokens { ids: Vec::new(), limit: 100 };
+        assert_eq!(
+            encoder.encode(&text, "other", length).unwrap().len(),
+            length
+        );
+        assert_eq!(
+            encoder.encode(&text, "", length - 1),
+            Err(Unencoded::TooLong(length))
+        );
+        let mut tokens = Tokens {
+            ids: Vec::new(),
+            limit: 100,
+        };
         let refused = tokens.extend_with(&text, |part| {
             assert!(part.len() < text.len() / 4);
             Ok(vec![0; part.len()])
@@ -156,6 +205,9 @@ fn the_start_token_is_added_but_never_doubled() {
     let (encoder, expected) = (encoder(&tokenizer), tokenizer.encode("b", true).unwrap());
     assert_eq!(expected.len(), 2);
     for text in ["b", "<s>b"] {
-        assert_eq!(encoder.frame(encoder.encode(text, "", 100).unwrap()), expected.get_ids());
+        assert_eq!(
+            encoder.frame(encoder.encode(text, "", 100).unwrap()),
+            expected.get_ids()
+        );
     }
 }

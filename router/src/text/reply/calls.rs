@@ -57,15 +57,24 @@ impl CallFormat {
 pub(super) fn read(text: &str, tools: &Tools, reply: &mut Reply) {
     let (opener, mut rest, mut others) = (tools.format.markers()[0], text.trim_start(), Vec::new());
     while !rest.is_empty() {
-        let body = rest.strip_prefix(opener).or(tools.format.opens_bare(rest).then_some(rest));
+        let body = rest
+            .strip_prefix(opener)
+            .or(tools.format.opens_bare(rest).then_some(rest));
         match body.and_then(|body| read_group(body.trim_start(), tools)) {
             Some((calls, after)) => {
                 reply.calls.extend(calls);
                 let after = after.trim_start();
-                rest = after.strip_prefix("</tool_call>").or(after.strip_prefix(';')).unwrap_or(after).trim_start();
+                rest = after
+                    .strip_prefix("</tool_call>")
+                    .or(after.strip_prefix(';'))
+                    .unwrap_or(after)
+                    .trim_start();
             }
             None => {
-                let next = rest.match_indices(opener).map(|(at, _)| at).find(|at| *at > 0);
+                let next = rest
+                    .match_indices(opener)
+                    .map(|(at, _)| at)
+                    .find(|at| *at > 0);
                 let (other, later) = rest.split_at(next.unwrap_or(rest.len()));
                 others.push(other);
                 rest = later;
@@ -76,7 +85,9 @@ pub(super) fn read(text: &str, tools: &Tools, reply: &mut Reply) {
         reply.content.push_str(text);
     } else {
         reply.content.push_str(others.concat().trim_end());
-        reply.calls.truncate(if tools.parallel { usize::MAX } else { 1 });
+        reply
+            .calls
+            .truncate(if tools.parallel { usize::MAX } else { 1 });
     }
 }
 
@@ -89,7 +100,13 @@ fn read_group<'a>(text: &'a str, tools: &Tools) -> Option<(Vec<Call>, &'a str)> 
             let (head, arguments) = text.split_at(text.find('{')?);
             let name = head.split('[').next()?.trim().to_owned();
             let (arguments, after) = leading_json(arguments)?;
-            (vec![Written { name, arguments: Some(arguments) }], after)
+            (
+                vec![Written {
+                    name,
+                    arguments: Some(arguments),
+                }],
+                after,
+            )
         }
         _ => return None,
     };
@@ -97,7 +114,10 @@ fn read_group<'a>(text: &'a str, tools: &Tools) -> Option<(Vec<Call>, &'a str)> 
         let arguments = arguments.map_or("{}", RawValue::get);
         // Some models quote the arguments, as the API does.
         let arguments = serde_json::from_str(arguments).unwrap_or_else(|_| arguments.to_owned());
-        tools.names.contains(&name).then_some(Call { name, arguments })
+        tools
+            .names
+            .contains(&name)
+            .then_some(Call { name, arguments })
     };
     Some((written.into_iter().map(call).collect::<Option<_>>()?, after))
 }

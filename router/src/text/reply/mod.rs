@@ -65,7 +65,11 @@ pub struct ReplyReader {
 
 impl Reasoning {
     pub fn after(prompt: &str) -> Self {
-        if prompt.trim_end().ends_with(THINK[0]) { Self::Begun } else { Self::Possible }
+        if prompt.trim_end().ends_with(THINK[0]) {
+            Self::Begun
+        } else {
+            Self::Possible
+        }
     }
 }
 
@@ -73,18 +77,27 @@ impl Expectation {
     /// Whether the reader must be shown this special token, which would otherwise stand for no text.
     pub fn needs(&self, name: &str) -> bool {
         (self.reasoning != Reasoning::Never && THINK.contains(&name))
-            || self.calls.as_ref().is_some_and(|tools| tools.format.markers().contains(&name))
+            || self
+                .calls
+                .as_ref()
+                .is_some_and(|tools| tools.format.markers().contains(&name))
     }
 }
 
 impl ReplyReader {
     pub fn new(expectation: &Expectation) -> Self {
         let stage = match expectation.reasoning {
-            Reasoning::Never => Stage::Lead { follows_reasoning: false },
+            Reasoning::Never => Stage::Lead {
+                follows_reasoning: false,
+            },
             Reasoning::Possible => Stage::Opening,
             Reasoning::Begun => Stage::Reasoning { has_text: false },
         };
-        Self { tools: expectation.calls.clone(), stage, held: String::new() }
+        Self {
+            tools: expectation.calls.clone(),
+            stage,
+            held: String::new(),
+        }
     }
 
     /// Adds what is now certain to `reply`.
@@ -106,8 +119,15 @@ impl ReplyReader {
 
     /// The next stage, or `None` if it needs more text.
     fn advance(&mut self, reply: &mut Reply) -> Option<Stage> {
-        if matches!(self.stage, Stage::Reasoning { has_text: false } | Stage::Lead { follows_reasoning: true }) {
-            self.held.drain(..self.held.len() - self.held.trim_start().len());
+        if matches!(
+            self.stage,
+            Stage::Reasoning { has_text: false }
+                | Stage::Lead {
+                    follows_reasoning: true
+                }
+        ) {
+            self.held
+                .drain(..self.held.len() - self.held.trim_start().len());
         }
         let start = self.held.trim_start();
         match (self.stage, &self.tools) {
@@ -115,21 +135,37 @@ impl ReplyReader {
                 self.held = start[THINK[0].len()..].to_owned();
                 Some(Stage::Reasoning { has_text: false })
             }
-            (Stage::Opening, _) => (!THINK[0].starts_with(start)).then_some(Stage::Lead { follows_reasoning: false }),
+            (Stage::Opening, _) => (!THINK[0].starts_with(start)).then_some(Stage::Lead {
+                follows_reasoning: false,
+            }),
             (Stage::Reasoning { has_text: false }, _) => {
                 (!start.is_empty()).then_some(Stage::Reasoning { has_text: true })
             }
-            (Stage::Reasoning { .. }, _) => release_before(&mut self.held, THINK[1], &mut reply.reasoning).then(|| {
-                self.held = self.held.trim_start()[THINK[1].len()..].to_owned();
-                Stage::Lead { follows_reasoning: true }
-            }),
-            (Stage::Lead { follows_reasoning: false }, None) => Some(Stage::Content),
-            (Stage::Lead { .. }, _) if start.is_empty() => None,
-            (Stage::Lead { .. }, Some(tools)) if tools.format.opens_bare(start) => Some(Stage::Calls),
-            (Stage::Lead { .. }, _) => Some(Stage::Content),
-            (Stage::Content, Some(tools)) => {
-                release_before(&mut self.held, tools.format.markers()[0], &mut reply.content).then_some(Stage::Calls)
+            (Stage::Reasoning { .. }, _) => {
+                release_before(&mut self.held, THINK[1], &mut reply.reasoning).then(|| {
+                    self.held = self.held.trim_start()[THINK[1].len()..].to_owned();
+                    Stage::Lead {
+                        follows_reasoning: true,
+                    }
+                })
             }
+            (
+                Stage::Lead {
+                    follows_reasoning: false,
+                },
+                None,
+            ) => Some(Stage::Content),
+            (Stage::Lead { .. }, _) if start.is_empty() => None,
+            (Stage::Lead { .. }, Some(tools)) if tools.format.opens_bare(start) => {
+                Some(Stage::Calls)
+            }
+            (Stage::Lead { .. }, _) => Some(Stage::Content),
+            (Stage::Content, Some(tools)) => release_before(
+                &mut self.held,
+                tools.format.markers()[0],
+                &mut reply.content,
+            )
+            .then_some(Stage::Calls),
             (Stage::Content, None) => {
                 reply.content.push_str(self.held.drain(..).as_str());
                 None
@@ -143,8 +179,15 @@ impl ReplyReader {
 /// whether the marker is there.
 fn release_before(held: &mut String, marker: &str, out: &mut String) -> bool {
     let found = held.find(marker);
-    let begun = || (1..marker.len()).rev().find(|length| held.ends_with(&marker[..*length])).unwrap_or(0);
-    let certain = held[..found.unwrap_or_else(|| held.len() - begun())].trim_end().len();
+    let begun = || {
+        (1..marker.len())
+            .rev()
+            .find(|length| held.ends_with(&marker[..*length]))
+            .unwrap_or(0)
+    };
+    let certain = held[..found.unwrap_or_else(|| held.len() - begun())]
+        .trim_end()
+        .len();
     out.push_str(held.drain(..certain).as_str());
     found.is_some()
 }

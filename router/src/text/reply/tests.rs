@@ -2,13 +2,19 @@ use super::CallFormat::{Hermes, Llama3, Mistral};
 use super::*;
 
 fn expectation(reasoning: Reasoning, format: Option<CallFormat>) -> Expectation {
-    let calls = format.map(|format| Tools { format, names: ["f".into(), "g".into()].into(), parallel: true });
+    let calls = format.map(|format| Tools {
+        format,
+        names: ["f".into(), "g".into()].into(),
+        parallel: true,
+    });
     Expectation { reasoning, calls }
 }
 
 fn read<'a>(expectation: &Expectation, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
     let (mut reader, mut reply) = (ReplyReader::new(expectation), Reply::default());
-    pieces.into_iter().for_each(|piece| reader.push(piece, &mut reply));
+    pieces
+        .into_iter()
+        .for_each(|piece| reader.push(piece, &mut reply));
     reader.finish(&mut reply);
     reply
 }
@@ -18,7 +24,9 @@ fn read<'a>(expectation: &Expectation, pieces: impl IntoIterator<Item = &'a str>
 fn read_in_every_way(expectation: &Expectation, text: &str) -> Reply {
     let state = |pieces: [&str; 2]| {
         let (mut reader, mut reply) = (ReplyReader::new(expectation), Reply::default());
-        pieces.into_iter().for_each(|piece| reader.push(piece, &mut reply));
+        pieces
+            .into_iter()
+            .for_each(|piece| reader.push(piece, &mut reply));
         (reader.stage, reader.held, reply)
     };
     for prefix in (0..=text.len()).filter_map(|end| text.get(..end)) {
@@ -40,15 +48,48 @@ fn each_format_is_read_however_it_is_cut() {
             "Sure.",
             both,
         ),
-        (Hermes, r#"<tool_call>{"arguments": "{}", "name": "g"}</tool_call> Done. "#, "Done.", "g{}"),
-        (Llama3, r#" {"name": "f", "parameters": {"a": "</tool_call>"}}; {"name": "g", "parameters": {}}"#, "", both),
-        (Llama3, r#"So <|python_tag|>{"name": "g", "parameters": {}}"#, "So", "g{}"),
-        (Mistral, r#"[TOOL_CALLS] [{"name": "f", "arguments": {"a": "</tool_call>"}}, {"name": "g"}]"#, "", both),
-        (Mistral, r#"[TOOL_CALLS]f[CALL_ID]x[ARGS]{"a": "</tool_call>"}[TOOL_CALLS]g[ARGS]{}"#, "", both),
+        (
+            Hermes,
+            r#"<tool_call>{"arguments": "{}", "name": "g"}</tool_call> Done. "#,
+            "Done.",
+            "g{}",
+        ),
+        (
+            Llama3,
+            r#" {"name": "f", "parameters": {"a": "</tool_call>"}}; {"name": "g", "parameters": {}}"#,
+            "",
+            both,
+        ),
+        (
+            Llama3,
+            r#"So <|python_tag|>{"name": "g", "parameters": {}}"#,
+            "So",
+            "g{}",
+        ),
+        (
+            Mistral,
+            r#"[TOOL_CALLS] [{"name": "f", "arguments": {"a": "</tool_call>"}}, {"name": "g"}]"#,
+            "",
+            both,
+        ),
+        (
+            Mistral,
+            r#"[TOOL_CALLS]f[CALL_ID]x[ARGS]{"a": "</tool_call>"}[TOOL_CALLS]g[ARGS]{}"#,
+            "",
+            both,
+        ),
     ] {
         let reply = read_in_every_way(&expectation(Reasoning::Possible, Some(format)), text);
-        let found: Vec<_> = reply.calls.into_iter().map(|call| call.name + &call.arguments).collect();
-        assert_eq!((reply.content.as_str(), found.join(" ").as_str()), (content, calls), "{text}");
+        let found: Vec<_> = reply
+            .calls
+            .into_iter()
+            .map(|call| call.name + &call.arguments)
+            .collect();
+        assert_eq!(
+            (reply.content.as_str(), found.join(" ").as_str()),
+            (content, calls),
+            "{text}"
+        );
     }
 }
 
@@ -62,17 +103,33 @@ fn what_is_not_a_call_stays_content() {
         (Mistral, "[TOOL_CALLS][]"),
     ] {
         let reply = read_in_every_way(&expectation(Reasoning::Possible, Some(format)), text);
-        assert_eq!(reply, Reply { content: text.into(), ..Reply::default() });
+        assert_eq!(
+            reply,
+            Reply {
+                content: text.into(),
+                ..Reply::default()
+            }
+        );
     }
 }
 
 #[test]
 fn reasoning_is_set_apart() {
     for (reasoning, text, thought, content) in [
-        (Reasoning::Possible, "\n<think>\nHm, <b>.\n</think>\n\nYes. ", "Hm, <b>.", "Yes. "),
+        (
+            Reasoning::Possible,
+            "\n<think>\nHm, <b>.\n</think>\n\nYes. ",
+            "Hm, <b>.",
+            "Yes. ",
+        ),
         (Reasoning::Begun, " Hm </think>No", "Hm", "No"),
         (Reasoning::Begun, "cut short </thi", "cut short </thi", ""),
-        (Reasoning::Possible, "a <think>b</think>", "", "a <think>b</think>"),
+        (
+            Reasoning::Possible,
+            "a <think>b</think>",
+            "",
+            "a <think>b</think>",
+        ),
         (Reasoning::Never, "<think>b</think>", "", "<think>b</think>"),
     ] {
         let reply = read_in_every_way(&expectation(reasoning, None), text);
@@ -106,11 +163,22 @@ fn random_text_reads_alike_in_pieces_and_loses_nothing() {
     ];
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..20_000 {
-        let text: String = (0..random.usize(..12)).map(|_| random.choice(fragments).unwrap()).collect();
-        let reasoning = random.choice([Reasoning::Never, Reasoning::Possible, Reasoning::Begun]).unwrap();
+        let text: String = (0..random.usize(..12))
+            .map(|_| random.choice(fragments).unwrap())
+            .collect();
+        let reasoning = random
+            .choice([Reasoning::Never, Reasoning::Possible, Reasoning::Begun])
+            .unwrap();
         let expectation = expectation(reasoning, random.choice([Hermes, Llama3, Mistral]));
         let whole = read(&expectation, [text.as_str()]);
-        assert_eq!(read(&expectation, text.split_inclusive(|_| random.bool())), whole, "{text:?}");
-        assert!(reasoning != Reasoning::Never || !whole.calls.is_empty() || whole.content == text, "{text:?}");
+        assert_eq!(
+            read(&expectation, text.split_inclusive(|_| random.bool())),
+            whole,
+            "{text:?}"
+        );
+        assert!(
+            reasoning != Reasoning::Never || !whole.calls.is_empty() || whole.content == text,
+            "{text:?}"
+        );
     }
 }

@@ -14,25 +14,47 @@ struct Style {
     separators: [String; 2],
 }
 
-pub fn filter(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<minijinja::Value>>("indent")?.filter(|indent| !indent.is_none());
-    let indent = indent.map(|indent| indent.as_usize().map_or(indent.to_string(), |width| " ".repeat(width.min(64))));
-    let separators = options.get::<Option<Vec<String>>>("separators")?.and_then(|pair| pair.try_into().ok());
+pub fn filter(
+    value: &minijinja::Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let indent = options
+        .get::<Option<minijinja::Value>>("indent")?
+        .filter(|indent| !indent.is_none());
+    let indent = indent.map(|indent| {
+        indent
+            .as_usize()
+            .map_or(indent.to_string(), |width| " ".repeat(width.min(64)))
+    });
+    let separators = options
+        .get::<Option<Vec<String>>>("separators")?
+        .and_then(|pair| pair.try_into().ok());
     let style = Style {
-        ensure_ascii: ensure_ascii.or(options.get("ensure_ascii")?).unwrap_or(false),
+        ensure_ascii: ensure_ascii
+            .or(options.get("ensure_ascii")?)
+            .unwrap_or(false),
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
-        separators: separators.unwrap_or([if indent.is_some() { "," } else { ", " }.into(), ": ".into()]),
+        separators: separators.unwrap_or([
+            if indent.is_some() { "," } else { ", " }.into(),
+            ": ".into(),
+        ]),
         indent,
     };
-    let value =
-        serde_json::to_value(value).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
+    let value = serde_json::to_value(value)
+        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
     let mut text = String::new();
     style.write(&value, 0, &mut text);
     Ok(text)
 }
 
 pub fn dumps(value: &Value) -> String {
-    let style = Style { ensure_ascii: false, sort_keys: false, indent: None, separators: [", ".into(), ": ".into()] };
+    let style = Style {
+        ensure_ascii: false,
+        sort_keys: false,
+        indent: None,
+        separators: [", ".into(), ": ".into()],
+    };
     let mut text = String::new();
     style.write(value, 0, &mut text);
     text
@@ -42,16 +64,25 @@ impl Style {
     fn write(&self, value: &Value, depth: usize, text: &mut String) {
         let (mut entries, [open, close]): (Vec<_>, _) = match value {
             Value::Array(items) => (items.iter().map(|item| (None, item)).collect(), ['[', ']']),
-            Value::Object(fields) => (fields.iter().map(|(key, item)| (Some(key), item)).collect(), ['{', '}']),
+            Value::Object(fields) => (
+                fields.iter().map(|(key, item)| (Some(key), item)).collect(),
+                ['{', '}'],
+            ),
             Value::String(string) => return self.write_string(string, text),
-            Value::Number(number) if number.is_f64() => return write_float(number.as_f64().unwrap_or_default(), text),
+            Value::Number(number) if number.is_f64() => {
+                return write_float(number.as_f64().unwrap_or_default(), text);
+            }
             other => return text.push_str(&other.to_string()),
         };
         if self.sort_keys {
             entries.sort_by_key(|(key, _)| *key);
         }
         let break_line = |depth: usize, text: &mut String| {
-            text.extend(self.indent.as_ref().map(|unit| format!("\n{}", unit.repeat(depth))))
+            text.extend(
+                self.indent
+                    .as_ref()
+                    .map(|unit| format!("\n{}", unit.repeat(depth))),
+            )
         };
         text.push(open);
         for (index, (key, item)) in entries.iter().enumerate() {
@@ -72,7 +103,10 @@ impl Style {
     fn write_string(&self, string: &str, text: &mut String) {
         for letter in Value::from(string).to_string().chars() {
             if self.ensure_ascii && letter > '~' {
-                letter.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(text, "\\u{unit:04x}"));
+                letter
+                    .encode_utf16(&mut [0; 2])
+                    .iter()
+                    .for_each(|unit| _ = write!(text, "\\u{unit:04x}"));
             } else {
                 text.push(letter);
             }
@@ -83,7 +117,10 @@ impl Style {
 /// Rust and Python switch to an exponent at the same sizes, but Python gives it a sign and two digits.
 fn write_float(number: f64, text: &mut String) {
     let shortest = format!("{number:?}");
-    match shortest.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+    match shortest
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
         Some((digits, exponent)) => _ = write!(text, "{digits}e{exponent:+03}"),
         None => text.push_str(&shortest),
     }

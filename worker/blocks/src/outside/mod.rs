@@ -24,7 +24,9 @@ pub struct OutsideCache {
 impl OutsideCache {
     pub fn new(regions: Vec<(Box<dyn Region>, Vec<Piece>)>, blocks: usize) -> io::Result<Self> {
         let fits = |(region, pieces): &(Box<dyn Region>, Vec<Piece>)| {
-            pieces.iter().all(|piece| piece.end(blocks).is_some_and(|end| end <= region.bytes()))
+            pieces
+                .iter()
+                .all(|piece| piece.end(blocks).is_some_and(|end| end <= region.bytes()))
         };
         if !regions.iter().all(fits) {
             return Err(io::Error::other("a tensor reaches beyond its memory"));
@@ -33,20 +35,28 @@ impl OutsideCache {
     }
 
     pub fn block_bytes(&self) -> usize {
-        self.regions.iter().flat_map(|(_, pieces)| pieces).map(|piece| piece.bytes).sum()
+        self.regions
+            .iter()
+            .flat_map(|(_, pieces)| pieces)
+            .map(|piece| piece.bytes)
+            .sum()
     }
 
     /// Each target comes with its block, which the engine must have finished writing, and must keep until this returns.
     pub fn read(&self, mut targets: Vec<(usize, &mut [u8])>) -> io::Result<()> {
-        targets.iter().try_for_each(|(block, _)| self.check(*block))?;
+        targets
+            .iter()
+            .try_for_each(|(block, _)| self.check(*block))?;
         for (region, pieces) in &self.regions {
             let mut parts = Vec::new();
             for (block, rest) in &mut targets {
-                parts.extend(
-                    pieces.iter().map(|piece| {
-                        (piece.at(*block), rest.split_off_mut(..piece.bytes).expect("it is a block long"))
-                    }),
-                );
+                parts.extend(pieces.iter().map(|piece| {
+                    (
+                        piece.at(*block),
+                        rest.split_off_mut(..piece.bytes)
+                            .expect("it is a block long"),
+                    )
+                }));
             }
             region.gather(parts)?;
         }
@@ -56,12 +66,23 @@ impl OutsideCache {
     /// The engine must have set the block aside for this.
     pub fn write(&self, block: usize, mut bytes: &[u8]) -> io::Result<()> {
         self.check(block)?;
-        let mut part = |piece: &Piece| (piece.at(block), bytes.split_off(..piece.bytes).expect("it is a block long"));
-        self.regions.iter().try_for_each(|(region, pieces)| region.scatter(pieces.iter().map(&mut part).collect()))
+        let mut part = |piece: &Piece| {
+            (
+                piece.at(block),
+                bytes.split_off(..piece.bytes).expect("it is a block long"),
+            )
+        };
+        self.regions
+            .iter()
+            .try_for_each(|(region, pieces)| region.scatter(pieces.iter().map(&mut part).collect()))
     }
 
     fn check(&self, block: usize) -> io::Result<()> {
-        if block < self.blocks { Ok(()) } else { Err(io::Error::other(format!("the engine has no block {block}"))) }
+        if block < self.blocks {
+            Ok(())
+        } else {
+            Err(io::Error::other(format!("the engine has no block {block}")))
+        }
     }
 }
 
@@ -74,13 +95,26 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, b"..aabbccAABBCC").unwrap();
         let open = |blocks| {
-            let pieces = [0, 6].map(|offset| Piece { offset, stride: 2, bytes: 2 });
-            OutsideCache::new(vec![(Box::new(SharedFile::open(file.path(), 2).unwrap()), pieces.into())], blocks)
+            let pieces = [0, 6].map(|offset| Piece {
+                offset,
+                stride: 2,
+                bytes: 2,
+            });
+            OutsideCache::new(
+                vec![(
+                    Box::new(SharedFile::open(file.path(), 2).unwrap()),
+                    pieces.into(),
+                )],
+                blocks,
+            )
         };
         let (cache, mut block) = (open(3).unwrap(), [0; 4]);
         cache.read(vec![(1, &mut block)]).unwrap();
         cache.write(2, b"xyXY").unwrap();
-        assert_eq!((&block, &std::fs::read(&file).unwrap()[..]), (b"bbBB", &b"..aabbxyAABBXY"[..]));
+        assert_eq!(
+            (&block, &std::fs::read(&file).unwrap()[..]),
+            (b"bbBB", &b"..aabbxyAABBXY"[..])
+        );
         assert!(cache.read(vec![(3, &mut block)]).is_err() && open(4).is_err());
     }
 }

@@ -15,7 +15,8 @@ pub struct SharedFile {
 
 impl SharedFile {
     pub fn open(path: &Path, start: usize) -> io::Result<Self> {
-        let memory = MmapRaw::map_raw(&std::fs::File::options().read(true).write(true).open(path)?)?;
+        let memory =
+            MmapRaw::map_raw(&std::fs::File::options().read(true).write(true).open(path)?)?;
         Ok(Self { memory, start })
     }
 
@@ -34,7 +35,10 @@ impl Region for SharedFile {
         for (offset, part) in parts {
             // SAFETY: `address` checks the bounds, and the engine leaves a block alone while we have it. No
             // reference into the mapping is ever made.
-            unsafe { part.as_mut_ptr().copy_from_nonoverlapping(self.address(offset, part.len()), part.len()) };
+            unsafe {
+                part.as_mut_ptr()
+                    .copy_from_nonoverlapping(self.address(offset, part.len()), part.len())
+            };
         }
         Ok(())
     }
@@ -42,7 +46,10 @@ impl Region for SharedFile {
     fn scatter(&self, parts: Vec<(usize, &[u8])>) -> io::Result<()> {
         for (offset, part) in parts {
             // SAFETY: as in `gather`.
-            unsafe { self.address(offset, part.len()).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            unsafe {
+                self.address(offset, part.len())
+                    .copy_from_nonoverlapping(part.as_ptr(), part.len())
+            };
         }
         Ok(())
     }

@@ -25,7 +25,14 @@ pub(super) struct Health {
 impl Health {
     pub fn new(guess: f64) -> Self {
         let samples = [guess].into();
-        Self { samples, last_sample: None, recompute: f64::INFINITY, overdue: 0, read_error: None, write_error: None }
+        Self {
+            samples,
+            last_sample: None,
+            recompute: f64::INFINITY,
+            overdue: 0,
+            read_error: None,
+            write_error: None,
+        }
     }
 
     pub fn record(&mut self, blocks: usize, took: Duration, recompute: Duration, now: Instant) {
@@ -33,14 +40,19 @@ impl Health {
         self.recompute = recompute.as_secs_f64();
         if took >= TELLING_LOAD || (blocks > 0 && seconds < self.fastest()) {
             self.samples.push_back(seconds);
-            self.samples.drain(..self.samples.len().saturating_sub(SAMPLES));
+            self.samples
+                .drain(..self.samples.len().saturating_sub(SAMPLES));
             self.last_sample = Some(now);
         }
     }
 
     /// Infinite while loads should skip the tier.
     pub fn block_seconds(&self, now: Instant) -> f64 {
-        if self.overdue > 0 || self.is_slow(now) { f64::INFINITY } else { self.fastest() }
+        if self.overdue > 0 || self.is_slow(now) {
+            f64::INFINITY
+        } else {
+            self.fastest()
+        }
     }
 
     pub fn problem(&self, now: Instant) -> Option<String> {
@@ -54,7 +66,10 @@ impl Health {
     }
 
     fn is_slow(&self, now: Instant) -> bool {
-        self.fastest() > self.recompute && self.last_sample.is_some_and(|last| now < last + SECOND_CHANCE)
+        self.fastest() > self.recompute
+            && self
+                .last_sample
+                .is_some_and(|last| now < last + SECOND_CHANCE)
     }
 
     fn fastest(&self) -> f64 {
@@ -70,15 +85,24 @@ mod tests {
     fn a_tier_is_skipped_while_it_keeps_losing_to_a_recompute() {
         let (mut health, now, millis) = (Health::new(1e-4), Instant::now(), Duration::from_millis);
         for _ in 0..SAMPLES {
-            assert_eq!((health.problem(now), health.block_seconds(now)), (None, 1e-4));
+            assert_eq!(
+                (health.problem(now), health.block_seconds(now)),
+                (None, 1e-4)
+            );
             health.record(1, millis(9), millis(1), now);
             health.record(10, millis(20), millis(1), now);
         }
-        assert!(health.problem(now).unwrap().contains("slower") && health.block_seconds(now).is_infinite());
+        assert!(
+            health.problem(now).unwrap().contains("slower")
+                && health.block_seconds(now).is_infinite()
+        );
 
         let later = now + SECOND_CHANCE;
         assert_eq!(health.block_seconds(later), 2e-3);
         health.record(10, millis(5), millis(1), later);
-        assert_eq!((health.problem(later), health.block_seconds(later)), (None, 5e-4));
+        assert_eq!(
+            (health.problem(later), health.block_seconds(later)),
+            (None, 5e-4)
+        );
     }
 }

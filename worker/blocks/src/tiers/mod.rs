@@ -87,32 +87,57 @@ pub fn disk_capacity(bytes: u64, block_bytes: usize) -> usize {
 impl Tiers {
     /// Reads the disk's index, and leaves the pool to connect in the background. It must be called inside a runtime.
     pub fn start(config: Config, listener: impl Fn(Event) + Send + Sync + 'static) -> Result<Self> {
-        let Config { identity, block_bytes, gpu, host_blocks, disk, pool } = config;
+        let Config {
+            identity,
+            block_bytes,
+            gpu,
+            host_blocks,
+            disk,
+            pool,
+        } = config;
         let listener: Listener = Arc::new(listener);
         let mut backends = Vec::new();
         if let Some(capacity) = host_blocks {
             let place = gpu.as_ref().map_or(Place::Host, Place::PinnedFor);
-            let shelf = Shelf::new(Level::Host, identity, place, capacity, block_bytes, &listener);
-            backends.push((Level::Host, Backend::Shelf(Arc::new(shelf.context("cannot allocate kvCache.host")?))));
+            let shelf = Shelf::new(
+                Level::Host,
+                identity,
+                place,
+                capacity,
+                block_bytes,
+                &listener,
+            );
+            backends.push((
+                Level::Host,
+                Backend::Shelf(Arc::new(shelf.context("cannot allocate kvCache.host")?)),
+            ));
         }
         if let Some((folder, capacity)) = disk {
             let backend = match disk::open(&folder, identity, block_bytes, capacity, &listener) {
-                Err(error) if disk::is_full(&error) => Backend::Absent(format!("it could not be opened: {error}")),
-                opened => Backend::Shelf(Arc::new(
-                    opened.with_context(|| format!("cannot use {} for kvCache.disk", folder.display()))?,
-                )),
+                Err(error) if disk::is_full(&error) => {
+                    Backend::Absent(format!("it could not be opened: {error}"))
+                }
+                opened => Backend::Shelf(Arc::new(opened.with_context(|| {
+                    format!("cannot use {} for kvCache.disk", folder.display())
+                })?)),
             };
             backends.push((Level::Disk, backend));
         }
         if let Some(server) = pool {
-            backends.push((Level::Pool, Backend::Remote(remote::Remote::start(server, identity))));
+            backends.push((
+                Level::Pool,
+                Backend::Remote(remote::Remote::start(server, identity)),
+            ));
         }
         Ok(Self::of(backends, block_bytes, &listener))
     }
 
     fn of(backends: Vec<(Level, Backend)>, block_bytes: usize, listener: &Listener) -> Self {
         let start = |(level, backend)| Tier::start(level, backend, block_bytes, listener.clone());
-        Self { tiers: backends.into_iter().map(start).collect(), ..Self::default() }
+        Self {
+            tiers: backends.into_iter().map(start).collect(),
+            ..Self::default()
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -135,7 +160,11 @@ impl Tiers {
 
     /// How many leading blocks are on this worker's host or disk, and could be loaded now.
     pub fn count_prefix(&self, hashes: &[BlockHash]) -> usize {
-        let is_stored = |hash: &&BlockHash| self.tiers.iter().any(|tier| tier.holds(**hash) && tier.may_supply(**hash));
+        let is_stored = |hash: &&BlockHash| {
+            self.tiers
+                .iter()
+                .any(|tier| tier.holds(**hash) && tier.may_supply(**hash))
+        };
         hashes.iter().take_while(is_stored).count()
     }
 
@@ -150,10 +179,16 @@ impl Tiers {
         recompute: Duration,
     ) -> Vec<(Level, OpenBlock)> {
         let mut loaded = Vec::new();
-        for tier in self.tiers.iter().filter(|tier| tier.level as u8 <= farthest as u8) {
+        for tier in self
+            .tiers
+            .iter()
+            .filter(|tier| tier.level as u8 <= farthest as u8)
+        {
             // What is about to be cleared must not come back through the device.
             if self.clears_under_way.load(SeqCst) == 0 {
-                let blocks = tier.load(prompt, present + loaded.len(), empty, recompute).await;
+                let blocks = tier
+                    .load(prompt, present + loaded.len(), empty, recompute)
+                    .await;
                 loaded.extend(blocks.into_iter().map(|block| (tier.level, block)));
             }
         }
@@ -164,12 +199,18 @@ impl Tiers {
     pub fn offload(&self, prompt: &[BlockHash], blocks: Arc<dyn BlockSource>, from: usize) {
         let is_stored = |hash: &BlockHash| self.tiers.iter().any(|tier| tier.holds(*hash));
         let order = offload::Order::new(&prompt[..blocks.count()], from, is_stored);
-        self.tiers.iter().for_each(|tier| tier.offload(order.clone(), blocks.clone()));
+        self.tiers
+            .iter()
+            .for_each(|tier| tier.offload(order.clone(), blocks.clone()));
     }
 
     /// Gives up the copies that have held device blocks for `patience`, and says whether there were any.
     pub fn release_device_blocks(&self, patience: Duration) -> bool {
-        self.tiers.iter().filter(|tier| tier.queue.abandon(patience)).count() > 0
+        self.tiers
+            .iter()
+            .filter(|tier| tier.queue.abandon(patience))
+            .count()
+            > 0
     }
 
     /// Nothing is loaded until the guard drops. Take it before the device is cleared.
@@ -188,11 +229,20 @@ pub struct Clearing(Tiers);
 impl Clearing {
     /// Empties the tiers, and drops the copies on their way there. One that fails does not spare the others.
     pub async fn clear(&self, levels: &[Level]) -> Result<()> {
-        let chosen = self.0.tiers.iter().filter(|tier| levels.contains(&tier.level));
+        let chosen = self
+            .0
+            .tiers
+            .iter()
+            .filter(|tier| levels.contains(&tier.level));
         let clear = async |tier: &Arc<Tier>| {
-            tier.clear().await.with_context(|| format!("cannot clear the {} tier", tier.level.name()))
+            tier.clear()
+                .await
+                .with_context(|| format!("cannot clear the {} tier", tier.level.name()))
         };
-        futures::future::join_all(chosen.map(clear).collect::<Vec<_>>()).await.into_iter().collect()
+        futures::future::join_all(chosen.map(clear).collect::<Vec<_>>())
+            .await
+            .into_iter()
+            .collect()
     }
 }
 

@@ -26,9 +26,20 @@ pub(super) struct Order {
 }
 
 impl Order {
-    pub fn new(hashes: &[BlockHash], from: usize, is_stored: impl Fn(&BlockHash) -> bool) -> Arc<Self> {
-        let stored = hashes[from..].iter().map(|hash| AtomicBool::new(is_stored(hash))).collect();
-        Arc::new(Self { hashes: hashes.to_vec(), from, stored })
+    pub fn new(
+        hashes: &[BlockHash],
+        from: usize,
+        is_stored: impl Fn(&BlockHash) -> bool,
+    ) -> Arc<Self> {
+        let stored = hashes[from..]
+            .iter()
+            .map(|hash| AtomicBool::new(is_stored(hash)))
+            .collect();
+        Arc::new(Self {
+            hashes: hashes.to_vec(),
+            from,
+            stored,
+        })
     }
 }
 
@@ -51,7 +62,8 @@ impl Job {
     }
 
     pub fn copy(&self, index: usize, buffer: &mut Vec<u8>) -> bool {
-        self.source().is_some_and(|blocks| blocks.copy(index, buffer))
+        self.source()
+            .is_some_and(|blocks| blocks.copy(index, buffer))
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -74,14 +86,24 @@ pub(super) struct Queue {
 
 impl Queue {
     pub fn new(listener: Listener) -> Self {
-        Self { jobs: Mutex::default(), filled: Notify::new(), listener }
+        Self {
+            jobs: Mutex::default(),
+            filled: Notify::new(),
+            listener,
+        }
     }
 
     pub fn push(&self, order: Arc<Order>, blocks: Arc<dyn BlockSource>) {
         let mut jobs = self.jobs.lock();
         if jobs.len() < QUEUE_LIMIT {
             let (source, listener) = (Mutex::new(Some(blocks)), self.listener.clone());
-            jobs.push_back(Arc::new(Job { order, source, queued: Instant::now(), progress: 0.into(), listener }));
+            jobs.push_back(Arc::new(Job {
+                order,
+                source,
+                queued: Instant::now(),
+                progress: 0.into(),
+                listener,
+            }));
             self.filled.notify_one();
         }
     }

@@ -53,21 +53,40 @@ impl Shelf {
         listener: &Listener,
     ) -> io::Result<Self> {
         let listener = listener.clone();
-        let slots = BlockPool::at(place, capacity, slot_bytes, move |change| listener(Event::Changed(level, change)))?;
-        let (checksums, serves_a_gpu) =
-            ((0..capacity).map(|_| 0.into()).collect(), matches!(place, Place::PinnedFor(_)));
-        Ok(Self { slots, checksums, medium: None, identity, serves_a_gpu })
+        let slots = BlockPool::at(place, capacity, slot_bytes, move |change| {
+            listener(Event::Changed(level, change))
+        })?;
+        let (checksums, serves_a_gpu) = (
+            (0..capacity).map(|_| 0.into()).collect(),
+            matches!(place, Place::PinnedFor(_)),
+        );
+        Ok(Self {
+            slots,
+            checksums,
+            medium: None,
+            identity,
+            serves_a_gpu,
+        })
     }
 
     pub fn read(&self, batch: &mut Batch) -> Result<(), Stop> {
         let slots = self.slots.lookup(&batch.hashes);
-        let outcome =
-            if self.serves_a_gpu { self.read_together(&slots, batch) } else { self.read_in_halves(&slots, batch) };
+        let outcome = if self.serves_a_gpu {
+            self.read_together(&slots, batch)
+        } else {
+            self.read_in_halves(&slots, batch)
+        };
         if outcome.is_err() {
             self.slots.forget(batch.hashes[batch.filled]);
-            self.medium.iter().for_each(|medium| medium.erase(slots[batch.filled].slot()));
+            self.medium
+                .iter()
+                .for_each(|medium| medium.erase(slots[batch.filled].slot()));
         }
-        outcome.and(if slots.len() < batch.hashes.len() { Err(Stop::Missing) } else { Ok(()) })
+        outcome.and(if slots.len() < batch.hashes.len() {
+            Err(Stop::Missing)
+        } else {
+            Ok(())
+        })
     }
 
     /// One core that copies and then checks falls well short of the memory's speed.
@@ -78,12 +97,18 @@ impl Shelf {
         let halves = std::thread::scope(|scope| {
             let helper = (half < slots.len()).then(|| scope.spawn(&mut read_second));
             let first = self.read_each(&slots[..half], &batch.hashes, first);
-            [Some(first), helper.map(|helper| helper.join().expect("a read does not panic"))]
+            [
+                Some(first),
+                helper.map(|helper| helper.join().expect("a read does not panic")),
+            ]
         });
-        halves.into_iter().flatten().try_for_each(|(filled, outcome)| {
-            batch.filled += filled;
-            outcome
-        })
+        halves
+            .into_iter()
+            .flatten()
+            .try_for_each(|(filled, outcome)| {
+                batch.filled += filled;
+                outcome
+            })
     }
 
     /// Checks each block where it has arrived, while it is in the CPU's cache. Gives how many it filled.
@@ -94,19 +119,25 @@ impl Shelf {
         blocks: &mut [OpenBlock],
     ) -> (usize, Result<(), Stop>) {
         let mut filled = 0;
-        let outcome = slots.iter().zip(hashes).zip(blocks).try_for_each(|((slot, hash), block)| {
-            let bytes = block.bytes_mut();
-            match &self.medium {
-                Some(medium) => medium.read(slot.slot(), bytes)?,
-                None => bytes.copy_from_slice(slot.bytes()),
-            }
-            if checksum(self.identity.key(*hash), bytes) != self.checksums[slot.slot()].load(Relaxed) {
-                return Err(Stop::Damaged);
-            }
-            block.commit()?;
-            filled += 1;
-            Ok(())
-        });
+        let outcome = slots
+            .iter()
+            .zip(hashes)
+            .zip(blocks)
+            .try_for_each(|((slot, hash), block)| {
+                let bytes = block.bytes_mut();
+                match &self.medium {
+                    Some(medium) => medium.read(slot.slot(), bytes)?,
+                    None => bytes.copy_from_slice(slot.bytes()),
+                }
+                if checksum(self.identity.key(*hash), bytes)
+                    != self.checksums[slot.slot()].load(Relaxed)
+                {
+                    return Err(Stop::Damaged);
+                }
+                block.commit()?;
+                filled += 1;
+                Ok(())
+            });
         (filled, outcome)
     }
 
@@ -119,14 +150,25 @@ impl Shelf {
             (sums.join().expect("a checksum does not panic"), copied)
         });
         copied?;
-        batch.filled =
-            slots.iter().zip(sums).take_while(|(slot, sum)| self.checksums[slot.slot()].load(Relaxed) == *sum).count();
-        if batch.filled < slots.len() { Err(Stop::Damaged) } else { Ok(()) }
+        batch.filled = slots
+            .iter()
+            .zip(sums)
+            .take_while(|(slot, sum)| self.checksums[slot.slot()].load(Relaxed) == *sum)
+            .count();
+        if batch.filled < slots.len() {
+            Err(Stop::Damaged)
+        } else {
+            Ok(())
+        }
     }
 
     fn sums(&self, hashes: &[BlockHash], blocks: &[&[u8]]) -> Vec<u64> {
         let sum_all = |hashes: &[BlockHash], blocks: &[&[u8]]| -> Vec<u64> {
-            hashes.iter().zip(blocks).map(|(hash, bytes)| checksum(self.identity.key(*hash), bytes)).collect()
+            hashes
+                .iter()
+                .zip(blocks)
+                .map(|(hash, bytes)| checksum(self.identity.key(*hash), bytes))
+                .collect()
         };
         if !self.serves_a_gpu {
             return sum_all(hashes, blocks);
@@ -134,8 +176,13 @@ impl Shelf {
         let share = blocks.len().div_ceil(CHECKING_THREADS).max(1);
         std::thread::scope(|scope| {
             let shares = hashes.chunks(share).zip(blocks.chunks(share));
-            let threads: Vec<_> = shares.map(|(hashes, blocks)| scope.spawn(move || sum_all(hashes, blocks))).collect();
-            threads.into_iter().flat_map(|thread| thread.join().expect("a checksum does not panic")).collect()
+            let threads: Vec<_> = shares
+                .map(|(hashes, blocks)| scope.spawn(move || sum_all(hashes, blocks)))
+                .collect();
+            threads
+                .into_iter()
+                .flat_map(|thread| thread.join().expect("a checksum does not panic"))
+                .collect()
         })
     }
 
@@ -146,13 +193,16 @@ impl Shelf {
         let held_before = prompt.len();
         // Nothing could reach a block whose parent was left out.
         let is_reachable = from == 0 || self.slots.contains(hashes[from - 1]);
-        let missing: Vec<_> =
-            (from..hashes.len()).filter(|depth| is_reachable && !self.slots.contains(hashes[*depth])).collect();
+        let missing: Vec<_> = (from..hashes.len())
+            .filter(|depth| is_reachable && !self.slots.contains(hashes[*depth]))
+            .collect();
         let outcome = match &self.medium {
             Some(medium) => self.write_each(medium.as_ref(), job, &missing, &mut prompt),
-            None => {
-                self.write_in_place(job, missing.chunks(if self.serves_a_gpu { batch_blocks } else { 1 }), &mut prompt)
-            }
+            None => self.write_in_place(
+                job,
+                missing.chunks(if self.serves_a_gpu { batch_blocks } else { 1 }),
+                &mut prompt,
+            ),
         };
         // A block that filled a gap is out of its place in `prompt`. This hold ends last, and so sets the order.
         let (_in_order, written) = (self.slots.hold(hashes), prompt.len() - held_before);
@@ -160,14 +210,32 @@ impl Shelf {
         outcome.map(|()| written)
     }
 
-    fn write_each(&self, medium: &dyn Medium, job: &Job, missing: &[usize], prompt: &mut Chain) -> io::Result<()> {
+    fn write_each(
+        &self,
+        medium: &dyn Medium,
+        job: &Job,
+        missing: &[usize],
+        prompt: &mut Chain,
+    ) -> io::Result<()> {
         let (hashes, mut bytes) = (&job.order.hashes, Vec::new());
         for &depth in missing {
-            let Some(slot) = job.copy(depth, &mut bytes).then(|| self.slots.allocate(1)?.pop()).flatten() else {
+            let Some(slot) = job
+                .copy(depth, &mut bytes)
+                .then(|| self.slots.allocate(1)?.pop())
+                .flatten()
+            else {
                 break;
             };
-            let (hash, parent) = (hashes[depth], depth.checked_sub(1).map(|before| hashes[before]));
-            let label = Label { hash, parent, depth, checksum: checksum(self.identity.key(hash), &bytes) };
+            let (hash, parent) = (
+                hashes[depth],
+                depth.checked_sub(1).map(|before| hashes[before]),
+            );
+            let label = Label {
+                hash,
+                parent,
+                depth,
+                checksum: checksum(self.identity.key(hash), &bytes),
+            };
             medium.write(slot.slot(), &label, &bytes)?;
             self.keep(job, depth, slot, label.checksum, prompt);
         }
@@ -182,10 +250,28 @@ impl Shelf {
     ) -> io::Result<()> {
         for depths in batches {
             let Some(source) = job.source() else { break };
-            let mut slots: Vec<_> = depths.iter().map_while(|_| self.slots.allocate(1)?.pop()).collect();
-            source.copy_all(depths.iter().copied().zip(slots.iter_mut().map(OpenBlock::bytes_mut)).collect())?;
-            let hashes: Vec<_> = depths.iter().map(|depth| job.order.hashes[*depth]).collect();
-            let sums = self.sums(&hashes, &slots.iter_mut().map(|slot| &*slot.bytes_mut()).collect::<Vec<_>>());
+            let mut slots: Vec<_> = depths
+                .iter()
+                .map_while(|_| self.slots.allocate(1)?.pop())
+                .collect();
+            source.copy_all(
+                depths
+                    .iter()
+                    .copied()
+                    .zip(slots.iter_mut().map(OpenBlock::bytes_mut))
+                    .collect(),
+            )?;
+            let hashes: Vec<_> = depths
+                .iter()
+                .map(|depth| job.order.hashes[*depth])
+                .collect();
+            let sums = self.sums(
+                &hashes,
+                &slots
+                    .iter_mut()
+                    .map(|slot| &*slot.bytes_mut())
+                    .collect::<Vec<_>>(),
+            );
             let is_full = slots.len() < depths.len();
             slots
                 .into_iter()
@@ -213,6 +299,10 @@ impl Shelf {
 
 impl From<io::Error> for Stop {
     fn from(error: io::Error) -> Self {
-        if error.kind() == io::ErrorKind::UnexpectedEof { Self::Damaged } else { Self::Failed(error.to_string()) }
+        if error.kind() == io::ErrorKind::UnexpectedEof {
+            Self::Damaged
+        } else {
+            Self::Failed(error.to_string())
+        }
     }
 }

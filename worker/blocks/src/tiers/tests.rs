@@ -16,7 +16,9 @@ const BLOCK_BYTES: usize = 16;
 const RECOMPUTE: Duration = Duration::from_secs(1);
 
 fn prompt(family: u32, blocks: u32) -> Vec<BlockHash> {
-    BlockHash([0; 16]).child(&[family]).chain(&Vec::from_iter(0..blocks), 1)
+    BlockHash([0; 16])
+        .child(&[family])
+        .chain(&Vec::from_iter(0..blocks), 1)
 }
 
 struct Rig {
@@ -43,10 +45,20 @@ impl Rig {
         Self::on(None, host_blocks, disk)
     }
 
-    fn on(gpu: Option<&Arc<Gpu>>, host_blocks: Option<usize>, disk: Option<(&Path, usize)>) -> Self {
+    fn on(
+        gpu: Option<&Arc<Gpu>>,
+        host_blocks: Option<usize>,
+        disk: Option<(&Path, usize)>,
+    ) -> Self {
         let disk = disk.map(|(folder, blocks)| (folder.to_owned(), blocks));
-        let config =
-            Config { identity: IDENTITY, block_bytes: BLOCK_BYTES, gpu: gpu.cloned(), host_blocks, disk, pool: None };
+        let config = Config {
+            identity: IDENTITY,
+            block_bytes: BLOCK_BYTES,
+            gpu: gpu.cloned(),
+            host_blocks,
+            disk,
+            pool: None,
+        };
         Self::new(gpu.map_or(Place::Host, Place::Gpu), |listener| {
             Tiers::start(config, move |event| listener(event)).unwrap()
         })
@@ -70,18 +82,29 @@ impl Rig {
     }
 
     async fn store(&self, prompt: &[BlockHash]) {
-        self.tiers.offload(prompt, Arc::new(self.compute(prompt).unwrap()), 0);
+        self.tiers
+            .offload(prompt, Arc::new(self.compute(prompt).unwrap()), 0);
         self.settle().await;
     }
 
     /// Where each block came from. It checks their bytes.
     async fn load(&self, prompt: &[BlockHash]) -> Vec<Level> {
         let memory = self.device.gpu_memory();
-        let place = memory.as_ref().map_or(Place::Host, |memory| Place::Gpu(&memory.gpu));
-        let scratch = self.scratch.get_or_init(|| BlockPool::at(place, 8, BLOCK_BYTES, |_| {}).unwrap());
+        let place = memory
+            .as_ref()
+            .map_or(Place::Host, |memory| Place::Gpu(&memory.gpu));
+        let scratch = self
+            .scratch
+            .get_or_init(|| BlockPool::at(place, 8, BLOCK_BYTES, |_| {}).unwrap());
         let loaded = self
             .tiers
-            .load(prompt, 0, &mut scratch.allocate(prompt.len()).unwrap().into(), Level::Pool, RECOMPUTE)
+            .load(
+                prompt,
+                0,
+                &mut scratch.allocate(prompt.len()).unwrap().into(),
+                Level::Pool,
+                RECOMPUTE,
+            )
             .await;
         let checked = |((level, block), hash): ((Level, OpenBlock), &BlockHash)| {
             assert_eq!(block.seal_private().read(&mut Vec::new()).unwrap(), hash.0);
@@ -91,18 +114,27 @@ impl Rig {
     }
 
     fn count(&self, wanted: Event) -> usize {
-        self.events.lock().iter().filter(|event| **event == wanted).count()
+        self.events
+            .lock()
+            .iter()
+            .filter(|event| **event == wanted)
+            .count()
     }
 }
 
 /// Runs `test` on a disk tier, and then ends its runtime, which lets go of the files as a process's exit would.
 fn on_disk<T>(folder: &Path, blocks: usize, test: impl AsyncFnOnce(Rig) -> T) -> T {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
     runtime.block_on(async { test(Rig::with(None, Some((folder, blocks)))).await })
 }
 
 fn file(folder: &Path, name: &str) -> PathBuf {
-    folder.join(DISK_SUBFOLDER).join(format!("{}-{name}", IDENTITY.name()))
+    folder
+        .join(DISK_SUBFOLDER)
+        .join(format!("{}-{name}", IDENTITY.name()))
 }
 
 #[tokio::test]
@@ -111,7 +143,10 @@ async fn a_load_takes_each_block_from_the_nearest_tier_and_a_block_counts_once()
     let rig = Rig::with(Some(2), Some((folder.path(), 4)));
     rig.store(&prompt(1, 5)).await;
     rig.store(&prompt(1, 5)).await;
-    assert_eq!(rig.load(&prompt(1, 6)).await, [Level::Host, Level::Host, Level::Disk, Level::Disk]);
+    assert_eq!(
+        rig.load(&prompt(1, 6)).await,
+        [Level::Host, Level::Host, Level::Disk, Level::Disk]
+    );
     assert_eq!((rig.count(Event::Offloaded), rig.device.held()), (4, 0));
 }
 
@@ -129,8 +164,13 @@ fn after_a_restart_leaves_still_go_first_and_the_quota_still_holds() {
         kept(rig).await
     };
     assert_eq!(on_disk(folder.path(), 8, after_one_more), [4, 1, 3]);
-    assert_eq!(on_disk(folder.path(), 3, kept), [2, 1, 0], "the quota has shrunk");
-    let sizes = ["0.index", "0.blocks"].map(|name| fs::metadata(file(folder.path(), name)).unwrap().len());
+    assert_eq!(
+        on_disk(folder.path(), 3, kept),
+        [2, 1, 0],
+        "the quota has shrunk"
+    );
+    let sizes =
+        ["0.index", "0.blocks"].map(|name| fs::metadata(file(folder.path(), name)).unwrap().len());
     assert_eq!(disk_capacity(sizes[0] + sizes[1], BLOCK_BYTES), 3);
 }
 
@@ -150,8 +190,13 @@ fn any_damage_to_the_files_costs_blocks_and_never_gives_a_wrong_one() {
             2 => random.fill(&mut bytes[place..]),
             _ => bytes.rotate_left(place),
         }
-        paths.iter().zip(&damaged).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
-        let loaded = on_disk(folder.path(), 4, async |rig| rig.load(&prompt(1, 4)).await.len());
+        paths
+            .iter()
+            .zip(&damaged)
+            .for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        let loaded = on_disk(folder.path(), 4, async |rig| {
+            rig.load(&prompt(1, 4)).await.len()
+        });
         assert_eq!(loaded == 4, damaged == sound);
     }
 }
@@ -161,17 +206,28 @@ fn any_damage_to_the_files_costs_blocks_and_never_gives_a_wrong_one() {
 fn version_1_opens_and_an_unknown_version_is_left_untouched() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join(DISK_SUBFOLDER)).unwrap();
-    let (index, blocks) = (include_bytes!("tests/version-1.index"), include_bytes!("tests/version-1.blocks"));
+    let (index, blocks) = (
+        include_bytes!("tests/version-1.index"),
+        include_bytes!("tests/version-1.blocks"),
+    );
     let mut future = index.to_vec();
     future[8] = 2;
-    let files: [(&str, &[u8]); 4] =
-        [("0.index", &future), ("0.blocks", b"x"), ("1.index", index), ("1.blocks", blocks)];
-    files.iter().for_each(|(name, bytes)| fs::write(file(folder.path(), name), bytes).unwrap());
+    let files: [(&str, &[u8]); 4] = [
+        ("0.index", &future),
+        ("0.blocks", b"x"),
+        ("1.index", index),
+        ("1.blocks", blocks),
+    ];
+    files
+        .iter()
+        .for_each(|(name, bytes)| fs::write(file(folder.path(), name), bytes).unwrap());
     on_disk(folder.path(), 4, async |rig| {
         assert_eq!(rig.load(&prompt(1, 3)).await.len(), 3);
         rig.tiers.begin_clear().clear(&Level::ALL).await.unwrap();
     });
-    files[..2].iter().for_each(|(name, bytes)| assert_eq!(&fs::read(file(folder.path(), name)).unwrap(), bytes));
+    files[..2]
+        .iter()
+        .for_each(|(name, bytes)| assert_eq!(&fs::read(file(folder.path(), name)).unwrap(), bytes));
 }
 
 #[test]
@@ -181,7 +237,13 @@ fn workers_share_a_folder_and_spare_files_are_cleared_or_expire() {
         let second = Rig::with(None, Some((folder.path(), 4)));
         first.store(&prompt(1, 4)).await;
         second.store(&prompt(2, 4)).await;
-        assert_eq!([first.load(&prompt(1, 4)).await.len(), second.load(&prompt(2, 4)).await.len()], [4, 4]);
+        assert_eq!(
+            [
+                first.load(&prompt(1, 4)).await.len(),
+                second.load(&prompt(2, 4)).await.len()
+            ],
+            [4, 4]
+        );
     };
     on_disk(folder.path(), 4, fill_two);
     on_disk(folder.path(), 4, async |rig| {
@@ -189,10 +251,19 @@ fn workers_share_a_folder_and_spare_files_are_cleared_or_expire() {
         rig.tiers.begin_clear().clear(&[Level::Disk]).await.unwrap();
     });
     assert!(!file(folder.path(), "1.blocks").exists());
-    assert_eq!(on_disk(folder.path(), 4, async |rig| rig.load(&prompt(1, 4)).await.len()), 0);
+    assert_eq!(
+        on_disk(folder.path(), 4, async |rig| rig
+            .load(&prompt(1, 4))
+            .await
+            .len()),
+        0
+    );
 
     on_disk(folder.path(), 4, fill_two);
-    fs::File::open(file(folder.path(), "1.index")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::File::open(file(folder.path(), "1.index"))
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
     on_disk(folder.path(), 4, async |_| ());
     assert!(file(folder.path(), "0.blocks").exists() && !file(folder.path(), "1.blocks").exists());
 }
@@ -225,7 +296,11 @@ fn gated() -> (Rig, mpsc::Sender<()>) {
     let rig = Rig::new(Place::Host, |listener| {
         let mut shelf = Shelf::new(Level::Disk, IDENTITY, Place::Host, 8, 0, &listener).unwrap();
         shelf.medium = Some(Box::new(Gated(Mutex::default(), gate.into())));
-        Tiers::of(vec![(Level::Disk, Backend::Shelf(Arc::new(shelf)))], BLOCK_BYTES, &listener)
+        Tiers::of(
+            vec![(Level::Disk, Backend::Shelf(Arc::new(shelf)))],
+            BLOCK_BYTES,
+            &listener,
+        )
     });
     (rig, permits)
 }
@@ -236,7 +311,9 @@ async fn await_problem(rig: &Rig, problem: Option<&str>) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
-    tokio::time::timeout(Duration::from_secs(60), matches).await.unwrap();
+    tokio::time::timeout(Duration::from_secs(60), matches)
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -255,7 +332,13 @@ async fn a_stalled_read_is_left_behind_and_the_tier_comes_back() {
 #[tokio::test]
 async fn a_stalled_write_gives_the_device_blocks_back_when_asked_or_at_its_deadline() {
     let (rig, permits) = gated();
-    let offload = |family| rig.tiers.offload(&prompt(family, 4), Arc::new(rig.compute(&prompt(family, 4)).unwrap()), 0);
+    let offload = |family| {
+        rig.tiers.offload(
+            &prompt(family, 4),
+            Arc::new(rig.compute(&prompt(family, 4)).unwrap()),
+            0,
+        )
+    };
     offload(1);
     assert!(!rig.tiers.release_device_blocks(Duration::MAX) && rig.device.held() == 4);
     assert!(rig.tiers.release_device_blocks(Duration::ZERO) && rig.device.held() == 0);
@@ -267,5 +350,8 @@ async fn a_stalled_write_gives_the_device_blocks_back_when_asked_or_at_its_deadl
     let clearing = rig.tiers.begin_clear();
     let (cleared, ()) = tokio::join!(clearing.clear(&Level::ALL), async { drop(permits) });
     cleared.unwrap();
-    assert!(!rig.tiers.tiers[0].holds(prompt(2, 1)[0]), "a copy in flight outlived the clear");
+    assert!(
+        !rig.tiers.tiers[0].holds(prompt(2, 1)[0]),
+        "a copy in flight outlived the clear"
+    );
 }

@@ -62,13 +62,20 @@ pub(super) struct Tier {
 }
 
 impl Tier {
-    pub fn start(level: Level, backend: Backend, block_bytes: usize, listener: Listener) -> Arc<Self> {
+    pub fn start(
+        level: Level,
+        backend: Backend,
+        block_bytes: usize,
+        listener: Listener,
+    ) -> Arc<Self> {
         let tier = Arc::new(Self {
             level,
             queue: Queue::new(listener.clone()),
             backend,
             batch_blocks: (BATCH_BYTES[level as usize] / block_bytes.max(1)).clamp(1, 1024),
-            health: Mutex::new(Health::new(block_bytes as f64 / GUESSED_BYTES_A_SECOND[level as usize])),
+            health: Mutex::new(Health::new(
+                block_bytes as f64 / GUESSED_BYTES_A_SECOND[level as usize],
+            )),
             writing: Default::default(),
             listener,
         });
@@ -82,15 +89,17 @@ impl Tier {
     }
 
     pub fn may_supply(&self, hash: BlockHash) -> bool {
-        let may_hold =
-            self.holds(hash) || matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_none());
+        let may_hold = self.holds(hash)
+            || matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_none());
         may_hold && self.health.lock().block_seconds(Instant::now()).is_finite()
     }
 
     /// How many leading blocks the shared pool has, if this is it.
     pub async fn count_remote(&self, hashes: &[BlockHash]) -> usize {
         match &self.backend {
-            Backend::Remote(remote) if hashes.first().is_some_and(|first| self.may_supply(*first)) => {
+            Backend::Remote(remote)
+                if hashes.first().is_some_and(|first| self.may_supply(*first)) =>
+            {
                 remote.count_prefix(hashes, SHORTEST_DEADLINE).await
             }
             _ => 0,
@@ -104,8 +113,17 @@ impl Tier {
             Backend::Absent(cause) => (0, Some(cause.clone())),
         };
         let (health, now) = (self.health.lock(), Instant::now());
-        let block_seconds = if absence.is_some() { f64::INFINITY } else { health.block_seconds(now) };
-        Status { level: self.level, capacity, block_seconds, problem: absence.or(health.problem(now)) }
+        let block_seconds = if absence.is_some() {
+            f64::INFINITY
+        } else {
+            health.block_seconds(now)
+        };
+        Status {
+            level: self.level,
+            capacity,
+            block_seconds,
+            problem: absence.or(health.problem(now)),
+        }
     }
 
     pub async fn load(
@@ -116,7 +134,11 @@ impl Tier {
         recompute: Duration,
     ) -> Vec<OpenBlock> {
         let (mut loaded, started) = (Vec::new(), Instant::now());
-        if empty.is_empty() || !prompt.get(present).is_some_and(|hash| self.may_supply(*hash)) {
+        if empty.is_empty()
+            || !prompt
+                .get(present)
+                .is_some_and(|hash| self.may_supply(*hash))
+        {
             return loaded;
         }
         let (_kept_from_eviction, mut batch_blocks) = match &self.backend {
@@ -127,12 +149,29 @@ impl Tier {
         loop {
             let wanted = &prompt[present + loaded.len()..];
             let count = wanted.len().min(empty.len()).min(batch_blocks);
-            if count == 0 || started.elapsed() > recompute.saturating_mul(loaded.len() as u32) + SHORTEST_DEADLINE {
+            if count == 0
+                || started.elapsed()
+                    > recompute.saturating_mul(loaded.len() as u32) + SHORTEST_DEADLINE
+            {
                 break;
             }
-            let batch = Batch { hashes: wanted[..count].to_vec(), blocks: empty.drain(..count).collect(), filled: 0 };
-            let deadline = recompute.saturating_mul(count as u32).clamp(SHORTEST_DEADLINE, LONGEST_DEADLINE);
-            let Some((Batch { mut blocks, filled, .. }, outcome)) = self.read(batch, deadline).await else { break };
+            let batch = Batch {
+                hashes: wanted[..count].to_vec(),
+                blocks: empty.drain(..count).collect(),
+                filled: 0,
+            };
+            let deadline = recompute
+                .saturating_mul(count as u32)
+                .clamp(SHORTEST_DEADLINE, LONGEST_DEADLINE);
+            let Some((
+                Batch {
+                    mut blocks, filled, ..
+                },
+                outcome,
+            )) = self.read(batch, deadline).await
+            else {
+                break;
+            };
             empty.extend(blocks.drain(filled..));
             loaded.extend(blocks);
             batch_blocks = self.batch_blocks;
@@ -140,12 +179,18 @@ impl Tier {
                 break;
             }
         }
-        self.health.lock().record(loaded.len(), started.elapsed(), recompute, Instant::now());
+        self.health
+            .lock()
+            .record(loaded.len(), started.elapsed(), recompute, Instant::now());
         loaded
     }
 
     /// `None` if the read has stalled, and still has the batch.
-    async fn read(self: &Arc<Self>, mut batch: Batch, deadline: Duration) -> Option<(Batch, Result<(), Stop>)> {
+    async fn read(
+        self: &Arc<Self>,
+        mut batch: Batch,
+        deadline: Duration,
+    ) -> Option<(Batch, Result<(), Stop>)> {
         let outcome = match self.backend.clone() {
             Backend::Absent(_) => Err(Stop::Missing),
             Backend::Remote(remote) => remote.read(&mut batch, deadline).await,
@@ -177,7 +222,10 @@ impl Tier {
             _ => None,
         };
         if let Err(Stop::Damaged) = outcome {
-            tracing::warn!(tier = self.level.name(), "a block failed verification, and is computed instead");
+            tracing::warn!(
+                tier = self.level.name(),
+                "a block failed verification, and is computed instead"
+            );
             (self.listener)(Event::Rejected);
         }
         outcome.is_ok()
@@ -206,9 +254,21 @@ impl Tier {
 
     fn note_write_error(&self, problem: String) {
         // A lost connection is reported for as long as it lasts, and no longer.
-        let is_cut_off = matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_some());
-        if !is_cut_off && self.health.lock().write_error.replace(problem.clone()).is_none() {
-            tracing::warn!(tier = self.level.name(), problem, "blocks are not being stored");
+        let is_cut_off =
+            matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_some());
+        if !is_cut_off
+            && self
+                .health
+                .lock()
+                .write_error
+                .replace(problem.clone())
+                .is_none()
+        {
+            tracing::warn!(
+                tier = self.level.name(),
+                problem,
+                "blocks are not being stored"
+            );
         }
         // They would fail one by one, each holding device blocks until its turn.
         self.queue.abandon(Duration::ZERO);

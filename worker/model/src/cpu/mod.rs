@@ -32,7 +32,10 @@ pub struct SequenceChunk<'a> {
 impl SequenceChunk<'_> {
     #[inline(always)]
     fn block(&self, index: usize) -> &[u8] {
-        self.sealed.get(index).copied().unwrap_or_else(|| self.open[index - self.sealed.len()])
+        self.sealed
+            .get(index)
+            .copied()
+            .unwrap_or_else(|| self.open[index - self.sealed.len()])
     }
 }
 
@@ -54,11 +57,20 @@ impl Packer for Panels {
     type Vector = Vec<f32>;
 
     fn matrix(&self, weights: &[u16], bias: &[f32], inputs: usize) -> Result<Matrix> {
-        Ok(Matrix::new(&mut self.0.borrow_mut(), weights, bias, inputs)?)
+        Ok(Matrix::new(
+            &mut self.0.borrow_mut(),
+            weights,
+            bias,
+            inputs,
+        )?)
     }
 
     fn gated(&self, gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> Result<Matrix> {
-        Ok(Matrix::gated(&mut self.0.borrow_mut(), gate_and_up, inputs)?)
+        Ok(Matrix::gated(
+            &mut self.0.borrow_mut(),
+            gate_and_up,
+            inputs,
+        )?)
     }
 
     fn vector(&self, values: Vec<f32>) -> Result<Vec<f32>> {
@@ -67,11 +79,24 @@ impl Packer for Panels {
 }
 
 impl CpuModel {
-    pub fn load(mut checkpoint: Checkpoint, config: Config, isa: Isa, threads: usize) -> Result<Self> {
+    pub fn load(
+        mut checkpoint: Checkpoint,
+        config: Config,
+        isa: Isa,
+        threads: usize,
+    ) -> Result<Self> {
         let weights = Weights::load(&mut checkpoint, &config, &Panels::default())?;
-        let threads =
-            rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|n| format!("compute-{n}")).build()?;
-        Ok(Self { digest: checkpoint.finish(&config), config, weights, isa, threads })
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(|n| format!("compute-{n}"))
+            .build()?;
+        Ok(Self {
+            digest: checkpoint.finish(&config),
+            config,
+            weights,
+            isa,
+            threads,
+        })
     }
 
     /// Covers the weights and every setting that changes what they compute.
@@ -83,7 +108,12 @@ impl CpuModel {
     /// It calls `on_layer` as it gets on.
     ///
     /// Panics if a token is outside the vocabulary, a chunk is empty, or its blocks do not cover it.
-    pub fn forward(&self, layout: KvLayout, chunks: &mut [SequenceChunk], on_layer: &(dyn Fn() + Sync)) -> Vec<f32> {
+    pub fn forward(
+        &self,
+        layout: KvLayout,
+        chunks: &mut [SequenceChunk],
+        on_layer: &(dyn Fn() + Sync),
+    ) -> Vec<f32> {
         self.threads.install(|| {
             let mut pass = Pass::embed(self, layout, chunks);
             for (index, layer) in self.weights.layers.iter().enumerate() {
@@ -115,8 +145,12 @@ impl<'a> Pass<'a> {
         let rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
         let mut residual = vec![0.0; rows * config.hidden_size];
         let mut angles = vec![0.0; rows * config.head_size];
-        let tokens = chunks.iter().flat_map(|chunk| chunk.tokens.iter().zip(chunk.position..));
-        let outputs = residual.chunks_exact_mut(config.hidden_size).zip(angles.chunks_exact_mut(config.head_size));
+        let tokens = chunks
+            .iter()
+            .flat_map(|chunk| chunk.tokens.iter().zip(chunk.position..));
+        let outputs = residual
+            .chunks_exact_mut(config.hidden_size)
+            .zip(angles.chunks_exact_mut(config.head_size));
         for ((token, position), (row, angles)) in tokens.zip(outputs) {
             model.weights.embedding.read_row(*token as usize, row);
             config.rope.angles(position, angles);
@@ -135,19 +169,29 @@ impl<'a> Pass<'a> {
     }
 
     fn normalise(&mut self, weights: &[f32]) {
-        let Config { hidden_size, norm_epsilon, .. } = self.model.config;
-        let outputs = cast_slice_mut::<u32, u16>(&mut self.normed).par_chunks_exact_mut(hidden_size);
-        outputs.zip(self.residual.par_chunks_exact(hidden_size)).with_min_len(MIN_ROWS_A_TASK).for_each(
-            |(out, row)| {
-                out.iter_mut().zip(rms_norm(row, weights, norm_epsilon)).for_each(|(out, value)| *out = to_bf16(value));
-            },
-        );
+        let Config {
+            hidden_size,
+            norm_epsilon,
+            ..
+        } = self.model.config;
+        let outputs =
+            cast_slice_mut::<u32, u16>(&mut self.normed).par_chunks_exact_mut(hidden_size);
+        outputs
+            .zip(self.residual.par_chunks_exact(hidden_size))
+            .with_min_len(MIN_ROWS_A_TASK)
+            .for_each(|(out, row)| {
+                out.iter_mut()
+                    .zip(rms_norm(row, weights, norm_epsilon))
+                    .for_each(|(out, value)| *out = to_bf16(value));
+            });
     }
 
     fn attend(&mut self, index: usize, layer: &Layer, chunks: &mut [SequenceChunk]) {
         let CpuModel { config, isa, .. } = self.model;
         self.normalise(&layer.attention_norm);
-        layer.qkv.multiply(*isa, &self.normed, Output::Store(&mut self.qkv));
+        layer
+            .qkv
+            .multiply(*isa, &self.normed, Output::Store(&mut self.qkv));
         self.rotate(layer);
         self.store_keys_and_values(index, chunks);
         let attention = Attention {
@@ -159,26 +203,42 @@ impl<'a> Pass<'a> {
             row_length: qkv_size(config),
         };
         attention.run(*isa, chunks, cast_slice_mut(&mut self.attended));
-        layer.output.multiply(*isa, &self.attended, Output::Add(&mut self.residual));
+        layer
+            .output
+            .multiply(*isa, &self.attended, Output::Add(&mut self.residual));
     }
 
     /// Applies positions to queries and keys, and rounds them and the values to bf16.
     fn rotate(&mut self, layer: &Layer) {
         let config = &self.model.config;
         let size = qkv_size(config);
-        let rows = self.qkv.par_chunks_exact_mut(size).zip(self.angles.par_chunks_exact(config.head_size));
-        let rows = rows.zip(self.rotated.par_chunks_exact_mut(size)).with_min_len(MIN_ROWS_A_TASK);
+        let rows = self
+            .qkv
+            .par_chunks_exact_mut(size)
+            .zip(self.angles.par_chunks_exact(config.head_size));
+        let rows = rows
+            .zip(self.rotated.par_chunks_exact_mut(size))
+            .with_min_len(MIN_ROWS_A_TASK);
         rows.for_each_init(Vec::new, |normed, ((row, angles), out)| {
-            for (index, head) in row.chunks_exact_mut(config.head_size).take(config.heads + config.kv_heads).enumerate()
+            for (index, head) in row
+                .chunks_exact_mut(config.head_size)
+                .take(config.heads + config.kv_heads)
+                .enumerate()
             {
                 if let Some(norms) = &layer.qk_norms {
                     normed.clear();
-                    normed.extend(rms_norm(head, &norms[usize::from(index >= config.heads)], config.norm_epsilon));
+                    normed.extend(rms_norm(
+                        head,
+                        &norms[usize::from(index >= config.heads)],
+                        config.norm_epsilon,
+                    ));
                     head.copy_from_slice(normed);
                 }
                 rope::rotate(head, angles);
             }
-            out.iter_mut().zip(row).for_each(|(out, value)| *out = to_bf16(*value));
+            out.iter_mut()
+                .zip(row)
+                .for_each(|(out, value)| *out = to_bf16(*value));
         });
     }
 
@@ -186,36 +246,55 @@ impl<'a> Pass<'a> {
         let (config, block_size) = (&self.model.config, self.layout.block_size);
         let mut rows = self.rotated.chunks_exact(qkv_size(config));
         for chunk in chunks {
-            for (position, row) in (chunk.position..chunk.position + chunk.tokens.len()).zip(&mut rows) {
-                let (keys, values) =
-                    row[config.heads * config.head_size..].split_at(config.kv_heads * config.head_size);
+            for (position, row) in
+                (chunk.position..chunk.position + chunk.tokens.len()).zip(&mut rows)
+            {
+                let (keys, values) = row[config.heads * config.head_size..]
+                    .split_at(config.kv_heads * config.head_size);
                 let block = &mut chunk.open[position / block_size - chunk.sealed.len()];
-                self.layout.store(block, layer, position % block_size, keys, values);
+                self.layout
+                    .store(block, layer, position % block_size, keys, values);
             }
         }
     }
 
     fn feed_forward(&mut self, layer: &Layer) {
         self.normalise(&layer.mlp_norm);
-        layer.gate_up.multiply(self.model.isa, &self.normed, Output::Gate(cast_slice_mut(&mut self.gated)));
-        layer.down.multiply(self.model.isa, &self.gated, Output::Add(&mut self.residual));
+        layer.gate_up.multiply(
+            self.model.isa,
+            &self.normed,
+            Output::Gate(cast_slice_mut(&mut self.gated)),
+        );
+        layer
+            .down
+            .multiply(self.model.isa, &self.gated, Output::Add(&mut self.residual));
     }
 
     fn logits(mut self, chunks: &[SequenceChunk]) -> Vec<f32> {
-        let CpuModel { config, weights, isa, .. } = self.model;
+        let CpuModel {
+            config,
+            weights,
+            isa,
+            ..
+        } = self.model;
         let hidden = config.hidden_size;
         let (mut end, mut wanted) = (0, 0);
         for chunk in chunks {
             end += chunk.tokens.len();
             if chunk.wants_logits {
-                self.residual.copy_within((end - 1) * hidden..end * hidden, wanted * hidden);
+                self.residual
+                    .copy_within((end - 1) * hidden..end * hidden, wanted * hidden);
                 wanted += 1;
             }
         }
         self.normed.truncate(wanted * hidden / 2);
         self.normalise(&weights.final_norm);
         let mut logits = vec![0.0; wanted * config.vocab_size];
-        weights.head.as_ref().unwrap_or(&weights.embedding).multiply(*isa, &self.normed, Output::Store(&mut logits));
+        weights
+            .head
+            .as_ref()
+            .unwrap_or(&weights.embedding)
+            .multiply(*isa, &self.normed, Output::Store(&mut logits));
         logits
     }
 }

@@ -74,8 +74,15 @@ impl Packer for Uploader<'_> {
     type Vector = Memory;
 
     fn matrix(&self, weights: &[u16], bias: &[f32], inputs: usize) -> Result<Linear> {
-        let bias = (!bias.is_empty()).then(|| self.upload(cast_slice(bias))).transpose()?;
-        Ok(Linear { weights: self.upload(cast_slice(weights))?, bias, inputs, outputs: weights.len() / inputs })
+        let bias = (!bias.is_empty())
+            .then(|| self.upload(cast_slice(bias)))
+            .transpose()?;
+        Ok(Linear {
+            weights: self.upload(cast_slice(weights))?,
+            bias,
+            inputs,
+            outputs: weights.len() / inputs,
+        })
     }
 
     fn gated(&self, [gate, up]: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> Result<Linear> {
@@ -96,19 +103,36 @@ impl CudaModel {
         limits: Limits,
     ) -> Result<Self> {
         let facts = gpu.facts()?;
-        ensure!(facts.compute_capability >= OLDEST_GPU, "{} has no bf16; it takes compute capability 8.0", facts.name);
+        ensure!(
+            facts.compute_capability >= OLDEST_GPU,
+            "{} has no bf16; it takes compute capability 8.0",
+            facts.name
+        );
         ensure!(
             config.head_size <= MAX_HEAD_SIZE,
             "head_dim {} is above the {MAX_HEAD_SIZE} that the GPU kernels take",
             config.head_size
         );
         let tools = pass::Tools::new(gpu, facts.compute_capability)?;
-        let uploader = Uploader { gpu, stream: &tools.stream, bytes: 0.into() };
+        let uploader = Uploader {
+            gpu,
+            stream: &tools.stream,
+            bytes: 0.into(),
+        };
         let weights = Weights::load(&mut checkpoint, &config, &uploader)?;
-        let (frequencies, weight_bytes) = (uploader.vector(config.rope.frequencies.clone())?, uploader.bytes.get());
+        let (frequencies, weight_bytes) = (
+            uploader.vector(config.rope.frequencies.clone())?,
+            uploader.bytes.get(),
+        );
         let digest = checkpoint.finish(&config);
         let pass = Pass::new(gpu, tools, weights, frequencies, config, layout, limits)?;
-        Ok(Self { graphs: HashMap::new(), pass, cache: None, digest, weight_bytes })
+        Ok(Self {
+            graphs: HashMap::new(),
+            pass,
+            cache: None,
+            digest,
+            weight_bytes,
+        })
     }
 
     /// As [`crate::CpuModel::digest`].
@@ -130,8 +154,13 @@ impl CudaModel {
     ///
     /// Panics if a token or a slot is out of range, the slots do not cover a chunk, or the step is above the limits.
     pub fn forward(&mut self, chunks: &[GpuChunk]) -> Result<()> {
-        let (pass, cache) = (&self.pass, self.cache.as_deref().expect("a cache has been attached"));
-        let only_decodes = chunks.iter().all(|chunk| chunk.tokens.len() == 1 && chunk.wants_logits);
+        let (pass, cache) = (
+            &self.pass,
+            self.cache.as_deref().expect("a cache has been attached"),
+        );
+        let only_decodes = chunks
+            .iter()
+            .all(|chunk| chunk.tokens.len() == 1 && chunk.wants_logits);
         let (inputs, rows, outputs) = pack(chunks, pass, cache.bytes() / pass.layout.block_bytes());
         pass.stream().upload(&pass.inputs, 0, cast_slice(&inputs))?;
         // A few sizes of graph serve every batch.
@@ -149,7 +178,11 @@ impl CudaModel {
         if only_decodes && !self.graphs.contains_key(&padded) {
             // The run above has let cuBLAS load what it needs, which it may not do while it is being recorded.
             // SAFETY: nothing runs now, and each replay is one of the steps above.
-            self.graphs.insert(padded, pass.stream().record(|| unsafe { pass.queue(cache, padded, padded) })?);
+            self.graphs.insert(
+                padded,
+                pass.stream()
+                    .record(|| unsafe { pass.queue(cache, padded, padded) })?,
+            );
         }
         Ok(())
     }
@@ -157,7 +190,11 @@ impl CudaModel {
     /// One of the last step's rows. It must be read before [`Self::sample`].
     pub fn logits(&self, row: usize) -> Result<Vec<f32>> {
         let mut logits = vec![0f32; self.pass.config.vocab_size];
-        self.pass.stream().download(&self.pass.logits, row * size_of_val(&logits[..]), cast_slice_mut(&mut logits))?;
+        self.pass.stream().download(
+            &self.pass.logits,
+            row * size_of_val(&logits[..]),
+            cast_slice_mut(&mut logits),
+        )?;
         Ok(logits)
     }
 
@@ -168,16 +205,41 @@ impl CudaModel {
             return Ok(tokens);
         }
         let words = |(sampling, position): &(Sampling, usize)| {
-            let Sampling { temperature, top_p, min_p, top_k, .. } = *sampling;
-            let [a, b, c, d] =
-                [temperature, top_p, min_p.clamp(0.0, 1.0).abs(), sampling.uniform(*position) as f32].map(f32::to_bits);
-            [a, b, c, d, if top_k < self.pass.config.vocab_size { top_k as u32 } else { 0 }]
+            let Sampling {
+                temperature,
+                top_p,
+                min_p,
+                top_k,
+                ..
+            } = *sampling;
+            let [a, b, c, d] = [
+                temperature,
+                top_p,
+                min_p.clamp(0.0, 1.0).abs(),
+                sampling.uniform(*position) as f32,
+            ]
+            .map(f32::to_bits);
+            [
+                a,
+                b,
+                c,
+                d,
+                if top_k < self.pass.config.vocab_size {
+                    top_k as u32
+                } else {
+                    0
+                },
+            ]
         };
         let words: Vec<[u32; DRAW_WORDS]> = draws.iter().map(words).collect();
-        self.pass.stream().upload(&self.pass.draws, 0, cast_slice(&words))?;
+        self.pass
+            .stream()
+            .upload(&self.pass.draws, 0, cast_slice(&words))?;
         // SAFETY: the upload has checked the number of draws against the limit, and the download waits.
         unsafe { self.pass.queue_sampling(draws.len())? };
-        self.pass.stream().download(&self.pass.tokens, 0, cast_slice_mut(&mut tokens))?;
+        self.pass
+            .stream()
+            .download(&self.pass.tokens, 0, cast_slice_mut(&mut tokens))?;
         Ok(tokens)
     }
 }
@@ -187,10 +249,15 @@ fn pack(chunks: &[GpuChunk], pass: &Pass, slots: usize) -> (Vec<u32>, usize, usi
     const PADDING: [u32; ROW_WORDS] = [0, u32::MAX, 0];
     let (mut rows, mut picks, mut tables) = (Vec::new(), Vec::new(), Vec::new());
     for chunk in chunks {
-        let blocks = &chunk.slots[..(chunk.position + chunk.tokens.len()).div_ceil(pass.layout.block_size)];
+        let blocks =
+            &chunk.slots[..(chunk.position + chunk.tokens.len()).div_ceil(pass.layout.block_size)];
         assert!(blocks.iter().all(|slot| (*slot as usize) < slots));
         assert!(
-            !chunk.tokens.is_empty() && chunk.tokens.iter().all(|token| (*token as usize) < pass.config.vocab_size)
+            !chunk.tokens.is_empty()
+                && chunk
+                    .tokens
+                    .iter()
+                    .all(|token| (*token as usize) < pass.config.vocab_size)
         );
         rows.extend(
             chunk
@@ -203,8 +270,14 @@ fn pack(chunks: &[GpuChunk], pass: &Pass, slots: usize) -> (Vec<u32>, usize, usi
         tables.extend(blocks);
     }
     let (row_count, output_count) = (rows.len(), picks.len());
-    assert!(row_count > 0 && row_count <= pass.limits.tokens && chunks.len() <= pass.limits.sequences);
+    assert!(
+        row_count > 0 && row_count <= pass.limits.tokens && chunks.len() <= pass.limits.sequences
+    );
     rows.resize(pass.limits.tokens, PADDING);
     picks.resize(pass.limits.sequences, 0);
-    ([rows.as_flattened(), &picks, &tables].concat(), row_count, output_count)
+    (
+        [rows.as_flattened(), &picks, &tables].concat(),
+        row_count,
+        output_count,
+    )
 }

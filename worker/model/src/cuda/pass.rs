@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use baton_cuda::{Argument, Blas, Gpu, Kernel, Memory, Module, Product, Stream, Target, compile};
 
-use super::{DRAW_WORDS, HEADS_A_PASS, KERNEL_SOURCE, Limits, ROW_WORDS, SAMPLING_THREADS, THREADS};
+use super::{
+    DRAW_WORDS, HEADS_A_PASS, KERNEL_SOURCE, Limits, ROW_WORDS, SAMPLING_THREADS, THREADS,
+};
 use crate::weights::{Layer, Weights};
 use crate::{Config, KvLayout};
 
@@ -96,11 +98,22 @@ impl Pass {
         layout: KvLayout,
         limits: Limits,
     ) -> Result<Self> {
-        let (Limits { tokens, sequences }, words) = (limits, |count: usize| Memory::new(gpu, count * 4));
-        let Config { hidden_size, intermediate_size, heads, kv_heads, head_size, .. } = config;
+        let (Limits { tokens, sequences }, words) =
+            (limits, |count: usize| Memory::new(gpu, count * 4));
+        let Config {
+            hidden_size,
+            intermediate_size,
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = config;
         assert!(sequences <= tokens);
         Ok(Self {
-            inputs: words(tokens * ROW_WORDS + sequences * (1 + config.context_length.div_ceil(layout.block_size)))?,
+            inputs: words(
+                tokens * ROW_WORDS
+                    + sequences * (1 + config.context_length.div_ceil(layout.block_size)),
+            )?,
             logits: words(sequences * config.vocab_size)?,
             draws: words(sequences * DRAW_WORDS)?,
             tokens: words(sequences)?,
@@ -133,9 +146,25 @@ impl Pass {
     /// The inputs must be within the limits, the vocabulary and the cache when the work runs, and the cache and
     /// `self` must outlive it. The private methods below ask the same.
     pub unsafe fn queue(&self, cache: &Memory, rows: usize, outputs: usize) -> Result<()> {
-        let (Tools { stream, embed, gate, .. }, Weights { embedding, layers, final_norm, head }) =
-            (&self.tools, &self.weights);
-        let Config { hidden_size, intermediate_size, .. } = self.config;
+        let (
+            Tools {
+                stream,
+                embed,
+                gate,
+                ..
+            },
+            Weights {
+                embedding,
+                layers,
+                final_norm,
+                head,
+            },
+        ) = (&self.tools, &self.weights);
+        let Config {
+            hidden_size,
+            intermediate_size,
+            ..
+        } = self.config;
         let (block_size, block_pairs) = (self.layout.block_size, self.layout.block_bytes() / 4);
         // SAFETY: each list of arguments follows its kernel's parameters, and `new` sized the memory for the limits.
         unsafe {
@@ -167,7 +196,12 @@ impl Pass {
             }
             if outputs > 0 {
                 self.normalise(final_norm, self.picks(), outputs)?;
-                self.multiply(head.as_ref().unwrap_or(embedding), &self.logits, outputs, false)?;
+                self.multiply(
+                    head.as_ref().unwrap_or(embedding),
+                    &self.logits,
+                    outputs,
+                    false,
+                )?;
             }
         }
         Ok(())
@@ -176,20 +210,52 @@ impl Pass {
     /// # Safety
     /// There must be a draw for each row, and `self` must outlive the work.
     pub unsafe fn queue_sampling(&self, rows: usize) -> Result<()> {
-        let arguments = arguments![&self.logits, &self.draws, &self.tokens, self.config.vocab_size];
+        let arguments = arguments![
+            &self.logits,
+            &self.draws,
+            &self.tokens,
+            self.config.vocab_size
+        ];
         // SAFETY: the arguments follow the kernel's parameters, and the caller promises the rest.
-        unsafe { self.stream().launch(&self.tools.sample, [rows, 1, 1], SAMPLING_THREADS, arguments) }
+        unsafe {
+            self.stream().launch(
+                &self.tools.sample,
+                [rows, 1, 1],
+                SAMPLING_THREADS,
+                arguments,
+            )
+        }
     }
 
     unsafe fn normalise(&self, weights: &Memory, picks: u64, rows: usize) -> Result<()> {
-        let arguments =
-            arguments![&self.residual, picks, weights, &self.narrow, self.config.hidden_size, self.config.norm_epsilon];
+        let arguments = arguments![
+            &self.residual,
+            picks,
+            weights,
+            &self.narrow,
+            self.config.hidden_size,
+            self.config.norm_epsilon
+        ];
         // SAFETY: as in `queue`.
-        unsafe { self.stream().launch(&self.tools.rms_norm, [rows, 1, 1], 4 * THREADS, arguments) }
+        unsafe {
+            self.stream()
+                .launch(&self.tools.rms_norm, [rows, 1, 1], 4 * THREADS, arguments)
+        }
     }
 
-    unsafe fn multiply(&self, linear: &Linear, output: &Memory, rows: usize, adds: bool) -> Result<()> {
-        let Linear { weights, bias, inputs, outputs } = linear;
+    unsafe fn multiply(
+        &self,
+        linear: &Linear,
+        output: &Memory,
+        rows: usize,
+        adds: bool,
+    ) -> Result<()> {
+        let Linear {
+            weights,
+            bias,
+            inputs,
+            outputs,
+        } = linear;
         // SAFETY: as in `queue`.
         unsafe {
             self.tools.blas.multiply(Product {
@@ -213,11 +279,36 @@ impl Pass {
         }
     }
 
-    unsafe fn attend(&self, cache: &Memory, index: usize, layer: &Layer<Linear, Memory>, rows: usize) -> Result<()> {
-        let (Tools { stream, rotate_and_store, attend, combine, .. }, layout) = (&self.tools, self.layout);
-        let Config { heads, kv_heads, head_size, norm_epsilon, ref rope, ref windows, .. } = self.config;
-        let [query_norm, key_norm] =
-            layer.qk_norms.as_ref().map_or([NULL; 2], |norms| norms.each_ref().map(Memory::address));
+    unsafe fn attend(
+        &self,
+        cache: &Memory,
+        index: usize,
+        layer: &Layer<Linear, Memory>,
+        rows: usize,
+    ) -> Result<()> {
+        let (
+            Tools {
+                stream,
+                rotate_and_store,
+                attend,
+                combine,
+                ..
+            },
+            layout,
+        ) = (&self.tools, self.layout);
+        let Config {
+            heads,
+            kv_heads,
+            head_size,
+            norm_epsilon,
+            ref rope,
+            ref windows,
+            ..
+        } = self.config;
+        let [query_norm, key_norm] = layer
+            .qk_norms
+            .as_ref()
+            .map_or([NULL; 2], |norms| norms.each_ref().map(Memory::address));
         let step = arguments![
             &self.inputs,
             self.tables(),
@@ -238,12 +329,27 @@ impl Pass {
             shape,
             arguments![rope.scale, norm_epsilon],
         ];
-        let attention = [&step[..], arguments![&self.partials], shape, arguments![windows[index].unwrap_or(0)]];
+        let attention = [
+            &step[..],
+            arguments![&self.partials],
+            shape,
+            arguments![windows[index].unwrap_or(0)],
+        ];
         let (splits, passes) = (splits(rows), (heads / kv_heads).div_ceil(HEADS_A_PASS));
         // SAFETY: as in `queue`.
         unsafe {
-            stream.launch(rotate_and_store, [rows, heads + 2 * kv_heads, 1], THREADS, &rotation.concat())?;
-            stream.launch(attend, [rows, kv_heads * passes, splits], THREADS, &attention.concat())?;
+            stream.launch(
+                rotate_and_store,
+                [rows, heads + 2 * kv_heads, 1],
+                THREADS,
+                &rotation.concat(),
+            )?;
+            stream.launch(
+                attend,
+                [rows, kv_heads * passes, splits],
+                THREADS,
+                &attention.concat(),
+            )?;
             stream.launch(
                 combine,
                 [rows, heads, 1],

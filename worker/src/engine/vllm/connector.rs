@@ -19,10 +19,23 @@ use tokio::sync::{mpsc, watch};
 enum Message {
     Engine(Engine),
     Tensors(Tensors),
-    Unshared { cause: String },
-    Allocated { ticket: String, request: String, found: u32, to_load: Vec<usize> },
-    Computed { ticket: String, pin: u64, blocks: Vec<usize> },
-    Finished { ticket: String },
+    Unshared {
+        cause: String,
+    },
+    Allocated {
+        ticket: String,
+        request: String,
+        found: u32,
+        to_load: Vec<usize>,
+    },
+    Computed {
+        ticket: String,
+        pin: u64,
+        blocks: Vec<usize>,
+    },
+    Finished {
+        ticket: String,
+    },
     Pulse {},
 }
 
@@ -55,8 +68,15 @@ pub struct PlacedLayer {
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Memory {
-    File { path: PathBuf, offset: usize },
-    Cuda { handle: Vec<u8>, offset: usize, uuid: String },
+    File {
+        path: PathBuf,
+        offset: usize,
+    },
+    Cuda {
+        handle: Vec<u8>,
+        offset: usize,
+        uuid: String,
+    },
 }
 
 /// What the connector says while vLLM starts.
@@ -136,9 +156,16 @@ impl Drop for Notices {
 
 impl Connector {
     pub fn follow(self: &Arc<Self>) -> Notices {
-        let (ticket, (sender, receiver)) = (format!("{:032x}", fastrand::u128(..)), mpsc::unbounded_channel());
+        let (ticket, (sender, receiver)) = (
+            format!("{:032x}", fastrand::u128(..)),
+            mpsc::unbounded_channel(),
+        );
         self.followers.lock().insert(ticket.clone(), sender);
-        Notices { ticket, receiver, connector: self.clone() }
+        Notices {
+            ticket,
+            receiver,
+            connector: self.clone(),
+        }
     }
 
     /// Ends only with an error, after which vLLM could wait for ever.
@@ -157,11 +184,15 @@ impl Connector {
 
     /// A link that closes is no error. If vLLM has ended, its exit says more.
     async fn relay(self: Arc<Self>, stream: UnixStream) -> Result<()> {
-        let ((reader, mut writer), (replies, mut unsent)) = (stream.into_split(), mpsc::unbounded_channel::<Value>());
+        let ((reader, mut writer), (replies, mut unsent)) =
+            (stream.into_split(), mpsc::unbounded_channel::<Value>());
         // Its own task, since the connector reads only between steps, and must never wait to write.
         tokio::spawn(async move {
             while let Some(reply) = unsent.recv().await
-                && writer.write_all(format!("{reply}\n").as_bytes()).await.is_ok()
+                && writer
+                    .write_all(format!("{reply}\n").as_bytes())
+                    .await
+                    .is_ok()
             {}
         });
         let mut lines = BufReader::new(reader).lines();
@@ -173,11 +204,28 @@ impl Connector {
 
     fn hear(&self, message: Message, replies: &Replies) {
         let (ticket, notice) = match message {
-            Message::Engine(engine) => return self.introduction.send_modify(|known| known.engine = Some(engine)),
-            Message::Tensors(tensors) => return self.introduction.send_modify(|known| known.tensors.push(tensors)),
-            Message::Unshared { cause } => return self.introduction.send_modify(|known| known.unshared = Some(cause)),
+            Message::Engine(engine) => {
+                return self
+                    .introduction
+                    .send_modify(|known| known.engine = Some(engine));
+            }
+            Message::Tensors(tensors) => {
+                return self
+                    .introduction
+                    .send_modify(|known| known.tensors.push(tensors));
+            }
+            Message::Unshared { cause } => {
+                return self
+                    .introduction
+                    .send_modify(|known| known.unshared = Some(cause));
+            }
             Message::Pulse {} => return self.pulse.send_replace(()),
-            Message::Allocated { ticket, request, found, to_load } => {
+            Message::Allocated {
+                ticket,
+                request,
+                found,
+                to_load,
+            } => {
                 let load = (!to_load.is_empty()).then(|| Load {
                     blocks: to_load,
                     filled: 0,
@@ -186,9 +234,18 @@ impl Connector {
                 });
                 (ticket, Notice::Allocated { found, load })
             }
-            Message::Computed { ticket, pin, blocks } => {
-                (ticket, Notice::Computed(Pin { blocks, number: pin, replies: replies.clone() }))
-            }
+            Message::Computed {
+                ticket,
+                pin,
+                blocks,
+            } => (
+                ticket,
+                Notice::Computed(Pin {
+                    blocks,
+                    number: pin,
+                    replies: replies.clone(),
+                }),
+            ),
             Message::Finished { ticket } => (ticket, Notice::Finished),
         };
         // A notice for a request that has been cancelled drops here, and its guard answers.

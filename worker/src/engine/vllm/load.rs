@@ -44,12 +44,18 @@ impl Engine {
         };
         let mut accounts = self.accounts.lock();
         edit(&mut accounts);
-        accounts.unreported.take_if(|(_, before)| stored_events > *before);
-        let is_silent = accounts.unreported.is_some_and(|(since, _)| since.elapsed() > EVENT_PATIENCE);
+        accounts
+            .unreported
+            .take_if(|(_, before)| stored_events > *before);
+        let is_silent = accounts
+            .unreported
+            .is_some_and(|(since, _)| since.elapsed() > EVENT_PATIENCE);
         self.state.report(accepted, |load| {
             accounts.report(load);
             load.routing_problem = match routing_group(&groups) {
-                _ if is_silent => "vLLM computes blocks but sends no KV events; is prefix caching off?".into(),
+                _ if is_silent => {
+                    "vLLM computes blocks but sends no KV events; is prefix caching off?".into()
+                }
                 None if groups.iter().all(|group| group.kind == "unknown") => {
                     "vLLM has not revealed its cache groups".into()
                 }
@@ -74,16 +80,25 @@ impl Engine {
     /// `expects_event` is set if the request has computed a whole block.
     pub(super) fn note_first_token(&self, ticket: u64, expects_event: Option<(Instant, u64)>) {
         self.account(None, |accounts| {
-            accounts.active.get_mut(&ticket).into_iter().for_each(|active| active.uncached_tokens = 0);
+            accounts
+                .active
+                .get_mut(&ticket)
+                .into_iter()
+                .for_each(|active| active.uncached_tokens = 0);
             accounts.unreported = accounts.unreported.or(expects_event);
         });
     }
 
     pub(super) fn note_finish(&self, ticket: u64, output_tokens: usize) {
         self.account(None, |accounts| {
-            if accounts.active.remove(&ticket).is_some_and(|active| active.generates) {
+            if accounts
+                .active
+                .remove(&ticket)
+                .is_some_and(|active| active.generates)
+            {
                 self.state.with_rates(|rates| {
-                    rates.mean_output_tokens += (output_tokens as f64 - rates.mean_output_tokens) / 32.0
+                    rates.mean_output_tokens +=
+                        (output_tokens as f64 - rates.mean_output_tokens) / 32.0
                 });
             }
         });
@@ -103,7 +118,10 @@ impl Engine {
         loop {
             let (is_busy, seen) = {
                 let accounts = self.accounts.lock();
-                (!accounts.active.is_empty() || accounts.metrics.usage > 0.0, accounts.requests)
+                (
+                    !accounts.active.is_empty() || accounts.metrics.usage > 0.0,
+                    accounts.requests,
+                )
             };
             if is_busy || std::mem::replace(&mut requests, seen) != seen {
                 readings_left = READINGS_AFTER_WORK;
@@ -128,14 +146,22 @@ impl Accounts {
     fn report(&self, load: &mut Load) {
         let (metrics, baseline) = (&self.metrics, &self.baseline);
         let decodes = || self.active.values().filter(|active| active.generates);
-        load.queued_prefill_tokens = self.active.values().map(|active| active.uncached_tokens as u64).sum();
-        (load.decodes, load.decode_tokens) =
-            (decodes().count() as u32, decodes().map(|active| active.prompt_tokens as u64).sum());
+        load.queued_prefill_tokens = self
+            .active
+            .values()
+            .map(|active| active.uncached_tokens as u64)
+            .sum();
+        (load.decodes, load.decode_tokens) = (
+            decodes().count() as u32,
+            decodes().map(|active| active.prompt_tokens as u64).sum(),
+        );
         // The metrics are up to half a second old, and the number of requests is not.
         load.waiting = (metrics.waiting as u32).min(self.active.len() as u32);
         load.running = self.active.len() as u32 - load.waiting;
-        (load.held_blocks, load.capacity_blocks) =
-            ((metrics.usage * metrics.blocks).round() as u64, metrics.blocks as u64);
+        (load.held_blocks, load.capacity_blocks) = (
+            (metrics.usage * metrics.blocks).round() as u64,
+            metrics.blocks as u64,
+        );
         let totals = load.totals.get_or_insert_default();
         *totals = Totals {
             requests: self.requests,

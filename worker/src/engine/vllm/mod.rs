@@ -71,7 +71,8 @@ struct Listed(Arc<Engine>, u64);
 
 impl Drop for Listed {
     fn drop(&mut self) {
-        self.0.account(None, |accounts| _ = accounts.active.remove(&self.1));
+        self.0
+            .account(None, |accounts| _ = accounts.active.remove(&self.1));
     }
 }
 
@@ -104,17 +105,24 @@ impl Engine {
                     let (ticket, is_prefill) = (request.ticket, request.lease.is_some());
                     jobs.insert(ticket, (tasks.spawn(self.submit(*request)), is_prefill));
                 }
-                Some(Command::Cancel(ticket)) => jobs.remove(&ticket).into_iter().for_each(|(job, _)| job.abort()),
+                Some(Command::Cancel(ticket)) => jobs
+                    .remove(&ticket)
+                    .into_iter()
+                    .for_each(|(job, _)| job.abort()),
                 Some(Command::Clear { device, done }) => {
                     self.cleared.send_replace(());
                     if device {
                         // Their decode workers compute the prompts instead.
-                        jobs.values().filter(|(_, is_prefill)| *is_prefill).for_each(|(job, _)| job.abort());
+                        jobs.values()
+                            .filter(|(_, is_prefill)| *is_prefill)
+                            .for_each(|(job, _)| job.abort());
                         self.mirror.lock().start_over();
                         self.store.tiers().release_device_blocks(Duration::ZERO);
                     }
                     let engine = self.clone();
-                    tasks.spawn(async move { drop(done.send(if device { engine.reset().await } else { Ok(()) })) });
+                    tasks.spawn(async move {
+                        drop(done.send(if device { engine.reset().await } else { Ok(()) }))
+                    });
                 }
                 Some(Command::Fetched(_) | Command::Wake) => {}
                 None => return,
@@ -129,12 +137,27 @@ impl Engine {
             Work::Prefill(_) => (false, false),
         };
         let cached = self.mirror.lock().count_prefix(&request.hashes) * self.block_size;
-        let uncached_tokens = if is_handed_over { 0 } else { prompt_tokens - cached };
+        let uncached_tokens = if is_handed_over {
+            0
+        } else {
+            prompt_tokens - cached
+        };
         self.account(Some(ticket), |accounts| {
             accounts.requests += 1;
-            accounts.active.insert(ticket, Active { prompt_tokens, uncached_tokens, generates, is_with_vllm: false });
+            accounts.active.insert(
+                ticket,
+                Active {
+                    prompt_tokens,
+                    uncached_tokens,
+                    generates,
+                    is_with_vllm: false,
+                },
+            );
         });
-        let (listed, job) = (Listed(self.clone(), ticket), request::Job::new(self.clone(), request));
+        let (listed, job) = (
+            Listed(self.clone(), ticket),
+            request::Job::new(self.clone(), request),
+        );
         let run = async move {
             job.run().await;
             drop(listed);

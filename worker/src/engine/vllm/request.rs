@@ -37,7 +37,15 @@ pub struct Job {
 impl Job {
     pub fn new(engine: Arc<Engine>, request: Request) -> Self {
         let (notices, cleared) = (engine.connector.follow(), engine.cleared.subscribe());
-        Self { engine, request, notices, cleared, reuse: None, offloaded: 0, has_finished: false }
+        Self {
+            engine,
+            request,
+            notices,
+            cleared,
+            reuse: None,
+            offloaded: 0,
+            has_finished: false,
+        }
     }
 
     pub async fn run(mut self) {
@@ -48,8 +56,14 @@ impl Job {
             }
             (Ok(()), Work::Decode(_)) => {}
             (Err(error), _) => {
-                let output = if error.is::<Invalid>() { Output::invalid } else { Output::refusal };
-                self.engine.outputs.deliver([output(ticket, format!("{error:#}"))]);
+                let output = if error.is::<Invalid>() {
+                    Output::invalid
+                } else {
+                    Output::refusal
+                };
+                self.engine
+                    .outputs
+                    .deliver([output(ticket, format!("{error:#}"))]);
             }
         }
     }
@@ -69,7 +83,10 @@ impl Job {
         let (engine, ticket) = (self.engine.clone(), self.request.ticket);
         let decode = match &self.request.work {
             Work::Decode(decode) => decode.clone(),
-            Work::Prefill(_) => Decode { max_tokens: 1, ..Decode::default() },
+            Work::Prefill(_) => Decode {
+                max_tokens: 1,
+                ..Decode::default()
+            },
         };
         ensure!(
             decode.resumed_tokens == 0 || decode.json_schema.is_empty(),
@@ -81,8 +98,15 @@ impl Job {
         };
         let params = self.transfer_params().await;
         let reused_by_prefill = params["remote_prefill_cached_tokens"].as_u64().unwrap_or(0) as u32;
-        let mut completion =
-            engine.client.complete(&completion_body(&self.request.prompt, &decode, salt.as_deref(), params)).await?;
+        let mut completion = engine
+            .client
+            .complete(&completion_body(
+                &self.request.prompt,
+                &decode,
+                salt.as_deref(),
+                params,
+            ))
+            .await?;
         let (mut is_first, mut output_tokens) = (true, 0);
         loop {
             let mut output = tokio::select! {
@@ -108,7 +132,12 @@ impl Job {
             }
             if let Some(lease) = &self.request.lease {
                 lease.leave_note(completion.kv_transfer_params.as_ref().map(Value::to_string));
-                output = Output { ticket, reuse: output.reuse, finish: Finish::Prefilled.into(), ..Output::default() };
+                output = Output {
+                    ticket,
+                    reuse: output.reuse,
+                    finish: Finish::Prefilled.into(),
+                    ..Output::default()
+                };
             }
             engine.outputs.deliver([output]);
             engine.note_finish(ticket, output_tokens);
@@ -122,11 +151,19 @@ impl Job {
         let engine = self.engine.clone();
         let hashes = &self.request.hashes[..self.reusable()];
         let on_device = engine.mirror.lock().count_prefix(hashes);
-        let from_peer = self.request.peer.as_ref().map_or(0, |peer| peer.blocks as usize);
+        let from_peer = self
+            .request
+            .peer
+            .as_ref()
+            .map_or(0, |peer| peer.blocks as usize);
         let mut promised = match &engine.cache {
             None => 0,
             Some(_) if self.prefill_source().is_some() && !engine.uses_nixl => hashes.len(),
-            Some(_) => engine.store.reach(hashes, on_device).await.max(from_peer.min(hashes.len())),
+            Some(_) => engine
+                .store
+                .reach(hashes, on_device)
+                .await
+                .max(from_peer.min(hashes.len())),
         };
         let mut params = json!({});
         if engine.uses_nixl && self.request.lease.is_some() {
@@ -149,8 +186,12 @@ impl Job {
             }
         }
         let hands_over = self.request.lease.is_some() && !engine.uses_nixl;
-        let wants_blocks = engine.cache.is_some() && (hands_over || !engine.store.tiers().is_empty());
-        engine.note_sending(self.request.ticket, promised.max(on_device) * engine.block_size);
+        let wants_blocks =
+            engine.cache.is_some() && (hands_over || !engine.store.tiers().is_empty());
+        engine.note_sending(
+            self.request.ticket,
+            promised.max(on_device) * engine.block_size,
+        );
         params["baton"] = json!({"ticket": self.notices.ticket, "promised": promised * engine.block_size, "wants_blocks": wants_blocks});
         params
     }
@@ -168,14 +209,22 @@ impl Job {
         match notice {
             Notice::Allocated { found, load } => {
                 // Later allocations follow a load or a preemption, and find what this request put there.
-                self.reuse.get_or_insert(Reuse { device: found, ..Reuse::default() });
+                self.reuse.get_or_insert(Reuse {
+                    device: found,
+                    ..Reuse::default()
+                });
                 if let Some(load) = load
-                    && let Err(error) = self.load(found as usize / self.engine.block_size, load).await
+                    && let Err(error) = self
+                        .load(found as usize / self.engine.block_size, load)
+                        .await
                 {
                     tracing::warn!(%error, "computing the blocks that could not be loaded");
                 }
                 let reused = self.reuse.unwrap_or_default().total() as usize;
-                self.request.lease.iter().for_each(|lease| lease.computing_from(reused / self.engine.block_size));
+                self.request
+                    .lease
+                    .iter()
+                    .for_each(|lease| lease.computing_from(reused / self.engine.block_size));
             }
             Notice::Computed(pin) => self.save(pin),
             Notice::Finished => self.has_finished = true,
@@ -184,8 +233,11 @@ impl Job {
 
     async fn load(&mut self, found: usize, mut load: Load) -> Result<()> {
         let cache = self.engine.cache.clone().context("nothing was promised")?;
-        let hashes =
-            self.request.hashes.get(..found + load.blocks.len()).context("more was asked for than promised")?;
+        let hashes = self
+            .request
+            .hashes
+            .get(..found + load.blocks.len())
+            .context("more was asked for than promised")?;
         let scratch = BlockPool::scratch(SCRATCH_BYTES, cache.block_bytes())?;
         let write = Box::new(move |bytes: &[u8]| {
             cache.write(load.blocks[load.filled], bytes)?;
@@ -199,20 +251,37 @@ impl Job {
             () = changed(self.cleared.clone()) => {}
             () = self.engine.store.fill(&mut fetch) => {}
         }
-        self.reuse = self.reuse.map(|reuse| Reuse { device: reuse.device, ..fetch.reuse });
+        self.reuse = self.reuse.map(|reuse| Reuse {
+            device: reuse.device,
+            ..fetch.reuse
+        });
         Ok(())
     }
 
     /// The position moves by what vLLM has computed, and never goes back.
     fn save(&mut self, pin: Pin) {
-        let is_wanted = !self.cleared.has_changed().unwrap_or(true) && pin.blocks.len() <= self.request.hashes.len();
-        let Some(cache) = self.engine.cache.clone().filter(|_| is_wanted && pin.blocks.len() > self.offloaded) else {
+        let is_wanted = !self.cleared.has_changed().unwrap_or(true)
+            && pin.blocks.len() <= self.request.hashes.len();
+        let Some(cache) = self
+            .engine
+            .cache
+            .clone()
+            .filter(|_| is_wanted && pin.blocks.len() > self.offloaded)
+        else {
             return;
         };
         let blocks: Arc<dyn BlockSource> = Arc::new(Pinned { cache, pin });
         let from = std::mem::replace(&mut self.offloaded, blocks.count());
-        self.engine.store.tiers().offload(&self.request.hashes, blocks.clone(), from);
-        if let Some(lease) = self.request.lease.as_ref().filter(|_| !self.engine.uses_nixl) {
+        self.engine
+            .store
+            .tiers()
+            .offload(&self.request.hashes, blocks.clone(), from);
+        if let Some(lease) = self
+            .request
+            .lease
+            .as_ref()
+            .filter(|_| !self.engine.uses_nixl)
+        {
             lease.lend(&self.request.hashes, blocks);
         }
     }

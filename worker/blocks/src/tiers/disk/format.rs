@@ -19,7 +19,11 @@ const MAGIC_AND_VERSION: &[u8; 16] = b"BATONKV\0\x01\0\0\0\0\0\0\0";
 pub type Record = [u8; RECORD_BYTES];
 
 pub fn header(identity: Identity, block_bytes: usize) -> Record {
-    record(&[MAGIC_AND_VERSION, &(block_bytes as u64).to_le_bytes(), &identity.0])
+    record(&[
+        MAGIC_AND_VERSION,
+        &(block_bytes as u64).to_le_bytes(),
+        &identity.0,
+    ])
 }
 
 pub fn is_this_version(index: &[u8]) -> bool {
@@ -55,8 +59,15 @@ impl Entry {
     /// `None` if the record is damaged.
     pub fn decode(record: &Record, identity: Identity) -> Option<Self> {
         let (hash, numbers) = record.split_first_chunk()?;
-        let [parent, depth, stamp, checksum] = numbers.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
-        let entry = Self { hash: BlockHash(*hash), parent, depth, stamp, checksum };
+        let [parent, depth, stamp, checksum] =
+            numbers.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
+        let entry = Self {
+            hash: BlockHash(*hash),
+            parent,
+            depth,
+            stamp,
+            checksum,
+        };
         (entry.encode(identity) == *record).then_some(entry)
     }
 }
@@ -66,7 +77,12 @@ pub fn sort_for_eviction<T>(entries: &mut [(Entry, T)]) {
     entries.sort_by_key(|(entry, _)| std::cmp::Reverse(entry.depth));
     let mut latest_descendant = HashMap::new();
     for (entry, _) in entries.iter_mut() {
-        entry.stamp = entry.stamp.max(latest_descendant.get(&entry.hash.short()).copied().unwrap_or(0));
+        entry.stamp = entry.stamp.max(
+            latest_descendant
+                .get(&entry.hash.short())
+                .copied()
+                .unwrap_or(0),
+        );
         let latest = latest_descendant.entry(entry.parent).or_insert(0);
         *latest = entry.stamp.max(*latest);
     }
@@ -81,9 +97,21 @@ mod tests {
 
     #[test]
     fn any_flipped_bit_makes_an_entry_damaged() {
-        let entry = Entry { hash: BlockHash([2; 16]), parent: 3, depth: 4, stamp: 5, checksum: 6 };
-        assert_eq!(Entry::decode(&entry.encode(IDENTITY), IDENTITY), Some(entry));
-        assert_eq!(Entry::decode(&entry.encode(IDENTITY), Identity([9; 32])), None);
+        let entry = Entry {
+            hash: BlockHash([2; 16]),
+            parent: 3,
+            depth: 4,
+            stamp: 5,
+            checksum: 6,
+        };
+        assert_eq!(
+            Entry::decode(&entry.encode(IDENTITY), IDENTITY),
+            Some(entry)
+        );
+        assert_eq!(
+            Entry::decode(&entry.encode(IDENTITY), Identity([9; 32])),
+            None
+        );
         for bit in 0..RECORD_BYTES * 8 {
             let mut record = entry.encode(IDENTITY);
             record[bit / 8] ^= 1 << (bit % 8);

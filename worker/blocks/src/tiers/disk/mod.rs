@@ -41,7 +41,10 @@ pub(super) fn capacity(bytes: u64, block_bytes: usize) -> usize {
 }
 
 pub(super) fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+    )
 }
 
 pub(super) fn open(
@@ -51,20 +54,41 @@ pub(super) fn open(
     capacity: usize,
     listener: &Listener,
 ) -> io::Result<Shelf> {
-    let (folder, header) = (folder.join(SUBFOLDER), format::header(identity, block_bytes));
+    let (folder, header) = (
+        folder.join(SUBFOLDER),
+        format::header(identity, block_bytes),
+    );
     fs::create_dir_all(&folder)?;
     let (path, index, content) = claim(&folder, identity, &header)?;
     let blocks = open_file(&path.with_extension("blocks"))?;
     // The quota may have shrunk.
-    for (file, limit) in [(&index, (capacity + 1) * RECORD_BYTES), (&blocks, capacity * block_bytes)] {
+    for (file, limit) in [
+        (&index, (capacity + 1) * RECORD_BYTES),
+        (&blocks, capacity * block_bytes),
+    ] {
         file.set_len(file.metadata()?.len().min(limit as u64))?;
     }
     index.write_all_at(&header, 0)?;
-    let files = Files { folder, identity, header, block_bytes, index, blocks, next_stamp: 0.into() };
+    let files = Files {
+        folder,
+        identity,
+        header,
+        block_bytes,
+        index,
+        blocks,
+        next_stamp: 0.into(),
+    };
     let mut shelf = Shelf::new(Level::Disk, identity, Place::Host, capacity, 0, listener)?;
-    files.restore(content.get(RECORD_BYTES..).unwrap_or_default(), &shelf, listener);
+    files.restore(
+        content.get(RECORD_BYTES..).unwrap_or_default(),
+        &shelf,
+        listener,
+    );
     let is_abandoned = |index: &File, _: &[u8]| {
-        index.metadata().and_then(|about| about.modified()).is_ok_and(|at| at + ABANDONED_AFTER < SystemTime::now())
+        index
+            .metadata()
+            .and_then(|about| about.modified())
+            .is_ok_and(|at| at + ABANDONED_AFTER < SystemTime::now())
     };
     if let Err(error) = files.remove_unclaimed(is_abandoned) {
         tracing::warn!(%error, "cannot remove the disk tier's abandoned files");
@@ -75,7 +99,13 @@ pub(super) fn open(
 
 /// KV blocks reveal prompts, so they are private to this user.
 fn open_file(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(path)
 }
 
 fn lock_if_free(file: &File) -> io::Result<bool> {
@@ -87,7 +117,11 @@ fn lock_if_free(file: &File) -> io::Result<bool> {
 }
 
 /// Gives a locked index that is empty or has our header, and its content. Any other is left untouched.
-fn claim(folder: &Path, identity: Identity, header: &Record) -> io::Result<(PathBuf, File, Vec<u8>)> {
+fn claim(
+    folder: &Path,
+    identity: Identity,
+    header: &Record,
+) -> io::Result<(PathBuf, File, Vec<u8>)> {
     let mut number = 0;
     loop {
         let path = folder.join(format!("{}-{number}.index", identity.name()));
@@ -104,7 +138,14 @@ fn claim(folder: &Path, identity: Identity, header: &Record) -> io::Result<(Path
 }
 
 impl Files {
-    fn restore(&self, records: &[u8], Shelf { slots, checksums, .. }: &Shelf, listener: &Listener) {
+    fn restore(
+        &self,
+        records: &[u8],
+        Shelf {
+            slots, checksums, ..
+        }: &Shelf,
+        listener: &Listener,
+    ) {
         let mut records = records.as_chunks::<RECORD_BYTES>().0.iter();
         let (mut entries, mut empty) = (Vec::new(), Vec::new());
         for slot in slots.allocate(slots.capacity()).expect("the pool is new") {
@@ -127,13 +168,15 @@ impl Files {
         format::sort_for_eviction(&mut entries);
         for (entry, slot) in entries {
             checksums[slot.slot()].store(entry.checksum, Relaxed);
-            self.next_stamp.fetch_max(entry.stamp.saturating_add(1), Relaxed);
+            self.next_stamp
+                .fetch_max(entry.stamp.saturating_add(1), Relaxed);
             slot.seal(entry.hash);
         }
     }
 
     fn write_entry(&self, slot: usize, record: &Record) -> io::Result<()> {
-        self.index.write_all_at(record, ((slot + 1) * RECORD_BYTES) as u64)
+        self.index
+            .write_all_at(record, ((slot + 1) * RECORD_BYTES) as u64)
     }
 
     /// Removes the pairs of this version that no worker has locked and that `should_go`, given the index and its header.
@@ -150,9 +193,11 @@ impl Files {
             {
                 // The empty index stays, since a worker may have opened it and be about to lock it.
                 index.set_len(0)?;
-                fs::remove_file(path.with_extension("blocks")).or_else(|error| match error.kind() {
-                    io::ErrorKind::NotFound => Ok(()),
-                    _ => Err(error),
+                fs::remove_file(path.with_extension("blocks")).or_else(|error| {
+                    match error.kind() {
+                        io::ErrorKind::NotFound => Ok(()),
+                        _ => Err(error),
+                    }
                 })?;
             }
         }
@@ -163,15 +208,35 @@ impl Files {
 impl Medium for Files {
     /// The entry goes first and comes back last, so that it is there only while its block is complete.
     fn write(&self, slot: usize, label: &Label, bytes: &[u8]) -> io::Result<()> {
-        let &Label { hash, parent, depth, checksum } = label;
+        let &Label {
+            hash,
+            parent,
+            depth,
+            checksum,
+        } = label;
         self.write_entry(slot, &[0; RECORD_BYTES])?;
-        self.blocks.write_all_at(bytes, (slot * self.block_bytes) as u64)?;
-        let (parent, stamp) = (parent.map_or(0, BlockHash::short), self.next_stamp.fetch_add(1, Relaxed));
-        self.write_entry(slot, &Entry { hash, parent, depth: depth as u64, stamp, checksum }.encode(self.identity))
+        self.blocks
+            .write_all_at(bytes, (slot * self.block_bytes) as u64)?;
+        let (parent, stamp) = (
+            parent.map_or(0, BlockHash::short),
+            self.next_stamp.fetch_add(1, Relaxed),
+        );
+        self.write_entry(
+            slot,
+            &Entry {
+                hash,
+                parent,
+                depth: depth as u64,
+                stamp,
+                checksum,
+            }
+            .encode(self.identity),
+        )
     }
 
     fn read(&self, slot: usize, bytes: &mut [u8]) -> io::Result<()> {
-        self.blocks.read_exact_at(bytes, (slot * self.block_bytes) as u64)
+        self.blocks
+            .read_exact_at(bytes, (slot * self.block_bytes) as u64)
     }
 
     fn erase(&self, slot: usize) {

@@ -5,7 +5,10 @@ use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
-use redis::{AsyncConnectionConfig, Cmd, ConnectionInfo, FromRedisValue, IntoConnectionInfo, RedisResult, Value, cmd};
+use redis::{
+    AsyncConnectionConfig, Cmd, ConnectionInfo, FromRedisValue, IntoConnectionInfo, RedisResult,
+    Value, cmd,
+};
 
 /// Where the shared pool is. It may hold a password, so it is never printed.
 #[derive(Clone)]
@@ -14,10 +17,13 @@ pub struct Server(ConnectionInfo);
 impl Server {
     pub fn new(url: &str, password: Option<&str>) -> Result<Self> {
         let info = url.into_connection_info();
-        let info =
-            info.map_err(|_| anyhow!("kvCache.pool.url must be redis://HOST:PORT, or rediss://HOST:PORT for TLS"))?;
+        let info = info.map_err(|_| {
+            anyhow!("kvCache.pool.url must be redis://HOST:PORT, or rediss://HOST:PORT for TLS")
+        })?;
         let settings = info.redis_settings().clone();
-        let settings = password.into_iter().fold(settings, |settings, password| settings.set_password(password));
+        let settings = password.into_iter().fold(settings, |settings, password| {
+            settings.set_password(password)
+        });
         Ok(Self(info.set_redis_settings(settings)))
     }
 }
@@ -31,9 +37,15 @@ pub(super) enum Connection {
 
 impl Connection {
     pub async fn open(Server(info): &Server) -> RedisResult<Self> {
-        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(None)
+            .set_response_timeout(None);
         let client = redis::Client::open(info.clone())?;
-        let single = Self::Single(client.get_multiplexed_async_connection_with_config(&config).await?);
+        let single = Self::Single(
+            client
+                .get_multiplexed_async_connection_with_config(&config)
+                .await?,
+        );
         single.ping().await?;
         // A user whose ACL denies INFO can still use a single server.
         if !single
@@ -44,7 +56,11 @@ impl Connection {
             return Ok(single);
         }
         // Following a moved slot takes a retry.
-        let cluster = ClusterClient::builder([info.clone()]).retries(2).min_retry_wait(1).max_retry_wait(20).build()?;
+        let cluster = ClusterClient::builder([info.clone()])
+            .retries(2)
+            .min_retry_wait(1)
+            .max_retry_wait(20)
+            .build()?;
         Ok(Self::Cluster(cluster.get_async_connection().await?))
     }
 
@@ -62,10 +78,18 @@ impl Connection {
 
     /// A slot of each primary, for [`Self::query_at`].
     pub async fn primaries(&self) -> Result<Vec<u16>> {
-        let Self::Cluster(_) = self else { return Ok(vec![0]) };
+        let Self::Cluster(_) = self else {
+            return Ok(vec![0]);
+        };
         let mut primaries = Vec::new();
-        for range in self.query::<Vec<Vec<Value>>>(cmd("CLUSTER").arg("SLOTS")).await? {
-            let (first_slot, primary) = range.first().zip(range.get(2)).context("CLUSTER SLOTS is cut short")?;
+        for range in self
+            .query::<Vec<Vec<Value>>>(cmd("CLUSTER").arg("SLOTS"))
+            .await?
+        {
+            let (first_slot, primary) = range
+                .first()
+                .zip(range.get(2))
+                .context("CLUSTER SLOTS is cut short")?;
             if primaries.iter().all(|(_, seen)| seen != primary) {
                 primaries.push((u16::from_redis_value_ref(first_slot)?, primary.clone()));
             }
@@ -74,8 +98,19 @@ impl Connection {
     }
 
     pub async fn query_at<T: FromRedisValue>(&self, slot: u16, command: &Cmd) -> RedisResult<T> {
-        let Self::Cluster(connection) = self else { return self.query(command).await };
-        let node = RoutingInfo::SingleNode(SingleNodeRoutingInfo::SpecificNode(Route::new(slot, SlotAddr::Master)));
-        Ok(T::from_redis_value(connection.clone().route_command(command.clone(), node).await?.extract_error()?)?)
+        let Self::Cluster(connection) = self else {
+            return self.query(command).await;
+        };
+        let node = RoutingInfo::SingleNode(SingleNodeRoutingInfo::SpecificNode(Route::new(
+            slot,
+            SlotAddr::Master,
+        )));
+        Ok(T::from_redis_value(
+            connection
+                .clone()
+                .route_command(command.clone(), node)
+                .await?
+                .extract_error()?,
+        )?)
     }
 }

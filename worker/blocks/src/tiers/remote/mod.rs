@@ -43,8 +43,12 @@ pub(super) struct Remote {
 impl Remote {
     pub fn start(server: Server, identity: Identity) -> Arc<Self> {
         let link = watch::Sender::new(Err("it is not connected yet".into()));
-        let remote =
-            Arc::new(Self { identity, prefix: format!("baton:1:{}:", identity.name()), link, wanted: Notify::new() });
+        let remote = Arc::new(Self {
+            identity,
+            prefix: format!("baton:1:{}:", identity.name()),
+            link,
+            wanted: Notify::new(),
+        });
         tokio::spawn(remote.clone().keep_connected(server));
         remote
     }
@@ -59,7 +63,10 @@ impl Remote {
                 tracing::info!("connected to the shared pool");
                 drop(self.link.send_replace(Ok(connection.clone())));
                 let mut link = self.link.subscribe();
-                while timeout(PING_INTERVAL, link.wait_for(Result::is_err)).await.is_err() {
+                while timeout(PING_INTERVAL, link.wait_for(Result::is_err))
+                    .await
+                    .is_err()
+                {
                     let _ = self.vital(DEADLINE, connection.ping()).await;
                 }
             }
@@ -69,7 +76,11 @@ impl Remote {
     }
 
     /// As [`Self::vital`], but a command that the server refuses leaves the connection up.
-    async fn within<T>(&self, deadline: Duration, work: impl Future<Output = RedisResult<T>>) -> Result<T> {
+    async fn within<T>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = RedisResult<T>>,
+    ) -> Result<T> {
         let answered = async {
             match work.await {
                 Err(error) if error.code() == Some("OOM") => Ok(Err(anyhow!("the server is full"))),
@@ -81,7 +92,11 @@ impl Remote {
     }
 
     /// Any failure ends the connection.
-    async fn vital<T>(&self, deadline: Duration, work: impl Future<Output = RedisResult<T>>) -> Result<T> {
+    async fn vital<T>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = RedisResult<T>>,
+    ) -> Result<T> {
         let problem = match timeout(deadline, work).await {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => format!("it is not connected: {error}"),
@@ -104,17 +119,26 @@ impl Remote {
     }
 
     fn key(&self, hash: BlockHash) -> String {
-        format!("{}{:032x}", self.prefix, u128::from_be_bytes(self.identity.key(hash).0))
+        format!(
+            "{}{:032x}",
+            self.prefix,
+            u128::from_be_bytes(self.identity.key(hash).0)
+        )
     }
 
     /// Bisects, on the assumption that the pool holds a prefix. A load finds any gap.
     pub async fn count_prefix(&self, hashes: &[BlockHash], deadline: Duration) -> usize {
-        let Ok(connection) = self.link.borrow().clone() else { return 0 };
+        let Ok(connection) = self.link.borrow().clone() else {
+            return 0;
+        };
         let bisect = async {
             // Most prompts are not in the pool, so the first block is asked about first.
             let (mut fewest, mut most, mut next) = (0, hashes.len(), 0);
             while fewest < most {
-                match connection.query(cmd("EXISTS").arg(self.key(hashes[next]))).await? {
+                match connection
+                    .query(cmd("EXISTS").arg(self.key(hashes[next])))
+                    .await?
+                {
                     true => fewest = next + 1,
                     false => most = next,
                 }
@@ -137,10 +161,13 @@ impl Remote {
             }
         };
         let gets: Vec<_> = batch.hashes.iter().copied().map(get).collect();
-        let values = self.within(deadline, try_join_all(gets)).await.map_err(|error| match self.problem() {
-            Some(_already_reported) => Stop::Missing,
-            None => Stop::Failed(error.to_string()),
-        })?;
+        let values = self
+            .within(deadline, try_join_all(gets))
+            .await
+            .map_err(|error| match self.problem() {
+                Some(_already_reported) => Stop::Missing,
+                None => Stop::Failed(error.to_string()),
+            })?;
         for ((hash, block), value) in batch.hashes.iter().zip(&mut batch.blocks).zip(values) {
             let stored = match &value {
                 Value::Nil => return Err(Stop::Missing),
@@ -149,10 +176,16 @@ impl Remote {
             };
             let target = block.bytes_mut();
             let is_sound = |(bytes, sum): &(&[u8], &[u8; 8])| {
-                bytes.len() == target.len() && **sum == checksum(self.identity.key(*hash), bytes).to_le_bytes()
+                bytes.len() == target.len()
+                    && **sum == checksum(self.identity.key(*hash), bytes).to_le_bytes()
             };
             let Some((bytes, _)) = stored.filter(is_sound) else {
-                let _ = self.within(deadline, connection.query::<()>(cmd("UNLINK").arg(self.key(*hash)))).await;
+                let _ = self
+                    .within(
+                        deadline,
+                        connection.query::<()>(cmd("UNLINK").arg(self.key(*hash))),
+                    )
+                    .await;
                 return Err(Stop::Damaged);
             };
             target.copy_from_slice(bytes);
@@ -169,13 +202,25 @@ impl Remote {
         let store = |index: usize| async move {
             let (hash, mut value) = (job.order.hashes[index], Vec::new());
             let key = self.key(hash);
-            if connection.query(cmd("EXPIRE").arg(&key).arg(LIFETIME_SECONDS)).await? || !job.copy(index, &mut value) {
+            if connection
+                .query(cmd("EXPIRE").arg(&key).arg(LIFETIME_SECONDS))
+                .await?
+                || !job.copy(index, &mut value)
+            {
                 return Ok(0);
             }
             let sum = checksum(self.identity.key(hash), &value);
             value.extend(sum.to_le_bytes());
-            let is_new =
-                connection.query(cmd("SET").arg(key).arg(value).arg("NX").arg("EX").arg(LIFETIME_SECONDS)).await?;
+            let is_new = connection
+                .query(
+                    cmd("SET")
+                        .arg(key)
+                        .arg(value)
+                        .arg("NX")
+                        .arg("EX")
+                        .arg(LIFETIME_SECONDS),
+                )
+                .await?;
             if is_new {
                 job.note_stored(index);
             }
@@ -184,7 +229,12 @@ impl Remote {
         let mut stored = 0;
         for batch in indices.chunks(batch_blocks) {
             let stores: Vec<_> = batch.iter().copied().map(store).collect();
-            let all = async { join_all(stores).await.into_iter().sum::<RedisResult<usize>>() };
+            let all = async {
+                join_all(stores)
+                    .await
+                    .into_iter()
+                    .sum::<RedisResult<usize>>()
+            };
             stored += self.within(DEADLINE, all).await?;
             job.progress.fetch_add(1, Relaxed);
         }
@@ -197,11 +247,19 @@ impl Remote {
         for slot in timeout(DEADLINE, connection.primaries()).await?? {
             let mut cursor = 0u64;
             loop {
-                let scan =
-                    cmd("SCAN").arg(cursor).arg("MATCH").arg(format!("{}*", self.prefix)).arg("COUNT").arg(1000).take();
-                let (next, keys): (u64, Vec<Vec<u8>>) = self.within(DEADLINE, connection.query_at(slot, &scan)).await?;
+                let scan = cmd("SCAN")
+                    .arg(cursor)
+                    .arg("MATCH")
+                    .arg(format!("{}*", self.prefix))
+                    .arg("COUNT")
+                    .arg(1000)
+                    .take();
+                let (next, keys): (u64, Vec<Vec<u8>>) = self
+                    .within(DEADLINE, connection.query_at(slot, &scan))
+                    .await?;
                 if !keys.is_empty() {
-                    self.within(DEADLINE, connection.query::<()>(cmd("UNLINK").arg(keys))).await?;
+                    self.within(DEADLINE, connection.query::<()>(cmd("UNLINK").arg(keys)))
+                        .await?;
                 }
                 if next == 0 {
                     break;

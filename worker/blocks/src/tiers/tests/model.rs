@@ -13,24 +13,44 @@ struct NaiveCache {
 
 impl NaiveCache {
     fn new(capacity: usize) -> Self {
-        Self { capacity, blocks: Vec::new(), nameless: 0 }
+        Self {
+            capacity,
+            blocks: Vec::new(),
+            nameless: 0,
+        }
     }
 
     fn prefix(&self, prompt: &[BlockHash]) -> usize {
-        prompt.iter().take_while(|hash| self.blocks.iter().any(|(known, _)| known == *hash)).count()
+        prompt
+            .iter()
+            .take_while(|hash| self.blocks.iter().any(|(known, _)| known == *hash))
+            .count()
     }
 
     fn held(&self) -> usize {
-        self.nameless + self.blocks.iter().filter(|(_, holders)| *holders > 0).count()
+        self.nameless
+            + self
+                .blocks
+                .iter()
+                .filter(|(_, holders)| *holders > 0)
+                .count()
     }
 
     fn hold(&mut self, hashes: &[BlockHash]) {
-        self.blocks.iter_mut().filter(|(hash, _)| hashes.contains(hash)).for_each(|(_, holders)| *holders += 1);
+        self.blocks
+            .iter_mut()
+            .filter(|(hash, _)| hashes.contains(hash))
+            .for_each(|(_, holders)| *holders += 1);
     }
 
     fn release(&mut self, hashes: &[BlockHash]) {
         for hash in hashes.iter().rev() {
-            let (_, holders) = self.blocks.remove(self.blocks.iter().position(|(known, _)| known == hash).unwrap());
+            let (_, holders) = self.blocks.remove(
+                self.blocks
+                    .iter()
+                    .position(|(known, _)| known == hash)
+                    .unwrap(),
+            );
             self.blocks.push((*hash, holders - 1));
         }
     }
@@ -38,7 +58,12 @@ impl NaiveCache {
     fn make_room(&mut self, count: usize) -> bool {
         let fits = self.held() + count <= self.capacity;
         while fits && self.blocks.len() + self.nameless + count > self.capacity {
-            self.blocks.remove(self.blocks.iter().position(|(_, holders)| *holders == 0).unwrap());
+            self.blocks.remove(
+                self.blocks
+                    .iter()
+                    .position(|(_, holders)| *holders == 0)
+                    .unwrap(),
+            );
         }
         fits
     }
@@ -78,12 +103,18 @@ async fn run(gpu: Option<&Arc<Gpu>>, seeds: u64) {
     for seed in 0..seeds {
         let (mut random, folder) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
         let rig = Rig::on(gpu, Some(5), Some((folder.path(), 17)));
-        let (mut device, mut lower) = (NaiveCache::new(24), [NaiveCache::new(5), NaiveCache::new(17)]);
+        let (mut device, mut lower) = (
+            NaiveCache::new(24),
+            [NaiveCache::new(5), NaiveCache::new(17)],
+        );
         let (mut requests, mut open, mut outlived) = (Vec::new(), Vec::new(), Vec::new());
         let mut offloaded = 0;
         // Prompts of up to seven blocks that branch at every block.
         let draw = |random: &mut fastrand::Rng| {
-            BlockHash([0; 16]).chain(&Vec::from_iter((0..random.usize(1..8)).map(|_| random.u32(..5) / 3)), 1)
+            BlockHash([0; 16]).chain(
+                &Vec::from_iter((0..random.usize(1..8)).map(|_| random.u32(..5) / 3)),
+                1,
+            )
         };
         for _ in 0..300 {
             let prompt = draw(&mut random);
@@ -104,14 +135,18 @@ async fn run(gpu: Option<&Arc<Gpu>>, seeds: u64) {
                     if random.u8(..4) == 0 {
                         assert!(rig.tiers.release_device_blocks(Duration::ZERO));
                     } else {
-                        offloaded += prompt.len() - lower[0].prefix(prompt).max(lower[1].prefix(prompt));
+                        offloaded +=
+                            prompt.len() - lower[0].prefix(prompt).max(lower[1].prefix(prompt));
                         lower.iter_mut().for_each(|tier| tier.store(prompt));
                     }
                     rig.settle().await;
                 }
                 31..34 => {
                     let (on_host, on_disk) = (lower[0].prefix(&prompt), lower[1].prefix(&prompt));
-                    let expected = [vec![Level::Host; on_host], vec![Level::Disk; on_disk.saturating_sub(on_host)]];
+                    let expected = [
+                        vec![Level::Host; on_host],
+                        vec![Level::Disk; on_disk.saturating_sub(on_host)],
+                    ];
                     assert_eq!(rig.load(&prompt).await, expected.concat());
                     for (tier, used) in lower.iter_mut().zip(expected) {
                         if !used.is_empty() {
@@ -130,28 +165,57 @@ async fn run(gpu: Option<&Arc<Gpu>>, seeds: u64) {
                 }
                 39 => {
                     rig.device.clear();
-                    device = NaiveCache { nameless: device.held(), ..NaiveCache::new(device.capacity) };
+                    device = NaiveCache {
+                        nameless: device.held(),
+                        ..NaiveCache::new(device.capacity)
+                    };
                     outlived.append(&mut requests);
                     let level = random.usize(..2);
-                    rig.tiers.begin_clear().clear(&[Level::ALL[level]]).await.unwrap();
+                    rig.tiers
+                        .begin_clear()
+                        .clear(&[Level::ALL[level]])
+                        .await
+                        .unwrap();
                     lower[level].blocks.clear();
                 }
                 _ => {}
             }
             let probe = draw(&mut random);
-            assert_eq!((rig.device.held(), rig.device.count_prefix(&probe)), (device.held(), device.prefix(&probe)));
-            assert_eq!(rig.tiers.count_prefix(&probe), lower[0].prefix(&probe).max(lower[1].prefix(&probe)));
+            assert_eq!(
+                (rig.device.held(), rig.device.count_prefix(&probe)),
+                (device.held(), device.prefix(&probe))
+            );
+            assert_eq!(
+                rig.tiers.count_prefix(&probe),
+                lower[0].prefix(&probe).max(lower[1].prefix(&probe))
+            );
             for (prompt, chain) in requests.iter().chain(&outlived) {
                 assert!(
-                    chain.iter().zip(prompt).all(|(block, hash)| block.read(&mut Vec::new()).unwrap() == hash.0),
+                    chain
+                        .iter()
+                        .zip(prompt)
+                        .all(|(block, hash)| block.read(&mut Vec::new()).unwrap() == hash.0),
                     "a held block was reused"
                 );
             }
         }
-        assert_eq!((rig.count(Event::Offloaded), rig.count(Event::Rejected)), (offloaded, 0));
+        assert_eq!(
+            (rig.count(Event::Offloaded), rig.count(Event::Rejected)),
+            (offloaded, 0)
+        );
         drop((requests, open, outlived));
-        let mut slots: Vec<_> = rig.device.allocate(24).unwrap().iter().map(OpenBlock::slot).collect();
+        let mut slots: Vec<_> = rig
+            .device
+            .allocate(24)
+            .unwrap()
+            .iter()
+            .map(OpenBlock::slot)
+            .collect();
         slots.sort_unstable();
-        assert_eq!(slots, Vec::from_iter(0..24), "a slot was lost, or freed twice");
+        assert_eq!(
+            slots,
+            Vec::from_iter(0..24),
+            "a slot was lost, or freed twice"
+        );
     }
 }

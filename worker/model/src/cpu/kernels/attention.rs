@@ -51,7 +51,10 @@ impl Attention<'_> {
             }
             chunk_row += chunk.tokens.len();
         }
-        tasks.par_iter().with_max_len(1).for_each(|task| SCRATCH.with_borrow_mut(|scratch| isa.run((task, scratch))));
+        tasks
+            .par_iter()
+            .with_max_len(1)
+            .for_each(|task| SCRATCH.with_borrow_mut(|scratch| isa.run((task, scratch))));
     }
 
     /// Query heads that share a KV head.
@@ -60,7 +63,8 @@ impl Attention<'_> {
     }
 
     fn first_visible(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+        self.window
+            .map_or(0, |window| (position + 1).saturating_sub(window))
     }
 }
 
@@ -109,13 +113,18 @@ impl Task<'_> {
         let stride = self.score_stride();
         self.gather_queries::<L>(&mut scratch.queries);
         grow(&mut scratch.scores, rows * stride);
-        grow(&mut scratch.weights, if L::WIDE { rows * stride / 2 } else { 0 });
+        grow(
+            &mut scratch.weights,
+            if L::WIDE { rows * stride / 2 } else { 0 },
+        );
         grow(&mut scratch.totals, rows);
 
         // Runs of 16 keys, in order. A run that passes its block's end is overwritten by the next one.
         let mut runs = self.blocks().flat_map(|block| {
             let head = self.head(block);
-            (0..layout.block_size).step_by(LANES).map(move |slot| (block * layout.block_size + slot, &head[slot..]))
+            (0..layout.block_size)
+                .step_by(LANES)
+                .map(move |slot| (block * layout.block_size + slot, &head[slot..]))
         });
         while let Some(first) = runs.next() {
             let mut keys = [first; C];
@@ -134,10 +143,18 @@ impl Task<'_> {
         for row in 0..rows {
             let position = self.positions.start + row / self.attention.group();
             let scores = &mut scratch.scores[row * stride..][..stride];
-            scratch.totals[row] = softmax(scores, self.attention.first_visible(position)..position + 1, scale);
+            scratch.totals[row] = softmax(
+                scores,
+                self.attention.first_visible(position)..position + 1,
+                scale,
+            );
             if L::WIDE {
-                let weights: &mut [u16] = bytemuck::cast_slice_mut(&mut scratch.weights[row * stride / 2..]);
-                weights.iter_mut().zip(scores).for_each(|(weight, score)| *weight = (score.to_bits() >> 16) as u16);
+                let weights: &mut [u16] =
+                    bytemuck::cast_slice_mut(&mut scratch.weights[row * stride / 2..]);
+                weights
+                    .iter_mut()
+                    .zip(scores)
+                    .for_each(|(weight, score)| *weight = (score.to_bits() >> 16) as u16);
             }
         }
 
@@ -162,16 +179,32 @@ impl Task<'_> {
         first_row: usize,
         keys: [(usize, &[u32]); C],
     ) {
-        let KvLayout { block_size, head_size, .. } = self.attention.layout;
+        let KvLayout {
+            block_size,
+            head_size,
+            ..
+        } = self.attention.layout;
         let pairs = head_size / 2;
-        let queries = &scratch.queries[first_row * pairs * L::INPUT_WORDS..][..R * pairs * L::INPUT_WORDS];
+        let queries =
+            &scratch.queries[first_row * pairs * L::INPUT_WORDS..][..R * pairs * L::INPUT_WORDS];
         // The values follow the keys, so even a run that passes the block's last slot stays inside the head.
         let columns = keys.map(|(_, run)| run[..(pairs - 1) * block_size + LANES].as_ptr());
         let mut tile = Tile::<L, R, C>::ZERO;
         // SAFETY: the slices above span every pair that is read.
         unsafe {
-            let queries = Strided { start: queries.as_ptr(), stride: pairs };
-            tile.accumulate(queries, Strided { start: columns, stride: block_size }, pairs, None);
+            let queries = Strided {
+                start: queries.as_ptr(),
+                stride: pairs,
+            };
+            tile.accumulate(
+                queries,
+                Strided {
+                    start: columns,
+                    stride: block_size,
+                },
+                pairs,
+                None,
+            );
         }
         let stride = self.score_stride();
         for row in 0..R {
@@ -194,18 +227,40 @@ impl Task<'_> {
         first_column: usize,
     ) {
         let Attention { layout, heads, .. } = self.attention;
-        let (stride, padded, pairs) = (self.score_stride() / 2, layout.padded_head_size(), layout.block_size / 2);
+        let (stride, padded, pairs) = (
+            self.score_stride() / 2,
+            layout.padded_head_size(),
+            layout.block_size / 2,
+        );
         // A head narrower than the tile repeats its last vector.
-        let columns: [usize; C] = std::array::from_fn(|vector| (first_column + vector * LANES).min(padded - LANES));
-        let weights: &[u32] = if L::WIDE { &scratch.weights } else { bytemuck::cast_slice(&scratch.scores) };
+        let columns: [usize; C] =
+            std::array::from_fn(|vector| (first_column + vector * LANES).min(padded - LANES));
+        let weights: &[u32] = if L::WIDE {
+            &scratch.weights
+        } else {
+            bytemuck::cast_slice(&scratch.scores)
+        };
         let mut tile = Tile::<L, R, C>::ZERO;
         for block in self.blocks() {
             let values = &self.head(block)[layout.key_pairs()..][..pairs * padded];
             let weights = &weights[(first_row * stride + block * pairs) * L::INPUT_WORDS..]
                 [..((R - 1) * stride + pairs) * L::INPUT_WORDS];
-            let values = Strided { start: columns.map(|column| values.as_ptr().wrapping_add(column)), stride: padded };
+            let values = Strided {
+                start: columns.map(|column| values.as_ptr().wrapping_add(column)),
+                stride: padded,
+            };
             // SAFETY: the slices above span every pair that is read, since no column passes `padded - LANES`.
-            unsafe { tile.accumulate(Strided { start: weights.as_ptr(), stride }, values, pairs, None) };
+            unsafe {
+                tile.accumulate(
+                    Strided {
+                        start: weights.as_ptr(),
+                        stride,
+                    },
+                    values,
+                    pairs,
+                    None,
+                )
+            };
         }
         let sums = tile.0.map(|row| row.map(L::to_array));
         let group = self.attention.group();
@@ -214,7 +269,10 @@ impl Task<'_> {
             // SAFETY: each token's head belongs to one task, which holds one such part at a time.
             let out = unsafe { self.output.part(head * layout.head_size, layout.head_size) };
             for (column, sums) in columns.into_iter().zip(sums) {
-                out[column..].iter_mut().zip(sums).for_each(|(out, sum)| *out = to_bf16(sum / scratch.totals[row]));
+                out[column..]
+                    .iter_mut()
+                    .zip(sums)
+                    .for_each(|(out, sum)| *out = to_bf16(sum / scratch.totals[row]));
             }
         }
     }
@@ -223,13 +281,23 @@ impl Task<'_> {
     fn gather_queries<L: Lanes>(&self, queries: &mut Vec<u32>) {
         let width = self.attention.group() * self.attention.layout.head_size;
         queries.resize(self.positions.len() * width / 2 * L::INPUT_WORDS, 0);
-        let rows = self.attention.queries.chunks_exact(self.attention.row_length).skip(self.first_row);
-        for (gathered, row) in queries.chunks_exact_mut(width / 2 * L::INPUT_WORDS).zip(rows) {
+        let rows = self
+            .attention
+            .queries
+            .chunks_exact(self.attention.row_length)
+            .skip(self.first_row);
+        for (gathered, row) in queries
+            .chunks_exact_mut(width / 2 * L::INPUT_WORDS)
+            .zip(rows)
+        {
             let row = &row[self.kv_head * width..][..width];
             if L::WIDE {
                 bytemuck::cast_slice_mut(gathered).copy_from_slice(row);
             } else {
-                gathered.iter_mut().zip(row).for_each(|(word, value)| *word = from_bf16(*value).to_bits());
+                gathered
+                    .iter_mut()
+                    .zip(row)
+                    .for_each(|(word, value)| *word = from_bf16(*value).to_bits());
             }
         }
     }
@@ -238,7 +306,8 @@ impl Task<'_> {
     #[inline(always)]
     fn blocks(&self) -> Range<usize> {
         let block_size = self.attention.layout.block_size;
-        self.attention.first_visible(self.positions.start) / block_size..self.positions.end.div_ceil(block_size)
+        self.attention.first_visible(self.positions.start) / block_size
+            ..self.positions.end.div_ceil(block_size)
     }
 
     /// Leaves room for the last run of keys, and is a whole number of vectors.
@@ -249,8 +318,10 @@ impl Task<'_> {
 
     #[inline(always)]
     fn head(&self, block: usize) -> &[u32] {
-        &bytemuck::cast_slice(self.chunk.block(block))
-            [self.attention.layout.head_range(self.attention.layer, self.kv_head)]
+        &bytemuck::cast_slice(self.chunk.block(block))[self
+            .attention
+            .layout
+            .head_range(self.attention.layer, self.kv_head)]
     }
 }
 
@@ -262,7 +333,10 @@ fn grow<T: Clone + Default>(buffer: &mut Vec<T>, length: usize) {
 /// position always falls in the same lane, so the total does not depend on which other rows are in the task.
 #[inline(always)]
 fn softmax(scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
-    let (start, end) = (visible.start / LANES * LANES, visible.end.next_multiple_of(LANES));
+    let (start, end) = (
+        visible.start / LANES * LANES,
+        visible.end.next_multiple_of(LANES),
+    );
     scores[..start].fill(0.0);
     scores[start..visible.start].fill(f32::NEG_INFINITY);
     scores[visible.end..end].fill(f32::NEG_INFINITY);
@@ -271,7 +345,9 @@ fn softmax(scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
 
     // Floats ordered as integers, because the compiler vectorises an integer maximum but not a float one.
     let reorder = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
-    let peak = scores.iter().fold(i32::MIN, |peak, score| peak.max(reorder(score.to_bits() as i32)));
+    let peak = scores.iter().fold(i32::MIN, |peak, score| {
+        peak.max(reorder(score.to_bits() as i32))
+    });
     let peak = f32::from_bits(reorder(peak) as u32);
     for score in scores.iter_mut() {
         *score = from_bf16(to_bf16(exp((*score - peak) * scale)));

@@ -30,12 +30,19 @@ impl Isa {
                     && is_x86_feature_detected!("avx512bf16"),
             ),
             #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
+            (
+                Kind::Avx2,
+                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
+            ),
             #[cfg(target_arch = "aarch64")]
             (Kind::Neon, std::arch::is_aarch64_feature_detected!("neon")),
             (Kind::Portable, true),
         ];
-        candidates.into_iter().filter(|(_, supported)| *supported).map(|(kind, _)| Self(kind)).collect()
+        candidates
+            .into_iter()
+            .filter(|(_, supported)| *supported)
+            .map(|(kind, _)| Self(kind))
+            .collect()
     }
 
     pub fn best() -> Self {

@@ -66,7 +66,11 @@ impl<L: Lanes, const R: usize, const C: usize> Tile<L, R, C> {
         for pair in 0..pairs {
             if let Some(ahead) = ahead {
                 for column in weights.start {
-                    prefetch(column.wrapping_add(pair * weights.stride).wrapping_offset(ahead));
+                    prefetch(
+                        column
+                            .wrapping_add(pair * weights.stride)
+                            .wrapping_offset(ahead),
+                    );
                 }
             }
             for word in (0..L::INPUT_WORDS).rev() {
@@ -78,7 +82,9 @@ impl<L: Lanes, const R: usize, const C: usize> Tile<L, R, C> {
                     for column in 0..C {
                         // SAFETY: these are exactly the reads that the caller has promised to be valid.
                         self.0[row][column] = unsafe {
-                            let input = *inputs.start.add((row * inputs.stride + pair) * L::INPUT_WORDS + word);
+                            let input = *inputs
+                                .start
+                                .add((row * inputs.stride + pair) * L::INPUT_WORDS + word);
                             let weights = weights.start[column].add(pair * weights.stride);
                             self.0[row][column].add_products(weights, input, word)
                         };
@@ -164,10 +170,17 @@ impl Lanes for Avx2 {
     unsafe fn add_products(mut self, weights: *const u32, input: u32, word: usize) -> Self {
         // SAFETY: the caller promises the CPU features and 16 readable pairs.
         unsafe {
-            let (mask, input) = (_mm256_set1_epi32(HIGH_HALF as i32), _mm256_set1_ps(f32::from_bits(input)));
+            let (mask, input) = (
+                _mm256_set1_epi32(HIGH_HALF as i32),
+                _mm256_set1_ps(f32::from_bits(input)),
+            );
             for (half, sum) in self.0.iter_mut().enumerate() {
                 let pairs = _mm256_loadu_si256(weights.add(half * 8).cast());
-                let weights = if word == 0 { _mm256_slli_epi32::<16>(pairs) } else { _mm256_and_si256(pairs, mask) };
+                let weights = if word == 0 {
+                    _mm256_slli_epi32::<16>(pairs)
+                } else {
+                    _mm256_and_si256(pairs, mask)
+                };
                 *sum = _mm256_fmadd_ps(_mm256_castsi256_ps(weights), input, *sum);
             }
         }
@@ -190,8 +203,11 @@ impl Lanes for Neon {
             // SAFETY: the caller promises the CPU features and 16 readable pairs.
             unsafe {
                 let pairs = vld1q_u32(weights.add(quarter * 4));
-                let weights =
-                    if word == 0 { vshlq_n_u32::<16>(pairs) } else { vandq_u32(pairs, vdupq_n_u32(HIGH_HALF)) };
+                let weights = if word == 0 {
+                    vshlq_n_u32::<16>(pairs)
+                } else {
+                    vandq_u32(pairs, vdupq_n_u32(HIGH_HALF))
+                };
                 *sum = vfmaq_n_f32(*sum, vreinterpretq_f32_u32(weights), f32::from_bits(input));
             }
         }

@@ -24,7 +24,10 @@ pub(super) fn exp(x: f32) -> f32 {
     let power = if x > 60.0 { 60.0 } else { x } * std::f32::consts::LOG2_E;
     let rounded = power + ROUNDER;
     let rest = (power - (rounded - ROUNDER)) * std::f32::consts::LN_2;
-    let series = 1.0 + rest * (1.0 + rest * (0.5 + rest * (1.0 / 6.0 + rest * (1.0 / 24.0 + rest * (1.0 / 120.0)))));
+    let series = 1.0
+        + rest
+            * (1.0
+                + rest * (0.5 + rest * (1.0 / 6.0 + rest * (1.0 / 24.0 + rest * (1.0 / 120.0)))));
     let result = f32::from_bits(series.to_bits().wrapping_add(rounded.to_bits() << 23));
     if x < -60.0 { 0.0 } else { result }
 }
@@ -35,7 +38,11 @@ pub(super) fn silu(x: f32) -> f32 {
 }
 
 /// Scales `values` to a root mean square of one, then by `weights`.
-pub(crate) fn rms_norm<'a>(values: &'a [f32], weights: &'a [f32], epsilon: f32) -> impl Iterator<Item = f32> + 'a {
+pub(crate) fn rms_norm<'a>(
+    values: &'a [f32],
+    weights: &'a [f32],
+    epsilon: f32,
+) -> impl Iterator<Item = f32> + 'a {
     let mut sums = [0.0; LANES];
     let (chunks, rest) = values.as_chunks::<LANES>();
     for chunk in chunks {
@@ -45,7 +52,10 @@ pub(crate) fn rms_norm<'a>(values: &'a [f32], weights: &'a [f32], epsilon: f32) 
     }
     let squares = sums.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>();
     let scale = 1.0 / (squares / values.len() as f32 + epsilon).sqrt();
-    values.iter().zip(weights).map(move |(value, weight)| value * scale * weight)
+    values
+        .iter()
+        .zip(weights)
+        .map(move |(value, weight)| value * scale * weight)
 }
 
 #[cfg(test)]
@@ -63,7 +73,10 @@ mod tests {
 
     #[test]
     fn rounding_matches_the_half_crate() {
-        for bits in (0..0x7f00_0000u32).step_by(0x8000).chain((0..0x7f00_0000).step_by(100_003)) {
+        for bits in (0..0x7f00_0000u32)
+            .step_by(0x8000)
+            .chain((0..0x7f00_0000).step_by(100_003))
+        {
             let value = f32::from_bits(bits);
             assert_eq!(to_bf16(value), half::bf16::from_f32(value).to_bits());
         }

@@ -32,35 +32,58 @@ pub(crate) enum Output<'a> {
 
 impl Matrix {
     /// `weights` is `[outputs][inputs]`, and `bias` is empty or `[outputs]`.
-    pub fn new(slabs: &mut Slabs, weights: &[u16], bias: &[f32], inputs: usize) -> std::io::Result<Self> {
+    pub fn new(
+        slabs: &mut Slabs,
+        weights: &[u16],
+        bias: &[f32],
+        inputs: usize,
+    ) -> std::io::Result<Self> {
         let mut matrix = Self::zeroed(slabs, weights.len() / inputs, inputs)?;
         matrix.fill(weights, bias, |output| output);
         Ok(matrix)
     }
 
     /// Packs the two halves of a gated unit so that each panel holds 16 gates and their 16 partners.
-    pub fn gated(slabs: &mut Slabs, gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> std::io::Result<Self> {
+    pub fn gated(
+        slabs: &mut Slabs,
+        gate_and_up: [(Vec<u16>, Vec<f32>); 2],
+        inputs: usize,
+    ) -> std::io::Result<Self> {
         let units = gate_and_up[0].0.len() / inputs;
         let mut matrix = Self::zeroed(slabs, 2 * units, inputs)?;
         for (half, (weights, bias)) in gate_and_up.iter().enumerate() {
-            matrix.fill(weights, bias, |unit| unit / LANES * PANEL + half * LANES + unit % LANES);
+            matrix.fill(weights, bias, |unit| {
+                unit / LANES * PANEL + half * LANES + unit % LANES
+            });
         }
         Ok(matrix)
     }
 
     fn zeroed(slabs: &mut Slabs, outputs: usize, inputs: usize) -> std::io::Result<Self> {
-        assert!(inputs.is_multiple_of(2), "the config check allows only even sizes");
+        assert!(
+            inputs.is_multiple_of(2),
+            "the config check allows only even sizes"
+        );
         let padded = outputs.next_multiple_of(PANEL);
         let packed = slabs.zeroed(padded * inputs * size_of::<u16>())?;
-        Ok(Self { packed, bias: vec![0.0; padded], inputs, outputs })
+        Ok(Self {
+            packed,
+            bias: vec![0.0; padded],
+            inputs,
+            outputs,
+        })
     }
 
     fn fill(&mut self, weights: &[u16], bias: &[f32], column_of: impl Fn(usize) -> usize) {
         let packed: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut self.packed);
         for (output, row) in weights.chunks_exact(self.inputs).enumerate() {
             let column = column_of(output);
-            let slots = packed[first_pair(column, self.inputs)..].iter_mut().step_by(PANEL);
-            slots.zip(row.as_chunks().0).for_each(|(slot, pair)| *slot = *pair);
+            let slots = packed[first_pair(column, self.inputs)..]
+                .iter_mut()
+                .step_by(PANEL);
+            slots
+                .zip(row.as_chunks().0)
+                .for_each(|(slot, pair)| *slot = *pair);
             self.bias[column] = bias.get(output).copied().unwrap_or(0.0);
         }
     }
@@ -69,13 +92,20 @@ impl Matrix {
     pub fn read_row(&self, output: usize, row: &mut [f32]) {
         assert!(output < self.outputs);
         let packed: &[[u16; 2]] = bytemuck::cast_slice(&self.packed);
-        let pairs = packed[first_pair(output, self.inputs)..].iter().step_by(PANEL);
-        row.as_chunks_mut().0.iter_mut().zip(pairs).for_each(|(slot, pair)| *slot = pair.map(from_bf16));
+        let pairs = packed[first_pair(output, self.inputs)..]
+            .iter()
+            .step_by(PANEL);
+        row.as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(pairs)
+            .for_each(|(slot, pair)| *slot = pair.map(from_bf16));
     }
 
     /// `input` is `[rows][inputs / 2]` pairs.
     pub fn multiply(&self, isa: Isa, input: &[u32], output: Output) {
-        let widened: Option<Vec<_>> = (!isa.is_wide()).then(|| input.iter().copied().map(widen).collect());
+        let widened: Option<Vec<_>> =
+            (!isa.is_wide()).then(|| input.iter().copied().map(widen).collect());
         let input = widened.as_ref().map_or(input, |pairs| pairs.as_flattened());
         let sink = match output {
             Output::Store(buffer) => Sink::Store(SharedOutput::new(buffer)),
@@ -84,7 +114,14 @@ impl Matrix {
         };
         (0..self.outputs.div_ceil(PANEL))
             .into_par_iter()
-            .for_each(|panel| isa.run(PanelProduct { matrix: self, panel, input, sink: &sink }));
+            .for_each(|panel| {
+                isa.run(PanelProduct {
+                    matrix: self,
+                    panel,
+                    input,
+                    sink: &sink,
+                })
+            });
     }
 }
 
@@ -129,7 +166,10 @@ impl PanelProduct<'_> {
             if L::WIDE || R <= 2 {
                 self.sums::<L, R, 2>(first_row, [0, LANES])
             } else {
-                let (left, right) = (self.sums::<L, R, 1>(first_row, [0]), self.sums::<L, R, 1>(first_row, [LANES]));
+                let (left, right) = (
+                    self.sums::<L, R, 1>(first_row, [0]),
+                    self.sums::<L, R, 1>(first_row, [LANES]),
+                );
                 std::array::from_fn(|row| [left[row][0], right[row][0]])
             }
         };
@@ -147,15 +187,22 @@ impl PanelProduct<'_> {
         columns: [usize; C],
     ) -> [[[f32; LANES]; C]; R] {
         let pairs = self.matrix.inputs / 2;
-        let inputs = &self.input[first_row * pairs * L::INPUT_WORDS..][..R * pairs * L::INPUT_WORDS];
+        let inputs =
+            &self.input[first_row * pairs * L::INPUT_WORDS..][..R * pairs * L::INPUT_WORDS];
         let packed: &[u32] = bytemuck::cast_slice(&self.matrix.packed);
         let weights = &packed[self.panel * PANEL * pairs..][..PANEL * pairs];
         let mut tile = Tile::<L, R, C>::ZERO;
         // SAFETY: the two slices above span every pair that is read.
         unsafe {
             tile.accumulate(
-                Strided { start: inputs.as_ptr(), stride: pairs },
-                Strided { start: columns.map(|column| weights.as_ptr().add(column)), stride: PANEL },
+                Strided {
+                    start: inputs.as_ptr(),
+                    stride: pairs,
+                },
+                Strided {
+                    start: columns.map(|column| weights.as_ptr().add(column)),
+                    stride: PANEL,
+                },
                 pairs,
                 Some(PREFETCH_DISTANCE),
             );
@@ -166,32 +213,48 @@ impl PanelProduct<'_> {
     #[inline(always)]
     fn write(&self, row: usize, sums: &[f32]) {
         let mut values = [0.0; PANEL];
-        for (value, (sum, bias)) in
-            values.iter_mut().zip(sums.iter().zip(&self.matrix.bias[self.panel * PANEL..][..PANEL]))
-        {
+        for (value, (sum, bias)) in values.iter_mut().zip(
+            sums.iter()
+                .zip(&self.matrix.bias[self.panel * PANEL..][..PANEL]),
+        ) {
             *value = sum + bias;
         }
         let outputs = self.matrix.outputs;
         match self.sink {
             Sink::Store(out) => {
-                self.columns(out, row, outputs, PANEL).iter_mut().zip(values).for_each(|(out, value)| *out = value);
+                self.columns(out, row, outputs, PANEL)
+                    .iter_mut()
+                    .zip(values)
+                    .for_each(|(out, value)| *out = value);
             }
             Sink::Add(out) => {
-                self.columns(out, row, outputs, PANEL).iter_mut().zip(values).for_each(|(out, value)| *out += value);
+                self.columns(out, row, outputs, PANEL)
+                    .iter_mut()
+                    .zip(values)
+                    .for_each(|(out, value)| *out += value);
             }
             Sink::Gate(out) => {
                 let mut gated = [0; LANES];
                 for lane in 0..LANES {
                     gated[lane] = to_bf16(silu(values[lane]) * values[LANES + lane]);
                 }
-                self.columns(out, row, outputs / 2, LANES).iter_mut().zip(gated).for_each(|(out, value)| *out = value);
+                self.columns(out, row, outputs / 2, LANES)
+                    .iter_mut()
+                    .zip(gated)
+                    .for_each(|(out, value)| *out = value);
             }
         }
     }
 
     /// This panel's share of one output row, where each panel has `width` of the `row_length` columns.
     #[inline(always)]
-    fn columns<'o, T>(&self, out: &SharedOutput<'o, T>, row: usize, row_length: usize, width: usize) -> &'o mut [T] {
+    fn columns<'o, T>(
+        &self,
+        out: &SharedOutput<'o, T>,
+        row: usize,
+        row_length: usize,
+        width: usize,
+    ) -> &'o mut [T] {
         let first = self.panel * width;
         // SAFETY: only this task has this panel, and it holds one row's part at a time.
         unsafe { out.part(row * row_length + first, width.min(row_length - first)) }

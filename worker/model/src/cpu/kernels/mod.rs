@@ -44,7 +44,11 @@ unsafe impl<T: Send> Sync for SharedOutput<'_, T> {}
 
 impl<'a, T> SharedOutput<'a, T> {
     fn new(buffer: &'a mut [T]) -> Self {
-        Self { start: buffer.as_mut_ptr(), length: buffer.len(), borrow: std::marker::PhantomData }
+        Self {
+            start: buffer.as_mut_ptr(),
+            length: buffer.len(),
+            borrow: std::marker::PhantomData,
+        }
     }
 
     /// # Safety

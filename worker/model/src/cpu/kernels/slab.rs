@@ -35,7 +35,10 @@ impl Slabs {
             }
         };
         self.current = Some((slab.clone(), (start + bytes).next_multiple_of(CACHE_LINE)));
-        Ok(Cut { slab, range: start..start + bytes })
+        Ok(Cut {
+            slab,
+            range: start..start + bytes,
+        })
     }
 }
 
@@ -45,14 +48,21 @@ impl Deref for Cut {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         // SAFETY: the range is inside the mapping, which this keeps alive, and was given to no other cut.
-        unsafe { std::slice::from_raw_parts(self.slab.as_ptr().add(self.range.start), self.range.len()) }
+        unsafe {
+            std::slice::from_raw_parts(self.slab.as_ptr().add(self.range.start), self.range.len())
+        }
     }
 }
 
 impl DerefMut for Cut {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.slab.as_mut_ptr().add(self.range.start), self.range.len()) }
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.slab.as_mut_ptr().add(self.range.start),
+                self.range.len(),
+            )
+        }
     }
 }
 

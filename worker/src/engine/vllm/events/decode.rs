@@ -26,7 +26,10 @@ pub type EngineHash = u128;
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event {
     Stored(Stored),
-    Removed { hashes: Vec<EngineHash>, group: Option<usize> },
+    Removed {
+        hashes: Vec<EngineHash>,
+        group: Option<usize>,
+    },
     Cleared,
 }
 
@@ -45,9 +48,15 @@ pub struct Stored {
 
 /// Leaves out unknown types, adapters' blocks, and media other than the device. An error means that events were lost.
 pub fn batch(mut payload: &[u8]) -> Result<Vec<Event>> {
-    let batch = rmpv::decode::read_value_ref_with_max_depth(&mut payload, MAX_DEPTH).context("it is not msgpack")?;
-    let events = batch.as_array().and_then(|batch| batch.get(1)?.as_array()).context("it is not a batch of events")?;
-    let events = events.iter().map(|event| read(&Fields(event)).context("an event is malformed"));
+    let batch = rmpv::decode::read_value_ref_with_max_depth(&mut payload, MAX_DEPTH)
+        .context("it is not msgpack")?;
+    let events = batch
+        .as_array()
+        .and_then(|batch| batch.get(1)?.as_array())
+        .context("it is not a batch of events")?;
+    let events = events
+        .iter()
+        .map(|event| read(&Fields(event)).context("an event is malformed"));
     events.filter_map(Result::transpose).collect()
 }
 
@@ -56,10 +65,16 @@ struct Fields<'a>(&'a ValueRef<'a>);
 impl<'a> Fields<'a> {
     fn get(&self, order: &[&str], name: &str) -> Option<&'a ValueRef<'a>> {
         let value = match self.0 {
-            ValueRef::Array(values) => {
-                values.get(order.iter().position(|field| *field == name).map_or(0, |place| place + 1))
-            }
-            ValueRef::Map(entries) => entries.iter().find(|(key, _)| text(key) == Some(name)).map(|(_, value)| value),
+            ValueRef::Array(values) => values.get(
+                order
+                    .iter()
+                    .position(|field| *field == name)
+                    .map_or(0, |place| place + 1),
+            ),
+            ValueRef::Map(entries) => entries
+                .iter()
+                .find(|(key, _)| text(key) == Some(name))
+                .map(|(_, value)| value),
             _ => None,
         };
         value.filter(|value| !matches!(value, ValueRef::Nil))
@@ -75,12 +90,24 @@ fn read(fields: &Fields) -> Option<Option<Event>> {
         _ => return Some(None),
     };
     let get = |name| fields.get(order, name);
-    let number = |name| get(name).and_then(ValueRef::as_u64).and_then(|number| u32::try_from(number).ok());
+    let number = |name| {
+        get(name)
+            .and_then(ValueRef::as_u64)
+            .and_then(|number| u32::try_from(number).ok())
+    };
     // The device is called GPU even on a CPU.
-    if get("medium").and_then(text).is_some_and(|medium| medium != "GPU") || (is_stored && get("lora_id").is_some()) {
+    if get("medium")
+        .and_then(text)
+        .is_some_and(|medium| medium != "GPU")
+        || (is_stored && get("lora_id").is_some())
+    {
         return Some(None);
     }
-    let hashes = get("block_hashes")?.as_array()?.iter().map(hash).collect::<Option<_>>()?;
+    let hashes = get("block_hashes")?
+        .as_array()?
+        .iter()
+        .map(hash)
+        .collect::<Option<_>>()?;
     let group = number("group_idx").map(|group| group as usize);
     if !is_stored {
         return Some(Some(Event::Removed { hashes, group }));
@@ -95,7 +122,9 @@ fn read(fields: &Fields) -> Option<Option<Event>> {
             .map(|token| token.as_u64()?.try_into().ok())
             .collect::<Option<_>>()?,
         block_size: number("block_size").filter(|size| *size > 0)? as usize,
-        salt: first_keys.and_then(|keys| keys.iter().find_map(text)).map(str::to_owned),
+        salt: first_keys
+            .and_then(|keys| keys.iter().find_map(text))
+            .map(str::to_owned),
         group,
         kind: get("kv_cache_spec_kind").and_then(text).map(str::to_owned),
         window: number("kv_cache_spec_sliding_window"),
@@ -111,8 +140,15 @@ fn text<'a>(value: &'a ValueRef) -> Option<&'a str> {
 
 fn hash(value: &ValueRef) -> Option<EngineHash> {
     match value {
-        ValueRef::Integer(number) => number.as_u64().or(number.as_i64().map(i64::cast_unsigned)).map(u128::from),
-        ValueRef::Binary(bytes) => Some(bytes.iter().fold(0, |hash, byte| hash << 8 | u128::from(*byte))),
+        ValueRef::Integer(number) => number
+            .as_u64()
+            .or(number.as_i64().map(i64::cast_unsigned))
+            .map(u128::from),
+        ValueRef::Binary(bytes) => Some(
+            bytes
+                .iter()
+                .fold(0, |hash, byte| hash << 8 | u128::from(*byte)),
+        ),
         _ => None,
     }
 }

@@ -27,8 +27,15 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    pub fn new(groups: Vec<CacheGroup>, plain_root: BlockHash, listener: impl FnMut(Change) + Send + 'static) -> Self {
-        let (settled, listener) = (groups.iter().map(|group| group.block_size > 0).collect(), Box::new(listener));
+    pub fn new(
+        groups: Vec<CacheGroup>,
+        plain_root: BlockHash,
+        listener: impl FnMut(Change) + Send + 'static,
+    ) -> Self {
+        let (settled, listener) = (
+            groups.iter().map(|group| group.block_size > 0).collect(),
+            Box::new(listener),
+        );
         Self {
             groups,
             settled,
@@ -47,13 +54,20 @@ impl Mirror {
     }
 
     fn root_of(&self, salt: Option<&str>) -> Option<BlockHash> {
-        let Some(salt) = salt else { return (self.epoch == 0).then_some(self.plain_root) };
+        let Some(salt) = salt else {
+            return (self.epoch == 0).then_some(self.plain_root);
+        };
         let (epoch, root) = salt.split_once('-')?;
-        (epoch.parse() == Ok(self.epoch)).then_some(BlockHash(u128::from_str_radix(root, 16).ok()?.to_be_bytes()))
+        (epoch.parse() == Ok(self.epoch)).then_some(BlockHash(
+            u128::from_str_radix(root, 16).ok()?.to_be_bytes(),
+        ))
     }
 
     pub fn count_prefix(&self, hashes: &[BlockHash]) -> usize {
-        hashes.iter().take_while(|hash| self.names.contains_key(*hash)).count()
+        hashes
+            .iter()
+            .take_while(|hash| self.names.contains_key(*hash))
+            .count()
     }
 
     /// Makes vLLM's cache and this picture of it agree, by making both as good as empty.
@@ -64,7 +78,9 @@ impl Mirror {
 
     fn forget_all(&mut self) {
         self.blocks.clear();
-        self.names.drain().for_each(|(hash, _)| (self.listener)(Change::Removed(hash)));
+        self.names
+            .drain()
+            .for_each(|(hash, _)| (self.listener)(Change::Removed(hash)));
     }
 
     pub fn apply(&mut self, event: Event) {
@@ -77,7 +93,9 @@ impl Mirror {
                 }
             }
             Event::Removed { hashes, group }
-                if self.indexed().is_some_and(|(index, _)| index == group.unwrap_or(0)) =>
+                if self
+                    .indexed()
+                    .is_some_and(|(index, _)| index == group.unwrap_or(0)) =>
             {
                 hashes.into_iter().for_each(|hash| self.remove(hash));
             }
@@ -97,13 +115,25 @@ impl Mirror {
             return;
         }
         let before = self.indexed();
-        let unknown = CacheGroup { kind: "unknown".into(), ..CacheGroup::default() };
-        self.groups.resize(self.groups.len().max(index + 1), unknown);
+        let unknown = CacheGroup {
+            kind: "unknown".into(),
+            ..CacheGroup::default()
+        };
+        self.groups
+            .resize(self.groups.len().max(index + 1), unknown);
         // Versions that name no group send events only for models that have one.
-        let kind = stored.kind.as_deref().unwrap_or(if stored.group.is_none() { "full_attention" } else { "unknown" });
+        let kind = stored.kind.as_deref().unwrap_or(if stored.group.is_none() {
+            "full_attention"
+        } else {
+            "unknown"
+        });
         // An event for part of a block gives a smaller size.
         let block_size = self.groups[index].block_size.max(stored.block_size as u32);
-        self.groups[index] = CacheGroup { kind: kind.into(), block_size, window: stored.window };
+        self.groups[index] = CacheGroup {
+            kind: kind.into(),
+            block_size,
+            window: stored.window,
+        };
         if self.indexed() != before {
             self.forget_all();
         }
@@ -114,10 +144,16 @@ impl Mirror {
             Some(parent) => self.blocks.get(&parent).map(|(hash, _)| *hash),
             None => self.root_of(stored.salt.as_deref()),
         };
-        let Some(parent) = parent.filter(|_| stored.tokens.len() == stored.hashes.len() * stored.block_size) else {
+        let Some(parent) =
+            parent.filter(|_| stored.tokens.len() == stored.hashes.len() * stored.block_size)
+        else {
             return;
         };
-        for (theirs, ours) in stored.hashes.iter().zip(parent.chain(&stored.tokens, stored.block_size)) {
+        for (theirs, ours) in stored
+            .hashes
+            .iter()
+            .zip(parent.chain(&stored.tokens, stored.block_size))
+        {
             let (_, copies) = self.blocks.entry(*theirs).or_insert_with(|| {
                 *self.names.entry(ours).or_insert_with(|| {
                     (self.listener)(Change::Stored(ours));
@@ -130,7 +166,9 @@ impl Mirror {
     }
 
     fn remove(&mut self, theirs: EngineHash) {
-        let Some((ours, copies)) = self.blocks.get_mut(&theirs) else { return };
+        let Some((ours, copies)) = self.blocks.get_mut(&theirs) else {
+            return;
+        };
         *copies -= 1;
         if let (ours, 0) = (*ours, *copies) {
             self.blocks.remove(&theirs);

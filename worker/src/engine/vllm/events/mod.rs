@@ -32,7 +32,10 @@ impl Follower<'_> {
     pub async fn run(mut self) -> Infallible {
         loop {
             let Err(error) = self.subscribe().await;
-            tracing::warn!(error = format!("{error:#}"), "cannot follow vLLM's KV events");
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "cannot follow vLLM's KV events"
+            );
             tokio::time::sleep(QUIET_SPELL).await;
         }
     }
@@ -68,7 +71,10 @@ impl Follower<'_> {
     /// A failed replay leaves the gap for [`Self::accept`] to find.
     async fn catch_up(&mut self) {
         if let Err(error) = self.replay().await {
-            tracing::warn!(error = format!("{error:#}"), "vLLM did not replay its KV events");
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "vLLM did not replay its KV events"
+            );
         }
     }
 
@@ -104,7 +110,10 @@ impl Follower<'_> {
     }
 
     fn lose_track(&self, cause: &str) {
-        tracing::warn!(cause, "lost track of vLLM's KV events; starting from an empty cache");
+        tracing::warn!(
+            cause,
+            "lost track of vLLM's KV events; starting from an empty cache"
+        );
         self.mirror.lock().start_over();
     }
 }
@@ -112,7 +121,17 @@ impl Follower<'_> {
 /// The sequence number and the payload are the last two frames. What is before them varies by version and socket.
 fn split(message: &ZmqMessage) -> Result<(u64, &[u8])> {
     ensure!(message.len() >= 2, "a message has too few frames");
-    let [sequence, payload] =
-        [2, 1].map(|from_end| &message.get(message.len() - from_end).expect("it is long enough")[..]);
-    Ok((u64::from_be_bytes(sequence.try_into().context("a sequence number is not 8 bytes")?), payload))
+    let [sequence, payload] = [2, 1].map(|from_end| {
+        &message
+            .get(message.len() - from_end)
+            .expect("it is long enough")[..]
+    });
+    Ok((
+        u64::from_be_bytes(
+            sequence
+                .try_into()
+                .context("a sequence number is not 8 bytes")?,
+        ),
+        payload,
+    ))
 }

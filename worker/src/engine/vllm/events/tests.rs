@@ -19,12 +19,24 @@ struct Step {
 }
 
 fn capture(text: &str) -> Vec<Step> {
-    let bytes =
-        |hex: &str| (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect();
+    let bytes = |hex: &str| {
+        (0..hex.len())
+            .step_by(2)
+            .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
+            .collect()
+    };
     let step = |line| {
         let step: serde_json::Value = serde_json::from_str(line).unwrap();
-        let payloads = step["payloads"].as_array().unwrap().iter().map(|hex| bytes(hex.as_str().unwrap())).collect();
-        Step { prompt: serde_json::from_value(step["prompt"].clone()).unwrap(), payloads }
+        let payloads = step["payloads"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|hex| bytes(hex.as_str().unwrap()))
+            .collect();
+        Step {
+            prompt: serde_json::from_value(step["prompt"].clone()).unwrap(),
+            payloads,
+        }
     };
     text.lines().map(step).collect()
 }
@@ -45,7 +57,10 @@ fn mirror() -> (Mirror, Arc<Mutex<HashSet<BlockHash>>>) {
 }
 
 fn play(mirror: &mut Mirror, step: &Step) {
-    step.payloads.iter().flat_map(|payload| decode::batch(payload).unwrap()).for_each(|event| mirror.apply(event));
+    step.payloads
+        .iter()
+        .flat_map(|payload| decode::batch(payload).unwrap())
+        .for_each(|event| mirror.apply(event));
 }
 
 fn held(mirror: &Mirror, step: &Step) -> usize {
@@ -64,16 +79,25 @@ fn real_events_give_the_names_that_a_router_computes() {
     assert_eq!(counts, [(3, 3), (3, 3), (4, 5), (3, 5), (3, 5)]);
     steps[5..].iter().for_each(|step| play(&mut mirror, step));
     let after_the_reset = (held(&mirror, steps.last().unwrap()), told.lock().len());
-    assert_eq!(after_the_reset, (2, 11), "only the last request's prompt, and the nine blocks that it generated");
+    assert_eq!(
+        after_the_reset,
+        (2, 11),
+        "only the last request's prompt, and the nine blocks that it generated"
+    );
 }
 
 #[test]
 fn a_block_stored_twice_stays_until_it_is_removed_twice() {
     let (steps, (mut mirror, _)) = (plain(), mirror());
     steps[..4].iter().for_each(|step| play(&mut mirror, step));
-    let [Event::Stored(twice)] = &decode::batch(&steps[3].payloads[0]).unwrap()[..] else { panic!("not one store") };
+    let [Event::Stored(twice)] = &decode::batch(&steps[3].payloads[0]).unwrap()[..] else {
+        panic!("not one store")
+    };
     for expected in [3, 2] {
-        mirror.apply(Event::Removed { hashes: twice.hashes.clone(), group: Some(0) });
+        mirror.apply(Event::Removed {
+            hashes: twice.hashes.clone(),
+            group: Some(0),
+        });
         assert_eq!(held(&mirror, &steps[0]), expected);
     }
 }
@@ -82,11 +106,25 @@ fn a_block_stored_twice_stays_until_it_is_removed_twice() {
 fn a_hybrid_model_with_byte_hashes_is_indexed_by_its_attention_group() {
     let (steps, (mut mirror, told)) = (capture(include_str!("../captures/hybrid.jsonl")), mirror());
     play(&mut mirror, &steps[0]);
-    let groups: Vec<_> =
-        mirror.groups.iter().map(|group| (group.kind.as_str(), group.block_size, group.window)).collect();
-    assert_eq!(groups, [("sliding_window", 16, Some(32)), ("full_attention", 16, None)]);
-    let Event::Stored(window) = decode::batch(&steps[0].payloads[0]).unwrap().remove(0) else { panic!("no store") };
-    mirror.apply(Event::Removed { hashes: window.hashes, group: window.group });
+    let groups: Vec<_> = mirror
+        .groups
+        .iter()
+        .map(|group| (group.kind.as_str(), group.block_size, group.window))
+        .collect();
+    assert_eq!(
+        groups,
+        [
+            ("sliding_window", 16, Some(32)),
+            ("full_attention", 16, None)
+        ]
+    );
+    let Event::Stored(window) = decode::batch(&steps[0].payloads[0]).unwrap().remove(0) else {
+        panic!("no store")
+    };
+    mirror.apply(Event::Removed {
+        hashes: window.hashes,
+        group: window.group,
+    });
     assert_eq!((held(&mirror, &steps[0]), told.lock().len()), (9, 9));
 }
 
@@ -106,9 +144,12 @@ fn stored(hash: u128, block_size: usize, kind: &str, salt: Option<String>) -> Ev
 #[test]
 fn mla_beside_mamba_is_indexed_by_its_whole_blocks() {
     let (mut mirror, told) = mirror();
-    for (hash, size, kind) in
-        [(1, 16, "mamba"), (2, 16, "mla_attention"), (3, 64, "mla_attention"), (4, 16, "mla_attention")]
-    {
+    for (hash, size, kind) in [
+        (1, 16, "mamba"),
+        (2, 16, "mla_attention"),
+        (3, 64, "mla_attention"),
+        (4, 16, "mla_attention"),
+    ] {
         mirror.apply(stored(hash, size, kind, None));
     }
     assert_eq!(*told.lock(), HashSet::from([ROOT.child(&[7; 64])]));
@@ -121,7 +162,9 @@ fn a_salt_names_its_scope_and_starting_over_disowns_earlier_requests() {
     mirror.apply(stored(1, 4, "full_attention", before[1].clone()));
     assert_eq!(*told.lock(), HashSet::from([scoped.child(&[7; 4])]));
     mirror.start_over();
-    (2..).zip(before).for_each(|(hash, salt)| mirror.apply(stored(hash, 4, "full_attention", salt)));
+    (2..)
+        .zip(before)
+        .for_each(|(hash, salt)| mirror.apply(stored(hash, 4, "full_attention", salt)));
     assert!(told.lock().is_empty());
     mirror.apply(stored(4, 4, "full_attention", mirror.salt(ROOT)));
     assert_eq!(*told.lock(), HashSet::from([ROOT.child(&[7; 4])]));
@@ -129,7 +172,8 @@ fn a_salt_names_its_scope_and_starting_over_disowns_earlier_requests() {
 
 fn encode(events: Vec<Value>) -> Vec<u8> {
     let mut payload = Vec::new();
-    rmpv::encode::write_value(&mut payload, &Value::Array(vec![0.5.into(), events.into()])).unwrap();
+    rmpv::encode::write_value(&mut payload, &Value::Array(vec![0.5.into(), events.into()]))
+        .unwrap();
     payload
 }
 
@@ -145,31 +189,61 @@ fn the_array_form_reads_as_the_map_form_does() {
             } else {
                 "type block_hashes medium group_idx"
             };
-            Value::Array(fields.split_whitespace().map(|field| event[field].clone()).collect())
+            Value::Array(
+                fields
+                    .split_whitespace()
+                    .map(|field| event[field].clone())
+                    .collect(),
+            )
         };
         let mut events: Vec<_> = batch[1].as_array().unwrap().iter().map(as_array).collect();
         events.push(Value::Array(vec!["ALaterType".into()]));
-        events.push(Value::Array(vec!["BlockRemoved".into(), Value::Array(vec![1.into()]), "CPU".into()]));
-        assert_eq!(decode::batch(&encode(events)).unwrap(), decode::batch(payload).unwrap());
+        events.push(Value::Array(vec![
+            "BlockRemoved".into(),
+            Value::Array(vec![1.into()]),
+            "CPU".into(),
+        ]));
+        assert_eq!(
+            decode::batch(&encode(events)).unwrap(),
+            decode::batch(payload).unwrap()
+        );
     }
-    let oldest =
-        vec!["BlockStored".into(), Value::Array(vec![(-5).into()]), Value::Nil, Value::Array(vec![7.into()]), 1.into()];
+    let oldest = vec![
+        "BlockStored".into(),
+        Value::Array(vec![(-5).into()]),
+        Value::Nil,
+        Value::Array(vec![7.into()]),
+        1.into(),
+    ];
     let (mut mirror, told) = mirror();
-    play(&mut mirror, &Step { prompt: Vec::new(), payloads: vec![encode(vec![Value::Array(oldest)])] });
+    play(
+        &mut mirror,
+        &Step {
+            prompt: Vec::new(),
+            payloads: vec![encode(vec![Value::Array(oldest)])],
+        },
+    );
     assert_eq!(*told.lock(), HashSet::from([ROOT.child(&[7])]));
 }
 
 #[test]
 fn damaged_payloads_never_panic_or_break_the_accounts() {
-    let payloads: Vec<_> =
-        plain().into_iter().flat_map(|step| step.payloads).filter(|payload| payload.len() < 999).collect();
+    let payloads: Vec<_> = plain()
+        .into_iter()
+        .flat_map(|step| step.payloads)
+        .filter(|payload| payload.len() < 999)
+        .collect();
     let (mut random, (mut mirror, _)) = (fastrand::Rng::with_seed(1), mirror());
     let mut refused = 0;
     for _ in 0..5000 {
         let mut payload = random.choice(&payloads).unwrap().clone();
         for _ in 0..random.u8(..4) {
             let place = random.usize(..payload.len());
-            if random.u8(..9) == 0 { payload.truncate(place + 1) } else { payload[place] = random.u8(..) }
+            if random.u8(..9) == 0 {
+                payload.truncate(place + 1)
+            } else {
+                payload[place] = random.u8(..)
+            }
         }
         match decode::batch(&payload) {
             Ok(events) => events.into_iter().for_each(|event| mirror.apply(event)),
@@ -177,7 +251,10 @@ fn damaged_payloads_never_panic_or_break_the_accounts() {
         }
     }
     assert!((500..4500).contains(&refused), "{refused} were refused");
-    assert!(decode::batch(&[0x91; 100_000]).is_err() && decode::batch(&[0xdd, 0xff, 0xff, 0xff, 0xff]).is_err());
+    assert!(
+        decode::batch(&[0x91; 100_000]).is_err()
+            && decode::batch(&[0xdd, 0xff, 0xff, 0xff, 0xff]).is_err()
+    );
 }
 
 /// Publishes only the batch that forks from the first, and replays those from `oldest` on.
@@ -190,22 +267,38 @@ async fn after_a_gap(oldest: usize, has_topic: bool) -> (usize, Option<String>) 
     replayer.bind(&replay_endpoint).await.unwrap();
     let payloads = [&steps[0].payloads[0], &steps[2].payloads[0]];
     let message = |before: &[&[u8]], sequence: u64, payload: &[u8]| {
-        let frames =
-            before.iter().map(|frame| frame.to_vec()).chain([sequence.to_be_bytes().to_vec(), payload.to_vec()]);
-        ZmqMessage::try_from(frames.map(Into::into).collect::<std::collections::VecDeque<_>>()).unwrap()
+        let frames = before
+            .iter()
+            .map(|frame| frame.to_vec())
+            .chain([sequence.to_be_bytes().to_vec(), payload.to_vec()]);
+        ZmqMessage::try_from(
+            frames
+                .map(Into::into)
+                .collect::<std::collections::VecDeque<_>>(),
+        )
+        .unwrap()
     };
     let mirror = Mutex::new(mirror().0);
     let serve = async {
         // A message to a subscriber that has yet to connect is lost, and then the quiet spell brings the replay.
         tokio::time::sleep(Duration::from_millis(100)).await;
-        publisher.send(message(&[b""], 1, payloads[1])).await.unwrap();
+        publisher
+            .send(message(&[b""], 1, payloads[1]))
+            .await
+            .unwrap();
         let request = replayer.recv().await.unwrap().into_vec();
         assert_eq!(request[2][..], [0; 8]);
         let envelope = &[&request[0][..], b"", b"topic"][..2 + usize::from(has_topic)];
         for (sequence, payload) in (0..).zip(payloads).skip(oldest) {
-            replayer.send(message(envelope, sequence, payload)).await.unwrap();
+            replayer
+                .send(message(envelope, sequence, payload))
+                .await
+                .unwrap();
         }
-        replayer.send(message(envelope, END_OF_REPLAY, b"")).await.unwrap();
+        replayer
+            .send(message(envelope, END_OF_REPLAY, b""))
+            .await
+            .unwrap();
         while mirror.lock().stored_events < (2 - oldest) as u64 {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
@@ -220,6 +313,9 @@ async fn after_a_gap(oldest: usize, has_topic: bool) -> (usize, Option<String>) 
 
 #[tokio::test]
 async fn a_gap_is_replayed_or_else_the_cache_starts_over() {
-    assert_eq!([after_a_gap(0, true).await, after_a_gap(0, false).await], [(4, None), (4, None)]);
+    assert_eq!(
+        [after_a_gap(0, true).await, after_a_gap(0, false).await],
+        [(4, None), (4, None)]
+    );
     assert!(matches!(after_a_gap(1, true).await, (0, Some(_))));
 }
