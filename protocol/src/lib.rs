@@ -4,10 +4,12 @@ mod evictions;
 mod fleet_token;
 mod hash;
 pub mod trace;
+mod units;
 
 pub use evictions::RecentEvictions;
 pub use fleet_token::FleetToken;
 pub use hash::{BlockHash, Identity, StorageKey};
+pub use units::{BlockSize, Blocks, Ticket, Tokens};
 
 /// Generated from `proto/worker.proto`.
 #[allow(clippy::large_enum_variant)]
