@@ -8,13 +8,13 @@
 
 pub mod download;
 mod engine;
-mod guide;
 mod outputs;
-mod pulse;
+mod publisher;
 pub mod scheduler;
+mod schema;
 mod service;
 mod settings;
-mod state;
+mod stall_detector;
 mod store;
 
 use std::net::{IpAddr, SocketAddr};
@@ -27,8 +27,8 @@ use tokio::net::TcpListener;
 
 pub use crate::engine::GpuShare;
 pub use crate::engine::simulated::Timing;
+use crate::publisher::Publisher;
 pub use crate::settings::check_settings;
-use crate::state::State;
 
 /// All TLS comes from `ring`, which kube uses too and which builds in seconds.
 pub fn choose_tls_provider() {
@@ -68,7 +68,7 @@ impl Worker {
         check_settings(&spec)?;
         let folder = options.hub.model_folder(&spec).await?;
         let text_files = download::read_text_files(&folder)?;
-        let state = State::start();
+        let publisher = Publisher::start();
         let (outputs, (commands, inbox)) =
             (outputs::Outputs::default(), engine::Commands::channel());
         let setup = engine::Setup {
@@ -78,7 +78,7 @@ impl Worker {
             gpu_share: options.gpu_share,
             pool_password: options.pool_password.as_deref(),
             token: &token,
-            state: &state,
+            publisher: &publisher,
             outputs: &outputs,
             commands: &commands,
             inbox,
@@ -89,8 +89,8 @@ impl Worker {
             handle: engine,
         } = engine::start(setup).await?;
 
-        let pulse = commands.pulse.clone();
-        state.before_publishing(move |load| load.stalled = pulse.is_stalled());
+        let stall_detector = commands.stall_detector.clone();
+        publisher.before_publishing(move |load| load.stalled = stall_detector.is_stalled());
         let bind = async |address| {
             TcpListener::bind(address)
                 .await
@@ -130,10 +130,10 @@ impl Worker {
         tracing::info!(role = ?spec.role, max_tokens = description.max_tokens, "ready");
         let service = service::Service::new(service::Parts {
             hello,
-            guides: guide::Guides::new(description.vocab_size),
+            guides: schema::SchemaCompiler::new(description.vocab_size),
             description,
             text_files,
-            state,
+            publisher,
             store,
             outputs,
             commands,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use baton_blocks::tiers::{Config, DISK_SUBFOLDER, Level, Tiers};
 use baton_blocks::transfer::{Origin, Pull, Receiver, Sender};
-use baton_blocks::{BlockPool, Chain, OpenBlock};
+use baton_blocks::{BlockCache, Chain, OpenBlock};
 use baton_e2e::{Fleet, median};
 use baton_protocol::{BlockHash, Identity};
 use tokio::net::{TcpListener, TcpStream};
@@ -23,12 +23,12 @@ struct Blocks {
     hashes: Vec<BlockHash>,
     source: Chain,
     target: VecDeque<OpenBlock>,
-    pool: BlockPool,
+    pool: BlockCache,
 }
 
 impl Blocks {
     fn new() -> Self {
-        let pool = BlockPool::new(2 * BLOCKS, BLOCK_BYTES, |_| {}).unwrap();
+        let pool = BlockCache::new(2 * BLOCKS, BLOCK_BYTES, |_| {}).unwrap();
         let mut blocks = pool.allocate(2 * BLOCKS).unwrap();
         blocks
             .iter_mut()

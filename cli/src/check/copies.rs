@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use baton_blocks::tiers::{Config, Level, Tiers};
 use baton_blocks::transfer::{Origin, Pull, Receiver, Sender};
-use baton_blocks::{BlockPool, Chain, OpenBlock, Place};
+use baton_blocks::{BlockCache, Chain, OpenBlock, Place};
 use baton_cuda::{Gpu, HostBuffer, Memory, Stream};
 use baton_protocol::{BlockHash, FleetToken, Identity};
 use tokio::net::{TcpListener, TcpStream};
@@ -34,7 +34,7 @@ struct Shape {
 struct Blocks {
     shape: Shape,
     gpu: Option<Arc<Gpu>>,
-    pool: BlockPool,
+    pool: BlockCache,
     hashes: Vec<BlockHash>,
     source: Arc<Chain>,
 }
@@ -45,7 +45,7 @@ fn content(hash: BlockHash, bytes: &mut [u8]) {
 
 impl Blocks {
     fn new(gpu: Option<&Arc<Gpu>>, shape: Shape) -> Result<Self> {
-        let pool = BlockPool::at(
+        let pool = BlockCache::at(
             gpu.map_or(Place::Host, Place::Gpu),
             2 * shape.blocks,
             shape.block_bytes,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use baton_blocks::{BlockPool, OpenBlock};
+use baton_blocks::{BlockCache, OpenBlock};
 use baton_cuda::{Gpu, Memory};
 use baton_model::{
     Checkpoint, Config, CpuModel, CudaModel, GpuChunk, Isa, KvLayout, Limits, Sampling,
@@ -111,7 +111,7 @@ fn cpu_logits(config: &Config, block_size: usize, isa: Isa) -> Result<Vec<f32>> 
         CpuModel::load(Checkpoint::random(), config.clone(), isa, 1)?,
         KvLayout::new(config, block_size)?,
     );
-    let pool = BlockPool::new(3 * BLOCKS_A_SEQUENCE, layout.block_bytes(), |_| {})?;
+    let pool = BlockCache::new(3 * BLOCKS_A_SEQUENCE, layout.block_bytes(), |_| {})?;
     let mut blocks = pool.allocate(pool.capacity()).expect("the pool is new");
     let alone = |(sequence, tokens, position): Chunk| {
         let open = blocks[sequence * BLOCKS_A_SEQUENCE..][..BLOCKS_A_SEQUENCE]
@@ -286,7 +286,7 @@ pub fn decode_speed(gpu: Option<&Arc<Gpu>>) -> Result<()> {
     } else {
         let threads = std::thread::available_parallelism()?.get();
         let model = CpuModel::load(Checkpoint::random(), config, Isa::best(), threads)?;
-        let mut blocks = BlockPool::scratch(blocks * layout.block_bytes(), layout.block_bytes())?;
+        let mut blocks = BlockCache::scratch(blocks * layout.block_bytes(), layout.block_bytes())?;
         let speed = time(&mut |tokens, position| {
             let open = blocks.iter_mut().map(OpenBlock::bytes_mut).collect();
             model.forward(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_blocks::BlockPool;
+use baton_blocks::BlockCache;
 use serde::Serialize;
 
 use super::Setup;
@@ -79,7 +79,7 @@ pub fn pooled_hit_rate(trace: &Trace, setup: &Setup) -> Result<f64> {
         .map(|request| request.prompt_tokens / block_size)
         .sum();
     let capacity = needed.min(setup.cache_blocks() * usize::from(setup.workers));
-    let pool = BlockPool::new(capacity, 0, |_| {}).context("cannot allocate the caches")?;
+    let pool = BlockCache::new(capacity, 0, |_| {}).context("cannot allocate the caches")?;
     let (mut reused, mut tokens) = (0, 0);
     for request in &trace.requests {
         let hashes = ROOT.chain(&trace.prompt(request), block_size);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_blocks::{BlockPool, Change};
+use baton_blocks::{BlockCache, Change};
 use baton_protocol::wire::{Load, Output, Rates, Role, Tier};
 use baton_router::index::{Index, Slot};
 use baton_router::placement::Ledger;
@@ -22,7 +22,7 @@ pub enum Command {
 
 pub struct Worker {
     pub role: Role,
-    pub pool: BlockPool,
+    pub pool: BlockCache,
     /// What a router would know of its load.
     pub ledger: Ledger,
     /// Commands wait here for the end of the step under way.
@@ -42,7 +42,7 @@ impl Worker {
             Change::Stored(hash) => index.lock().insert(slot, Tier::Device, hash),
             Change::Removed(hash) => index.lock().remove(slot, Tier::Device, hash),
         };
-        let pool = BlockPool::new(setup.cache_blocks(), 0, listener)
+        let pool = BlockCache::new(setup.cache_blocks(), 0, listener)
             .context("cannot allocate the caches")?;
         let (timing, block_size) = (Timing::new(setup.engine_speedup), setup.block_size as usize);
         let settings = Settings {

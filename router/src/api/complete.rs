@@ -17,7 +17,7 @@ use super::request::{Request, Route};
 use super::{ApiError, authenticate, body, unknown_model};
 use crate::App;
 use crate::admission::Pass;
-use crate::fleet::{Absent, Order, Pinned};
+use crate::fleet::{Absent, Order, PinnedRevision};
 use crate::generation::{Generation, Opening, Unserved, WORKER_POLL};
 
 /// Larger bodies are parsed and tokenised on another thread, so that they delay no stream.
@@ -193,7 +193,7 @@ impl Exchange<'_> {
     }
 
     /// Waits for a worker for as long as the Router says, and counts as demand meanwhile.
-    async fn pin(&self) -> Result<Pinned, ApiError> {
+    async fn pin(&self) -> Result<PinnedRevision, ApiError> {
         let (model, mut waiting) = (&self.request.model, None);
         loop {
             match self.app.fleet.pin(model) {
@@ -213,7 +213,7 @@ impl Exchange<'_> {
         }
     }
 
-    async fn encode(&self, pinned: &Pinned) -> Result<Vec<Encoded>, ApiError> {
+    async fn encode(&self, pinned: &PinnedRevision) -> Result<Vec<Encoded>, ApiError> {
         let (request, pinned, tenant) = (self.request.clone(), pinned.clone(), self.tenant.clone());
         compute(self.app, self.is_large, move || {
             prompt::encode_all(&request, &pinned, &tenant)
@@ -224,7 +224,7 @@ impl Exchange<'_> {
     /// The first goes ahead, so that the others find its prompt cached.
     async fn start_choices(
         &self,
-        pinned: &Pinned,
+        pinned: &PinnedRevision,
         index: usize,
         prompt: &Encoded,
     ) -> Result<Vec<(Opening, Pieces)>, ApiError> {
@@ -243,7 +243,7 @@ impl Exchange<'_> {
 
     async fn start_choice(
         &self,
-        pinned: &Pinned,
+        pinned: &PinnedRevision,
         index: usize,
         nth: u32,
         prompt: &Encoded,

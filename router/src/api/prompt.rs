@@ -2,7 +2,7 @@
 
 use super::ApiError;
 use super::request::{Prompt, Request, Route};
-use crate::fleet::Pinned;
+use crate::fleet::PinnedRevision;
 use crate::text::{Expectation, Reasoning, Unencoded};
 
 /// OpenAI's default for completions. A chat's default is the rest of the context.
@@ -29,7 +29,7 @@ impl Route {
 
 pub fn encode_all(
     request: &Request,
-    pinned: &Pinned,
+    pinned: &PinnedRevision,
     tenant: &str,
 ) -> Result<Vec<Encoded>, ApiError> {
     let all = request
@@ -54,12 +54,12 @@ pub fn encode_all(
 fn encode(
     prompt: &Prompt,
     request: &Request,
-    pinned: &Pinned,
+    pinned: &PinnedRevision,
     tenant: &str,
 ) -> Result<Encoded, ApiError> {
     let (
         field,
-        Pinned {
+        PinnedRevision {
             revision, context, ..
         },
     ) = (request.route.prompt_field(), pinned);

@@ -25,7 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::clear::{Cleared, Selection};
 pub use self::dispatch::{Dispatch, Order, Unplaced};
 use self::heat::Heat;
-pub use self::revision::{Absent, Pinned, Revision};
+pub use self::revision::{Absent, PinnedRevision, Revision};
 use self::session::Session;
 use crate::discovery::{Endpoint, Membership, Pool};
 use crate::index::{Index, Slot};

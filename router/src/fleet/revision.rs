@@ -48,7 +48,7 @@ impl Revisions {
 }
 
 #[derive(Clone)]
-pub struct Pinned {
+pub struct PinnedRevision {
     pub revision: Arc<Revision>,
     /// The longest that any of its workers takes.
     pub context: u32,
@@ -82,7 +82,7 @@ impl Fleet {
     }
 
     /// Pins a request to a revision, each in proportion to its workers.
-    pub fn pin(&self, model: &str) -> Result<Pinned, Absent> {
+    pub fn pin(&self, model: &str) -> Result<PinnedRevision, Absent> {
         let state = self.state.lock();
         // For each revision: its number, a slot that has it, its workers and its longest context.
         let mut revisions: Vec<(u32, usize, u32, u32)> = Vec::new();
@@ -113,7 +113,7 @@ impl Fleet {
             }
         }
         let (revision, context) = drawn.ok_or_else(|| state.why_absent(model))?;
-        Ok(Pinned {
+        Ok(PinnedRevision {
             revision,
             context,
             workers: seen as usize,

@@ -4,7 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
-use baton_cuda::{Gpu, Memory, Pinned};
+use baton_cuda::{Gpu, Memory, PageLockedMemory};
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::outside::Region;
@@ -28,7 +28,7 @@ pub(crate) struct Arena {
 enum Backing {
     /// The pin comes first, so that it ends before the mapping does.
     Host {
-        _pinned: Option<Pinned>,
+        _pinned: Option<PageLockedMemory>,
         memory: MmapRaw,
     },
     Gpu(Box<GpuRegion>),
@@ -51,7 +51,9 @@ impl Arena {
         let _ = memory.advise(memmap2::Advice::HugePage);
         let pinned = match place {
             // SAFETY: the mapping is kept beside the pin, and outlives it.
-            Place::PinnedFor(gpu) => Some(unsafe { Pinned::new(gpu, memory.as_mut_ptr(), bytes)? }),
+            Place::PinnedFor(gpu) => {
+                Some(unsafe { PageLockedMemory::new(gpu, memory.as_mut_ptr(), bytes)? })
+            }
             _ => None,
         };
         Ok(Self {

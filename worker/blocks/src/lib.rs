@@ -1,16 +1,16 @@
 //! KV blocks: a paged pool with prefix reuse, the tiers below it, and their transfer between workers.
 
 mod arena;
+mod cache;
 mod checksum;
 mod gpu;
 pub mod outside;
-mod pool;
 pub mod tiers;
 pub mod transfer;
 
 pub use arena::Place;
+pub use cache::{BlockCache, Chain, Change, OpenBlock, SealedBlock};
 pub use gpu::GpuRegion;
-pub use pool::{BlockPool, Chain, Change, OpenBlock, SealedBlock};
 
 /// A prompt's leading blocks, held for as long as this lives, wherever the engine keeps them.
 pub trait BlockSource: Send + Sync {

@@ -26,7 +26,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
 use crate::checksum::checksum;
-use crate::{BlockPool, OpenBlock, SealedBlock};
+use crate::{BlockCache, OpenBlock, SealedBlock};
 
 type Header = [u8; HEADER_BYTES];
 
@@ -128,7 +128,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
     pub async fn consider_offer(
         &mut self,
         pull: &Pull,
-        pool: &BlockPool,
+        pool: &BlockCache,
     ) -> Result<bool, TransferError> {
         if pull.can_map {
             let offer = self.receive_note().await?;
@@ -284,7 +284,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
     }
 
     /// It must follow the request. Returns whether blocks will go from GPU to GPU.
-    pub async fn offer(&mut self, pull: &Pull, pool: &BlockPool) -> Result<bool, TransferError> {
+    pub async fn offer(&mut self, pull: &Pull, pool: &BlockCache) -> Result<bool, TransferError> {
         if pull.can_map {
             let offer = pool
                 .gpu()

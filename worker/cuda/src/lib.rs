@@ -24,6 +24,6 @@ mod stream;
 pub use blas::{Blas, Product};
 pub use copier::{COPY_SOURCE, Copier};
 pub use gpu::{Facts, Gpu};
-pub use memory::{HostBuffer, IpcHandle, Memory, Pinned};
+pub use memory::{HostBuffer, IpcHandle, Memory, PageLockedMemory};
 pub use module::{Kernel, Module, Target, compile};
 pub use stream::{Argument, Graph, Stream};

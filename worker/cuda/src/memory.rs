@@ -101,12 +101,12 @@ impl Drop for Memory {
 }
 
 /// Keeps host memory pinned, so that copies to and from it need no buffer in between.
-pub struct Pinned {
+pub struct PageLockedMemory {
     gpu: Arc<Gpu>,
     start: usize,
 }
 
-impl Pinned {
+impl PageLockedMemory {
     /// # Safety
     /// The memory must stay mapped until this drops.
     pub unsafe fn new(gpu: &Arc<Gpu>, start: *mut u8, bytes: usize) -> Result<Self> {
@@ -131,7 +131,7 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PageLockedMemory {
     fn drop(&mut self) {
         self.gpu
             .pinned
@@ -159,7 +159,7 @@ impl Gpu {
 /// Zeroed, pinned host memory.
 pub struct HostBuffer {
     // Declared first, so that it is unpinned before it is freed.
-    _pinned: Pinned,
+    _pinned: PageLockedMemory,
     pages: Vec<Page>,
     address: u64,
 }
@@ -173,8 +173,9 @@ impl HostBuffer {
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let mut pages = vec![Page([0; 4096]); bytes.div_ceil(size_of::<Page>()).max(1)];
         // SAFETY: the pages never move, and outlive the pin.
-        let pinned =
-            unsafe { Pinned::new(gpu, pages.as_mut_ptr().cast(), size_of_val(&pages[..]))? };
+        let pinned = unsafe {
+            PageLockedMemory::new(gpu, pages.as_mut_ptr().cast(), size_of_val(&pages[..]))?
+        };
         let mut buffer = Self {
             _pinned: pinned,
             pages,

@@ -15,11 +15,12 @@ pub struct Sampling {
 impl Sampling {
     /// Applies the temperature, `min_p`, `top_k` and `top_p` in that order, as vLLM does.
     pub fn pick(&self, logits: &[f32], position: usize) -> u32 {
-        let (best, peak) = (0..)
-            .zip(logits)
-            .fold((0, f32::NEG_INFINITY), |top, (token, &logit)| {
-                if logit > top.1 { (token, logit) } else { top }
-            });
+        let (best, peak) =
+            (0..)
+                .zip(logits)
+                .fold((0, f32::NEG_INFINITY), |top, (token, &logit)| {
+                    if logit > top.1 { (token, logit) } else { top }
+                });
         if self.temperature <= 0.0 {
             return best;
         }

@@ -1,5 +1,5 @@
 //! The interface to an engine: it is described once, then takes [`Command`]s and answers through
-//! [`Outputs`] and [`State`]. Nothing else in the worker knows which engine runs.
+//! [`Outputs`] and [`Publisher`]. Nothing else in the worker knows which engine runs.
 
 mod model_config;
 mod native;
@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use baton_blocks::BlockPool;
+use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
 use baton_crds::{EngineKind, WorkerPoolSpec};
 use baton_cuda::{Facts, Gpu};
@@ -25,9 +25,9 @@ use tokio::task::JoinHandle;
 
 use self::model_config::ModelConfig;
 use crate::outputs::Outputs;
-use crate::pulse::Pulse;
+use crate::publisher::Publisher;
 use crate::scheduler::{Fetch, Request};
-use crate::state::State;
+use crate::stall_detector::StallDetector;
 use crate::store::tiers::{self, BlockBytes};
 use crate::store::{self, Store};
 
@@ -53,7 +53,7 @@ pub enum Command {
 #[derive(Clone)]
 pub struct Commands {
     sender: mpsc::Sender<Command>,
-    pub pulse: Pulse,
+    pub stall_detector: StallDetector,
 }
 
 impl Commands {
@@ -62,7 +62,7 @@ impl Commands {
         (
             Self {
                 sender,
-                pulse: Pulse::default(),
+                stall_detector: StallDetector::default(),
             },
             inbox,
         )
@@ -74,7 +74,8 @@ impl Commands {
         let Ok(place) = self.sender.reserve().await else {
             return;
         };
-        self.pulse.expect_if(is_work, || place.send(command));
+        self.stall_detector
+            .expect_if(is_work, || place.send(command));
     }
 
     pub fn wake(&self) {
@@ -115,7 +116,7 @@ pub struct Description {
     pub max_tokens: usize,
     /// Whether peers can pull what it has cached.
     pub lends_blocks: bool,
-    /// Whether it follows a JSON schema without a [`crate::guide::Guide`].
+    /// Whether it follows a JSON schema without a [`crate::schema::SchemaConstraint`].
     pub guides_by_itself: bool,
     pub devices: Vec<Device>,
 }
@@ -129,7 +130,7 @@ pub struct Setup<'a> {
     pub gpu_share: GpuShare,
     pub pool_password: Option<&'a str>,
     pub token: &'a FleetToken,
-    pub state: &'a State,
+    pub publisher: &'a Publisher,
     pub outputs: &'a Outputs,
     pub commands: &'a Commands,
     pub inbox: mpsc::Receiver<Command>,
@@ -163,7 +164,7 @@ impl Setup<'_> {
     fn store(
         &self,
         description: &Description,
-        device: BlockPool,
+        device: BlockCache,
         gpu: Option<Arc<Gpu>>,
         block_bytes: Option<BlockBytes>,
     ) -> Result<Store> {
@@ -178,19 +179,23 @@ impl Setup<'_> {
                 tiers::start(
                     baton_blocks::tiers::Config { gpu, ..config },
                     block_size,
-                    self.state,
+                    self.publisher,
                     self.commands,
                 )?
             }
             None => Tiers::default(),
         };
-        let (token, state, leases) = (self.token.clone(), self.state.clone(), Default::default());
+        let (token, publisher, leases) = (
+            self.token.clone(),
+            self.publisher.clone(),
+            Default::default(),
+        );
         Ok(Store::new(store::Parts {
             device,
             tiers,
             identity,
             token,
-            state,
+            publisher,
             block_size,
             leases,
             hot: Default::default(),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
-use baton_blocks::{BlockPool, OpenBlock, SealedBlock};
+use baton_blocks::{BlockCache, OpenBlock, SealedBlock};
 use baton_crds::WorkerPoolSpec;
 use baton_model::{Checkpoint, Config, CpuModel, Isa, KvLayout, SequenceChunk};
 use baton_protocol::wire::CacheIdentity;
@@ -12,8 +12,8 @@ use baton_protocol::wire::CacheIdentity;
 use super::picking::{self, Pick};
 use super::step_loop::{DEFAULT_CACHE, Executor, Model};
 use super::{BlockBytes, TRANSFER_BYTES_A_SECOND};
-use crate::pulse::Pulse;
 use crate::scheduler::{Sequence, StepShape, StepTime};
+use crate::stall_detector::StallDetector;
 
 /// The kernels reach their full speed well below this, and running decodes wait for one chunk.
 const CHUNK_TOKENS: usize = 128;
@@ -65,9 +65,9 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
 }
 
 impl Executor for Native {
-    fn prepare(&mut self, _: &BlockPool) -> Result<StepTime> {
+    fn prepare(&mut self, _: &BlockCache) -> Result<StepTime> {
         const PROMPT: [u32; 48] = [0; 48];
-        let scratch = BlockPool::new(
+        let scratch = BlockCache::new(
             PROMPT.len().div_ceil(self.block_size),
             self.layout.block_bytes(),
             |_| {},
@@ -99,7 +99,7 @@ impl Executor for Native {
         &mut self,
         mut batch: Vec<&mut Sequence>,
         _: StepShape,
-        pulse: &Pulse,
+        stall_detector: &StallDetector,
     ) -> Result<Vec<Pick>> {
         let mut chunks: Vec<_> = batch
             .iter_mut()
@@ -113,7 +113,7 @@ impl Executor for Native {
             .collect();
         let mut logits = self
             .model
-            .forward(self.layout, &mut chunks, &|| pulse.beat());
+            .forward(self.layout, &mut chunks, &|| stall_detector.beat());
         let sampling = batch
             .into_iter()
             .filter(|sequence| sequence.sampling().is_some());

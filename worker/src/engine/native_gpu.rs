@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use baton_blocks::{BlockPool, OpenBlock, SealedBlock};
+use baton_blocks::{BlockCache, OpenBlock, SealedBlock};
 use baton_crds::{ByteSize, WorkerPoolSpec};
 use baton_cuda::{Facts, Gpu};
 use baton_model::{Checkpoint, Config, CudaModel, GpuChunk, KvLayout, Limits};
@@ -13,8 +13,8 @@ use baton_protocol::wire::{CacheIdentity, Device};
 use super::picking::{self, Pick};
 use super::step_loop::{Executor, Model};
 use super::{BlockBytes, GpuShare, TRANSFER_BYTES_A_SECOND};
-use crate::pulse::Pulse;
 use crate::scheduler::{MAX_RUNNING, Sequence, StepShape, StepTime};
+use crate::stall_detector::StallDetector;
 
 const CHUNK_TOKENS: usize = 2048;
 /// Of a GPU's memory, for weights and blocks. The rest is for graphs, cuBLAS and the driver.
@@ -101,7 +101,7 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path, share: GpuShare) -> Res
 }
 
 impl Executor for NativeGpu {
-    fn prepare(&mut self, pool: &BlockPool) -> Result<StepTime> {
+    fn prepare(&mut self, pool: &BlockCache) -> Result<StepTime> {
         self.model
             .attach_cache(pool.gpu_memory().expect("the pool is on the GPU"));
         let prompt = vec![
@@ -137,7 +137,12 @@ impl Executor for NativeGpu {
         })
     }
 
-    fn execute(&mut self, batch: Vec<&mut Sequence>, _: StepShape, _: &Pulse) -> Result<Vec<Pick>> {
+    fn execute(
+        &mut self,
+        batch: Vec<&mut Sequence>,
+        _: StepShape,
+        _: &StallDetector,
+    ) -> Result<Vec<Pick>> {
         let chunks = batch.iter().map(|sequence| {
             let slots = sequence
                 .sealed

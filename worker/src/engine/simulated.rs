@@ -10,9 +10,9 @@ use baton_protocol::wire::CacheIdentity;
 use super::picking::Pick;
 use super::step_loop::{DEFAULT_CACHE, Executor, Model};
 use super::{BlockBytes, ModelConfig};
-use crate::pulse::Pulse;
 use crate::scheduler::{Sequence, StepShape, StepTime};
-use baton_blocks::BlockPool;
+use crate::stall_detector::StallDetector;
+use baton_blocks::BlockCache;
 
 /// A model of about eight billion parameters on one current data-centre GPU.
 #[derive(Debug, Clone, Copy)]
@@ -82,7 +82,7 @@ pub(super) fn load(spec: &WorkerPoolSpec, folder: &Path) -> Result<Model> {
 }
 
 impl Executor for Simulated {
-    fn prepare(&mut self, _: &BlockPool) -> Result<StepTime> {
+    fn prepare(&mut self, _: &BlockCache) -> Result<StepTime> {
         Ok(self.step_time)
     }
 
@@ -90,7 +90,7 @@ impl Executor for Simulated {
         &mut self,
         batch: Vec<&mut Sequence>,
         shape: StepShape,
-        pulse: &Pulse,
+        stall_detector: &StallDetector,
     ) -> Result<Vec<Pick>> {
         let (started, wanted) = (
             Instant::now(),
@@ -98,7 +98,7 @@ impl Executor for Simulated {
         );
         while let Some(left) = wanted.checked_sub(self.overslept + started.elapsed()) {
             std::thread::sleep(left.min(Duration::from_secs(1)));
-            pulse.beat();
+            stall_detector.beat();
         }
         self.overslept = (self.overslept + started.elapsed())
             .saturating_sub(wanted)

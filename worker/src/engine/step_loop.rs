@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use baton_blocks::{BlockPool, Place};
+use baton_blocks::{BlockCache, Place};
 use baton_crds::{ByteSize, WorkerPoolSpec};
 use baton_cuda::Gpu;
 use baton_protocol::wire::{CacheGroup, CacheIdentity, Device, Output, Tier};
@@ -18,9 +18,9 @@ use tracing::Instrument;
 use super::picking::Pick;
 use super::{BlockBytes, Command, Commands, Description, GpuShare, Running, Setup};
 use crate::outputs::Outputs;
-use crate::pulse::Pulse;
+use crate::publisher::Publisher;
 use crate::scheduler::{Fetch, Scheduler, Sequence, Settings, StepShape, StepTime};
-use crate::state::State;
+use crate::stall_detector::StallDetector;
 use crate::store::Store;
 
 /// For an engine whose blocks are in RAM.
@@ -30,13 +30,13 @@ const LEASE_CHECK: Duration = Duration::from_millis(100);
 
 pub(super) trait Executor: Send {
     /// Is given its pool, and says how fast it expects to be, so that routers have rates before the first request.
-    fn prepare(&mut self, pool: &BlockPool) -> Result<StepTime>;
+    fn prepare(&mut self, pool: &BlockCache) -> Result<StepTime>;
     /// Computes the batch, and picks a token for each sequence that asks for one, in order.
     fn execute(
         &mut self,
         batch: Vec<&mut Sequence>,
         shape: StepShape,
-        pulse: &Pulse,
+        stall_detector: &StallDetector,
     ) -> Result<Vec<Pick>>;
 }
 
@@ -58,7 +58,7 @@ struct StepLoop {
     scheduler: Scheduler,
     executor: Box<dyn Executor>,
     store: Store,
-    state: State,
+    publisher: Publisher,
     outputs: Outputs,
     commands: Commands,
     /// Dropping an entry stops that fetch.
@@ -70,10 +70,10 @@ pub(super) async fn start(
     setup: Setup<'_>,
     load: fn(&WorkerPoolSpec, &Path, GpuShare) -> Result<Model>,
 ) -> Result<Running> {
-    let (spec, folder, state) = (
+    let (spec, folder, publisher) = (
         setup.spec.clone(),
         setup.folder.to_owned(),
-        setup.state.clone(),
+        setup.publisher.clone(),
     );
     let share = setup.gpu_share;
     let mut model = spawn_blocking(move || load(&spec, &folder, share)).await??;
@@ -84,10 +84,10 @@ pub(super) async fn start(
     );
     let (capacity, heard) = (
         model.block_bytes.capacity("kvCache.device", size)?,
-        state.clone(),
+        publisher.clone(),
     );
     let place = gpu.as_ref().map_or(Place::Host, Place::Gpu);
-    let pool = BlockPool::at(place, capacity, model.block_bytes.stored, move |change| {
+    let pool = BlockCache::at(place, capacity, model.block_bytes.stored, move |change| {
         heard.record(Tier::Device, change)
     })
     .with_context(|| format!("cannot allocate {size} for kvCache.device"))?;
@@ -113,14 +113,14 @@ pub(super) async fn start(
         step_time: model.executor.prepare(&pool)?,
     };
     let scheduler = Scheduler::new(pool, store.tiers().clone(), settings);
-    state.report([], |load| scheduler.report(load));
-    state.with_rates(|rates| rates.transfer_token_seconds = model.transfer_token_seconds);
+    publisher.report([], |load| scheduler.report(load));
+    publisher.with_rates(|rates| rates.transfer_token_seconds = model.transfer_token_seconds);
     let (outputs, commands, inbox) = (setup.outputs.clone(), setup.commands.clone(), setup.inbox);
     let step_loop = StepLoop {
         scheduler,
         executor: model.executor,
         store: store.clone(),
-        state,
+        publisher,
         outputs,
         commands,
         fetches: HashMap::new(),
@@ -136,9 +136,9 @@ impl StepLoop {
     fn run(mut self, mut inbox: mpsc::Receiver<Command>) -> Result<()> {
         let (runtime, epoch) = (Handle::current(), Instant::now());
         let mut awaited = None;
-        let pulse = self.commands.pulse.clone();
+        let stall_detector = self.commands.stall_detector.clone();
         loop {
-            pulse.beat();
+            stall_detector.beat();
             let mut accepted = Vec::new();
             let queued = (0..inbox.len()).map_while(|_| inbox.try_recv().ok());
             for command in awaited.take().into_iter().chain(queued) {
@@ -148,18 +148,20 @@ impl StepLoop {
             for fetch in self.scheduler.take_fetches() {
                 self.start_fetch(fetch);
             }
-            self.state
+            self.publisher
                 .report(accepted, |load| self.scheduler.report(load));
 
             if let Some(shape) = shape {
                 let started = Instant::now();
-                let picks =
-                    self.executor
-                        .execute(self.scheduler.batch().collect(), shape, &pulse)?;
+                let picks = self.executor.execute(
+                    self.scheduler.batch().collect(),
+                    shape,
+                    &stall_detector,
+                )?;
                 self.scheduler.learn(shape, started.elapsed());
                 self.deliver(picks, epoch.elapsed());
             } else if self.scheduler.is_idle() {
-                pulse.rest_unless(|| !inbox.is_empty());
+                stall_detector.rest_unless(|| !inbox.is_empty());
                 let Some(command) = inbox.blocking_recv() else {
                     bail!("nothing can send it commands")
                 };

@@ -16,7 +16,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use baton_blocks::BlockPool;
+use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
 use baton_protocol::BlockHash;
 use baton_protocol::wire::start::Work;
@@ -25,7 +25,7 @@ use baton_protocol::wire::{Finish, Load, Output, Reuse, Source, Totals};
 pub use self::fetch::Fetch;
 pub use self::sequence::Sequence;
 pub use self::step_time::{StepShape, StepTime};
-use crate::guide::Guide;
+use crate::schema::SchemaConstraint;
 use crate::store::Lease;
 
 pub(crate) const MAX_RUNNING: usize = 256;
@@ -43,7 +43,7 @@ pub struct Request {
     pub work: Work,
     pub peer: Option<Source>,
     pub lease: Option<Lease>,
-    pub guide: Option<Box<Guide>>,
+    pub guide: Option<Box<SchemaConstraint>>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -56,7 +56,7 @@ pub struct Settings {
 
 pub struct Scheduler {
     settings: Settings,
-    pool: BlockPool,
+    pool: BlockCache,
     tiers: Tiers,
     waiting: VecDeque<Sequence>,
     fetching: Vec<Sequence>,
@@ -70,7 +70,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(pool: BlockPool, tiers: Tiers, settings: Settings) -> Self {
+    pub fn new(pool: BlockCache, tiers: Tiers, settings: Settings) -> Self {
         Self {
             settings,
             pool,
@@ -355,7 +355,7 @@ impl Scheduler {
 }
 
 /// A decode always runs. Prompts share the budget, oldest first.
-fn schedule(sequence: &mut Sequence, pool: &BlockPool, budget: &mut usize) {
+fn schedule(sequence: &mut Sequence, pool: &BlockCache, budget: &mut usize) {
     sequence.scheduled = match sequence.remaining() {
         1 => 1,
         _ if *budget == 0 => 0,

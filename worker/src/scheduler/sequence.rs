@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use baton_blocks::tiers::Tiers;
-use baton_blocks::{BlockPool, Chain, OpenBlock};
+use baton_blocks::{BlockCache, Chain, OpenBlock};
 use baton_protocol::BlockHash;
 use baton_protocol::wire::start::Work;
 use baton_protocol::wire::{Decode, Finish, Output, Reuse, Source};
 
 use super::Request;
-use crate::guide::Guide;
+use crate::schema::SchemaConstraint;
 use crate::store::Lease;
 
 pub struct Sequence {
@@ -20,7 +20,7 @@ pub struct Sequence {
     pub(super) work: Work,
     pub(super) peer: Option<Source>,
     pub(super) lease: Option<Lease>,
-    pub guide: Option<Box<Guide>>,
+    pub guide: Option<Box<SchemaConstraint>>,
     pub(super) prompt_length: usize,
     block_size: usize,
     root: BlockHash,
@@ -143,7 +143,7 @@ impl Sequence {
     }
 
     /// Takes the cached prefix and room for all other tokens, or nothing.
-    pub(super) fn reserve(&mut self, pool: &BlockPool) -> bool {
+    pub(super) fn reserve(&mut self, pool: &BlockCache) -> bool {
         let cached = pool.lookup(self.reusable_hashes());
         let Some(open) = pool.allocate(self.missing_blocks() - cached.len()) else {
             return false;
@@ -155,7 +155,7 @@ impl Sequence {
     }
 
     /// Skips blocks that another request has completed since this one took its room.
-    pub(super) fn catch_up(&mut self, pool: &BlockPool) {
+    pub(super) fn catch_up(&mut self, pool: &BlockCache) {
         while self.computed == self.sealed.len() * self.block_size
             && let Some(block) = self
                 .reusable_hashes()

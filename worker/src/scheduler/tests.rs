@@ -9,8 +9,8 @@ use super::*;
 const BLOCK_SIZE: usize = 4;
 const ROOT: BlockHash = BlockHash([0; 16]);
 
-fn mix(state: u8, token: u32) -> u8 {
-    state.rotate_left(3).wrapping_mul(37) ^ token as u8
+fn mix(publisher: u8, token: u32) -> u8 {
+    publisher.rotate_left(3).wrapping_mul(37) ^ token as u8
 }
 
 fn expected(prompt: &[u32], count: usize) -> Vec<u32> {
@@ -32,14 +32,14 @@ fn expected(prompt: &[u32], count: usize) -> Vec<u32> {
 
 struct Rig {
     scheduler: Scheduler,
-    pool: BlockPool,
+    pool: BlockCache,
     answers: HashMap<u64, Output>,
     now: Duration,
 }
 
 impl Rig {
     fn new(capacity: usize, chunk_tokens: usize) -> Self {
-        let pool = BlockPool::new(capacity, BLOCK_SIZE, |_| {}).unwrap();
+        let pool = BlockCache::new(capacity, BLOCK_SIZE, |_| {}).unwrap();
         let step_time = StepTime {
             step: 1.0,
             token: 1.0,

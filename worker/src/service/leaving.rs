@@ -37,15 +37,15 @@ impl Service {
     /// it gives the remaining requests back to their routers.
     pub async fn drain(&self, limit: Duration) {
         let super::Parts {
-            state,
+            publisher,
             outputs,
             succession,
             ..
         } = &*self.0;
-        state.report([], |load| load.draining = true);
+        publisher.report([], |load| load.draining = true);
         let started = Instant::now();
         let awaits_a_router = || {
-            state.has_subscribers()
+            publisher.has_subscribers()
                 && !*succession.has_offered.borrow()
                 && started.elapsed() < OFFER_PATIENCE
         };
@@ -64,7 +64,7 @@ impl Service {
     pub(super) fn open_offer(
         &self,
     ) -> Result<BoxStream<'static, Result<wire::Prefixes, Status>>, Status> {
-        if !self.0.state.is_draining() {
+        if !self.0.publisher.is_draining() {
             return Err(Status::failed_precondition("the worker is not leaving"));
         }
         let open = self.0.succession.open_offers.token();
@@ -87,7 +87,7 @@ impl Service {
     }
 
     pub(super) async fn take_in(&self, adoption: wire::Adoption) {
-        let Some(source) = adoption.source.filter(|_| !self.0.state.is_draining()) else {
+        let Some(source) = adoption.source.filter(|_| !self.0.publisher.is_draining()) else {
             return;
         };
         let mut interrupted = self.0.succession.interruptions.subscribe();
@@ -103,6 +103,6 @@ impl Service {
             () = self.0.store.adopt(&source, prefixes) => {}
         }
         self.0.commands.wake();
-        self.0.state.publish_now();
+        self.0.publisher.publish_now();
     }
 }

@@ -19,10 +19,10 @@ use tonic::{Response, Status, Streaming};
 
 use self::leaving::Succession;
 use crate::engine::{Command, Commands, Description};
-use crate::guide::Guides;
 use crate::outputs::{Destination, Outbox, Outputs};
+use crate::publisher::Publisher;
 use crate::scheduler::Request;
-use crate::state::State;
+use crate::schema::SchemaCompiler;
 use crate::store::Store;
 
 /// A router that stops answering pings for this long loses its requests.
@@ -32,8 +32,8 @@ pub struct Parts {
     pub hello: wire::Hello,
     pub description: Description,
     pub text_files: wire::TextFiles,
-    pub guides: Guides,
-    pub state: State,
+    pub guides: SchemaCompiler,
+    pub publisher: Publisher,
     pub store: Store,
     pub outputs: Outputs,
     pub commands: Commands,
@@ -70,7 +70,7 @@ impl Service {
                     }
                     Ok(request) => Command::Submit(Box::new(request)),
                     Err(error) => {
-                        let is_leaving = self.0.state.is_draining();
+                        let is_leaving = self.0.publisher.is_draining();
                         outbox.push(if is_leaving {
                             wire::Output::leaving(ticket)
                         } else {
@@ -141,12 +141,12 @@ impl Service {
         let Parts {
             hello,
             description,
-            state,
+            publisher,
             store,
             outputs,
             ..
         } = &*self.0;
-        if state.is_draining() {
+        if publisher.is_draining() {
             return Err("the worker is shutting down".into());
         }
         let work = start.work.ok_or("the request has no work")?;
@@ -165,7 +165,7 @@ impl Service {
         );
         let hashes = root.chain(&start.prompt, description.block_size);
         let evicted_prefix =
-            (state.evictions().known_prefix(&hashes) * description.block_size) as u32;
+            (publisher.evictions().known_prefix(&hashes) * description.block_size) as u32;
         store.note_prompt(&hashes);
         outputs.open(
             ticket,
@@ -237,7 +237,11 @@ impl Worker for Service {
 
     async fn watch(&self, _: tonic::Request<wire::WatchRequest>) -> Reply<Self::WatchStream> {
         Ok(Response::new(
-            self.0.state.subscribe(self.0.hello.clone()).map(Ok).boxed(),
+            self.0
+                .publisher
+                .subscribe(self.0.hello.clone())
+                .map(Ok)
+                .boxed(),
         ))
     }
 
@@ -286,7 +290,7 @@ impl Worker for Service {
             .map_err(|error| Status::unavailable(format!("{error:#}")))?;
         tracing::info!(device, host, disk, pool, "cleared");
         Ok(Response::new(wire::Cleared {
-            sequence: self.0.state.publish_now(),
+            sequence: self.0.publisher.publish_now(),
         }))
     }
 }

@@ -36,7 +36,7 @@ impl Store {
             Some(prefill) if fetch.needs_prefill() => {
                 _ = self.pull(fetch, &prefill, fetch.hashes.len()).await
             }
-            _ => self.load(fetch, Level::Pool).await,
+            _ => self.load(fetch, Level::SharedPool).await,
         }
     }
 
@@ -86,7 +86,7 @@ impl Store {
                 *match level {
                     Level::Host => &mut fetch.reuse.host,
                     Level::Disk => &mut fetch.reuse.disk,
-                    Level::Pool => &mut fetch.reuse.pool,
+                    Level::SharedPool => &mut fetch.reuse.pool,
                 } += self.0.block_size as u32;
             }
             if !ran_out_of_room {
@@ -119,7 +119,7 @@ impl Store {
             Err(error) => {
                 let is_damage = matches!(error, TransferError::Corrupt);
                 self.0
-                    .state
+                    .publisher
                     .count(|totals| totals.rejected_blocks += u64::from(is_damage));
                 tracing::warn!(from = source.address, %error, "computing the blocks that a pull did not bring");
                 return false;
@@ -156,21 +156,21 @@ impl Store {
             if origin == Origin::Reused && index < fetch.reusable {
                 fetch.reuse.peer += self.0.block_size as u32;
             }
-            self.0.state.count(|totals| totals.received_blocks += 1);
+            self.0.publisher.count(|totals| totals.received_blocks += 1);
         }
         let tokens = ((until - pull.skip) * self.0.block_size) as f64;
         if self.0.device.block_bytes() == 0 {
             // The Simulated engine moves no bytes, so it waits for as long as they would take.
             let seconds = self
                 .0
-                .state
+                .publisher
                 .with_rates(|rates| rates.transfer_token_seconds)
                 * tokens;
             tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
         } else {
             let measured = receiver.busy.as_secs_f64() / tokens;
             self.0
-                .state
+                .publisher
                 .with_rates(|rates| blend(&mut rates.transfer_token_seconds, measured));
         }
         Ok(())

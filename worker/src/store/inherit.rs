@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_blocks::tiers::Level;
-use baton_blocks::{BlockPool, BlockSource, Chain, OpenBlock};
+use baton_blocks::{BlockCache, BlockSource, Chain, OpenBlock};
 use baton_protocol::BlockHash;
 use baton_protocol::wire::Source;
 
@@ -67,11 +67,11 @@ impl Store {
             .tiers
             .statuses()
             .into_iter()
-            .filter(|tier| tier.level != Level::Pool && tier.problem.is_none());
+            .filter(|tier| tier.level != Level::SharedPool && tier.problem.is_none());
         let below = tiers.map(|tier| tier.capacity).max();
         let capacity = below.unwrap_or(self.0.device.capacity());
         let mut room = capacity
-            .saturating_sub(self.0.state.count_blocks(below.is_some()))
+            .saturating_sub(self.0.publisher.count_blocks(below.is_some()))
             .max(capacity / 4);
         let mut tried = 0;
         for hashes in &prefixes {
@@ -144,7 +144,7 @@ impl Store {
         );
         let (hashes, mut first) = (&hashes[..hashes.len().min(found + room)], found);
         while first < hashes.len() {
-            let empty = BlockPool::scratch(
+            let empty = BlockCache::scratch(
                 SCRATCH_BYTES.min((hashes.len() - first) * block_bytes.max(4096)),
                 block_bytes,
             )

@@ -10,24 +10,24 @@ pub mod tiers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_blocks::BlockPool;
+use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
 use baton_protocol::{FleetToken, Identity};
 use parking_lot::Mutex;
 
 use self::hot::HotPrefixes;
 pub use self::leases::{Lease, Leases};
-use crate::state::State;
+use crate::publisher::Publisher;
 
 #[derive(Clone)]
 pub struct Store(Arc<Parts>);
 
 pub struct Parts {
-    pub device: BlockPool,
+    pub device: BlockCache,
     pub tiers: Tiers,
     pub identity: Identity,
     pub token: FleetToken,
-    pub state: State,
+    pub publisher: Publisher,
     pub block_size: usize,
     pub leases: Leases,
     pub hot: Mutex<HotPrefixes>,
@@ -49,7 +49,7 @@ impl Store {
     /// Of one block, as measured.
     fn recompute_time(&self) -> Duration {
         Duration::from_secs_f64(
-            self.0.state.with_rates(|rates| rates.token_seconds) * self.0.block_size as f64,
+            self.0.publisher.with_rates(|rates| rates.token_seconds) * self.0.block_size as f64,
         )
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_blocks::BlockPool;
+use baton_blocks::BlockCache;
 use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{KEEP_ALIVE, Origin, Pull, Sender, TransferError};
 use tokio::net::{TcpListener, TcpStream};
@@ -47,7 +47,7 @@ impl Store {
         let (sender, pull) = Sender::accept(stream, &self.0.token, self.0.identity).await?;
         // A stalled engine would keep the other worker waiting for blocks that never come.
         let stalled = async {
-            while pull.lease == 0 || !engine.pulse.is_stalled() {
+            while pull.lease == 0 || !engine.stall_detector.is_stalled() {
                 tokio::time::sleep(KEEP_ALIVE).await;
             }
         };
@@ -126,7 +126,7 @@ impl Store {
         pull: &Pull,
         mut next: usize,
     ) -> Result<(), TransferError> {
-        let mut empty = BlockPool::scratch(SCRATCH_BYTES, self.0.device.block_bytes())?.into();
+        let mut empty = BlockCache::scratch(SCRATCH_BYTES, self.0.device.block_bytes())?.into();
         let origin = if pull.lease == 0 {
             Origin::Reused
         } else {

@@ -7,7 +7,7 @@ use baton_protocol::Identity;
 use baton_protocol::wire::{Load, Tier, TierStatus};
 
 use crate::engine::Commands;
-use crate::state::State;
+use crate::publisher::Publisher;
 
 #[derive(Clone, Copy)]
 pub struct BlockBytes {
@@ -67,8 +67,13 @@ pub fn config(
     })
 }
 
-pub fn start(config: Config, block_size: usize, state: &State, engine: &Commands) -> Result<Tiers> {
-    let (heard, engine) = (state.clone(), engine.clone());
+pub fn start(
+    config: Config,
+    block_size: usize,
+    publisher: &Publisher,
+    engine: &Commands,
+) -> Result<Tiers> {
+    let (heard, engine) = (publisher.clone(), engine.clone());
     let tiers = Tiers::start(config, move |event| match event {
         Event::Changed(Level::Host, change) => heard.record(Tier::Host, change),
         Event::Changed(_, change) => heard.record(Tier::Disk, change),
@@ -77,7 +82,7 @@ pub fn start(config: Config, block_size: usize, state: &State, engine: &Commands
         Event::Released => engine.wake(),
     })?;
     let reported = tiers.clone();
-    state.before_publishing(move |load| report(&reported, block_size, load));
+    publisher.before_publishing(move |load| report(&reported, block_size, load));
     Ok(tiers)
 }
 
@@ -94,7 +99,7 @@ fn report(tiers: &Tiers, block_size: usize, load: &mut Load) {
         match status.level {
             Level::Host => rates.host_token_seconds = token_seconds,
             Level::Disk => rates.disk_token_seconds = token_seconds,
-            Level::Pool => {}
+            Level::SharedPool => {}
         }
     }
 }

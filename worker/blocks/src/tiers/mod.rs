@@ -33,7 +33,7 @@ use crate::{BlockSource, Change, OpenBlock, Place};
 pub enum Level {
     Host,
     Disk,
-    Pool,
+    SharedPool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -125,7 +125,7 @@ impl Tiers {
         }
         if let Some(server) = pool {
             backends.push((
-                Level::Pool,
+                Level::SharedPool,
                 Backend::Remote(remote::Remote::start(server, identity)),
             ));
         }
@@ -253,7 +253,7 @@ impl Drop for Clearing {
 }
 
 impl Level {
-    pub const ALL: [Self; 3] = [Self::Host, Self::Disk, Self::Pool];
+    pub const ALL: [Self; 3] = [Self::Host, Self::Disk, Self::SharedPool];
 
     pub fn name(self) -> &'static str {
         ["host", "disk", "pool"][self as usize]

@@ -1,4 +1,4 @@
-//! A tier of numbered slots on this worker. A [`BlockPool`] keeps its accounts. The host tier's bytes are in that
+//! A tier of numbered slots on this worker. A [`BlockCache`] keeps its accounts. The host tier's bytes are in that
 //! pool's own memory, and the disk's in a [`Medium`].
 
 use std::io;
@@ -11,7 +11,7 @@ use super::offload::Job;
 use super::tier::{Batch, Stop};
 use super::{Event, Level, Listener};
 use crate::checksum::checksum;
-use crate::{BlockPool, Chain, OpenBlock, Place, SealedBlock};
+use crate::{BlockCache, Chain, OpenBlock, Place, SealedBlock};
 
 /// A GPU's link outruns one core's checksums several times over.
 const CHECKING_THREADS: usize = 8;
@@ -35,7 +35,7 @@ pub(super) trait Medium: Send + Sync {
 }
 
 pub(super) struct Shelf {
-    pub slots: BlockPool,
+    pub slots: BlockCache,
     /// By slot.
     pub checksums: Vec<AtomicU64>,
     pub medium: Option<Box<dyn Medium>>,
@@ -53,7 +53,7 @@ impl Shelf {
         listener: &Listener,
     ) -> io::Result<Self> {
         let listener = listener.clone();
-        let slots = BlockPool::at(place, capacity, slot_bytes, move |change| {
+        let slots = BlockCache::at(place, capacity, slot_bytes, move |change| {
             listener(Event::Changed(level, change))
         })?;
         let (checksums, serves_a_gpu) = (

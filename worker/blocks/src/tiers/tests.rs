@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::shelf::{Label, Medium};
 use super::*;
-use crate::{BlockPool, Chain};
+use crate::{BlockCache, Chain};
 
 const IDENTITY: Identity = Identity([1; 32]);
 /// A block holds its own name.
@@ -22,8 +22,8 @@ fn prompt(family: u32, blocks: u32) -> Vec<BlockHash> {
 }
 
 struct Rig {
-    device: BlockPool,
-    scratch: std::cell::OnceCell<BlockPool>,
+    device: BlockCache,
+    scratch: std::cell::OnceCell<BlockCache>,
     tiers: Tiers,
     events: Arc<Mutex<Vec<Event>>>,
 }
@@ -34,7 +34,7 @@ impl Rig {
         let heard = events.clone();
         let tiers = start(Arc::new(move |event| heard.lock().push(event)));
         Self {
-            device: BlockPool::at(place, 24, BLOCK_BYTES, |_| {}).unwrap(),
+            device: BlockCache::at(place, 24, BLOCK_BYTES, |_| {}).unwrap(),
             scratch: Default::default(),
             tiers,
             events,
@@ -95,14 +95,14 @@ impl Rig {
             .map_or(Place::Host, |memory| Place::Gpu(&memory.gpu));
         let scratch = self
             .scratch
-            .get_or_init(|| BlockPool::at(place, 8, BLOCK_BYTES, |_| {}).unwrap());
+            .get_or_init(|| BlockCache::at(place, 8, BLOCK_BYTES, |_| {}).unwrap());
         let loaded = self
             .tiers
             .load(
                 prompt,
                 0,
                 &mut scratch.allocate(prompt.len()).unwrap().into(),
-                Level::Pool,
+                Level::SharedPool,
                 RECOMPUTE,
             )
             .await;

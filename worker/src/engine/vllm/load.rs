@@ -50,7 +50,7 @@ impl Engine {
         let is_silent = accounts
             .unreported
             .is_some_and(|(since, _)| since.elapsed() > EVENT_PATIENCE);
-        self.state.report(accepted, |load| {
+        self.publisher.report(accepted, |load| {
             accounts.report(load);
             load.routing_problem = match routing_group(&groups) {
                 _ if is_silent => {
@@ -96,7 +96,7 @@ impl Engine {
                 .remove(&ticket)
                 .is_some_and(|active| active.generates)
             {
-                self.state.with_rates(|rates| {
+                self.publisher.with_rates(|rates| {
                     rates.mean_output_tokens +=
                         (output_tokens as f64 - rates.mean_output_tokens) / 32.0
                 });
@@ -107,7 +107,8 @@ impl Engine {
     pub(super) async fn read_metrics(&self) -> anyhow::Result<Metrics> {
         let metrics = Metrics::parse(&self.client.get("/metrics").await?);
         let before = self.accounts.lock().metrics;
-        self.state.with_rates(|rates| metrics.learn(&before, rates));
+        self.publisher
+            .with_rates(|rates| metrics.learn(&before, rates));
         self.account(None, |accounts| accounts.metrics = metrics);
         Ok(metrics)
     }

@@ -38,9 +38,9 @@ use self::load::{Accounts, Active};
 pub use self::start::start;
 use super::Command;
 use crate::outputs::Outputs;
-use crate::pulse::Pulse;
+use crate::publisher::Publisher;
 use crate::scheduler::Request;
-use crate::state::State;
+use crate::stall_detector::StallDetector;
 use crate::store::Store;
 
 /// The pauses before each attempt at a reset. Blocks that a copy or a NIXL lease holds make one fail.
@@ -59,9 +59,9 @@ struct Engine {
     block_size: usize,
     uses_nixl: bool,
     store: Store,
-    state: State,
+    publisher: Publisher,
     outputs: Outputs,
-    pulse: Pulse,
+    stall_detector: StallDetector,
     cleared: watch::Sender<()>,
     has_work: Notify,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use baton_blocks::{BlockPool, BlockSource};
+use baton_blocks::{BlockCache, BlockSource};
 use baton_protocol::wire::start::Work;
 use baton_protocol::wire::{Decode, Finish, Output, Reuse, Source};
 use serde_json::{Value, json};
@@ -238,7 +238,7 @@ impl Job {
             .hashes
             .get(..found + load.blocks.len())
             .context("more was asked for than promised")?;
-        let scratch = BlockPool::scratch(SCRATCH_BYTES, cache.block_bytes())?;
+        let scratch = BlockCache::scratch(SCRATCH_BYTES, cache.block_bytes())?;
         let write = Box::new(move |bytes: &[u8]| {
             cache.write(load.blocks[load.filled], bytes)?;
             load.filled += 1;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use baton_blocks::BlockPool;
+use baton_blocks::BlockCache;
 use baton_cuda::Gpu;
 use baton_protocol::BlockHash;
 use baton_protocol::wire::{CacheIdentity, Decode, Finish, Tier, routing_group};
@@ -68,7 +68,7 @@ async fn prepare(
     client: Client,
     connector: Arc<Connector>,
 ) -> Result<(Arc<Engine>, Description)> {
-    let (spec, folder, state) = (setup.spec, setup.folder.to_owned(), setup.state.clone());
+    let (spec, folder, publisher) = (setup.spec, setup.folder.to_owned(), setup.publisher.clone());
     let vocab_size = crate::engine::ModelConfig::read(&folder)?.size("vocab_size")?;
     let weights_digest = spawn_blocking(move || digest_weights(&folder))
         .await?
@@ -134,7 +134,7 @@ async fn prepare(
             .collect(),
     };
     // vLLM's own blocks cannot be held from here, so the store's device has none.
-    let device = BlockPool::new(0, block_bytes.unwrap_or(0), |_| {})?;
+    let device = BlockCache::new(0, block_bytes.unwrap_or(0), |_| {})?;
     // With several GPUs, blocks go through each one's own pinned buffer instead of straight into the host tier.
     let gpu = description
         .devices
@@ -150,8 +150,8 @@ async fn prepare(
             stored: bytes,
         }),
     )?;
-    state.report([], |load| load.block_problem = block_problem);
-    let heard = state.clone();
+    publisher.report([], |load| load.block_problem = block_problem);
+    let heard = publisher.clone();
     let mirror = Mirror::new(
         groups,
         BlockHash::root(&weights_digest, &Default::default()),
@@ -168,9 +168,9 @@ async fn prepare(
         block_size,
         uses_nixl,
         store,
-        state,
+        publisher,
         outputs: setup.outputs.clone(),
-        pulse: setup.commands.pulse.clone(),
+        stall_detector: setup.commands.stall_detector.clone(),
         cleared: Default::default(),
         has_work: Default::default(),
     });
@@ -178,7 +178,7 @@ async fn prepare(
         .warm_up(WARM_UP_TOKENS.min(max_tokens / 2).max(1))
         .await
         .context("vLLM failed its first request")?;
-    engine.state.with_rates(|rates| {
+    engine.publisher.with_rates(|rates| {
         rates.transfer_token_seconds =
             (block_bytes.unwrap_or(0) / block_size) as f64 / TRANSFER_BYTES_A_SECOND;
         rates.mean_output_tokens = FIRST_OUTPUT_GUESS;
@@ -190,7 +190,7 @@ impl Engine {
     /// Gives routers rates from the start, and shows whether events come. The first request only pays for compiling.
     async fn warm_up(&self, prompt_tokens: usize) -> Result<()> {
         for (length, max_tokens) in [(1, 2), (prompt_tokens, 4)] {
-            self.state
+            self.publisher
                 .with_rates(|rates| (rates.step_seconds, rates.token_seconds) = (0.0, 0.0));
             self.warm_up_once(length, max_tokens).await?;
             let metrics = self.read_metrics().await?;

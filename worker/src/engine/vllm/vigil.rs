@@ -24,8 +24,8 @@ impl Engine {
                     .any(|active| active.is_with_vllm)
             }) else {
                 // A stalled engine loses its requests. Only a sign of life ends the stall.
-                if !self.pulse.is_stalled() || self.warm_up_once(1, 1).await.is_ok() {
-                    self.pulse.rest_unless(|| false);
+                if !self.stall_detector.is_stalled() || self.warm_up_once(1, 1).await.is_ok() {
+                    self.stall_detector.rest_unless(|| false);
                 }
                 last_step = Instant::now();
                 continue;
@@ -38,7 +38,7 @@ impl Engine {
             if last_step.elapsed() < INTERVAL
                 || (ticks > before + 1 && last_step.elapsed() < LONGEST_STEP)
             {
-                self.pulse.beat();
+                self.stall_detector.beat();
             }
         }
     }

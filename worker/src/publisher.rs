@@ -22,7 +22,7 @@ const SNAPSHOT_PART: usize = 8192;
 const EVICTIONS_KEPT: usize = 1 << 18;
 
 #[derive(Clone)]
-pub struct State(Arc<Shared>);
+pub struct Publisher(Arc<Shared>);
 
 struct Shared {
     inner: Mutex<Inner>,
@@ -44,7 +44,7 @@ struct Inner {
 
 type Refresh = Box<dyn Fn(&mut Load) + Send>;
 
-impl State {
+impl Publisher {
     pub fn start() -> Self {
         let shared = Arc::new(Shared {
             inner: Mutex::default(),
@@ -52,7 +52,7 @@ impl State {
             changed: Notify::new(),
             updates: broadcast::Sender::new(BACKLOG),
         });
-        let state = Self(shared.clone());
+        let publisher = Self(shared.clone());
         tokio::spawn(async move {
             loop {
                 let _ = tokio::time::timeout(HEARTBEAT - GATHER, shared.changed.notified()).await;
@@ -60,7 +60,7 @@ impl State {
                 tokio::time::sleep(GATHER).await;
             }
         });
-        state
+        publisher
     }
 
     pub fn record(&self, tier: Tier, change: Change) {

@@ -10,9 +10,9 @@ const STALL_AFTER: Duration = Duration::from_secs(3);
 
 /// Since when the engine has owed a beat.
 #[derive(Clone, Default)]
-pub struct Pulse(Arc<Mutex<Option<Instant>>>);
+pub struct StallDetector(Arc<Mutex<Option<Instant>>>);
 
-impl Pulse {
+impl StallDetector {
     /// The engine has got on, and has more to do.
     pub fn beat(&self) {
         *self.0.lock() = Some(Instant::now());

@@ -25,7 +25,7 @@ pub enum Change {
 }
 
 #[derive(Clone)]
-pub struct BlockPool(Arc<Shared>);
+pub struct BlockCache(Arc<Shared>);
 
 struct Shared {
     arena: Arena,
@@ -54,7 +54,7 @@ struct Slot {
     newer: usize,
 }
 
-impl BlockPool {
+impl BlockCache {
     /// With `block_bytes` 0 the pool only keeps accounts. `listener` hears every change in order, under
     /// the pool's lock, so it must not use the pool, and nor may the holder of a lock that it takes. [`Self::held`] and
     /// [`Self::capacity`] take no lock.
@@ -268,7 +268,7 @@ impl State {
 
 /// One reference to a slot.
 pub(crate) struct Guard {
-    pool: BlockPool,
+    pool: BlockCache,
     slot: usize,
 }
 
@@ -378,16 +378,16 @@ mod tests {
             .chain(&Vec::from_iter(0..count), 1)
     }
 
-    fn pool(capacity: usize) -> (BlockPool, Arc<Mutex<Vec<Change>>>) {
+    fn pool(capacity: usize) -> (BlockCache, Arc<Mutex<Vec<Change>>>) {
         let changes = Arc::<Mutex<Vec<Change>>>::default();
         let heard = changes.clone();
         (
-            BlockPool::new(capacity, 16, move |change| heard.lock().push(change)).unwrap(),
+            BlockCache::new(capacity, 16, move |change| heard.lock().push(change)).unwrap(),
             changes,
         )
     }
 
-    fn store(pool: &BlockPool, hashes: &[BlockHash]) -> Chain {
+    fn store(pool: &BlockCache, hashes: &[BlockHash]) -> Chain {
         let mut chain = Chain::default();
         for (mut block, hash) in pool.allocate(hashes.len()).unwrap().into_iter().zip(hashes) {
             block.bytes_mut().copy_from_slice(&hash.0);
@@ -458,7 +458,7 @@ mod tests {
                 .send(counted.recv_timeout(std::time::Duration::from_secs(10)))
                 .unwrap();
         };
-        let pool = BlockPool::new(1, 16, listener).unwrap();
+        let pool = BlockCache::new(1, 16, listener).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| store(&pool, &hashes(1, 1)));
             listening.recv().unwrap();

@@ -10,19 +10,19 @@ use llguidance::{Matcher, ParserFactory, token_bytes_from_tokenizer_json};
 use serde_json::{Value, json};
 
 /// Makes guides for one model. Its tables are built when the first schema comes.
-pub struct Guides {
+pub struct SchemaCompiler {
     vocab_size: usize,
     factory: OnceLock<Result<ParserFactory, String>>,
 }
 
-pub struct Guide {
+pub struct SchemaConstraint {
     matcher: Matcher,
     /// The extra token, beyond the model's vocabulary, that stands for any of the request's end tokens.
     end: u32,
     end_tokens: Vec<u32>,
 }
 
-impl Guides {
+impl SchemaCompiler {
     pub fn new(vocab_size: usize) -> Self {
         Self {
             vocab_size,
@@ -31,7 +31,12 @@ impl Guides {
     }
 
     /// It may take a while. After a takeover, the guide goes on from the end of `prompt`.
-    pub fn compile(&self, tokenizer_json: &str, decode: &Decode, prompt: &[u32]) -> Result<Guide> {
+    pub fn compile(
+        &self,
+        tokenizer_json: &str,
+        decode: &Decode,
+        prompt: &[u32],
+    ) -> Result<SchemaConstraint> {
         let factory = self.factory.get_or_init(|| {
             self.build_factory(tokenizer_json)
                 .map_err(|error| format!("{error:#}"))
@@ -51,7 +56,7 @@ impl Guides {
             .context("the schema cannot be used")?;
         let mut matcher = Matcher::new(Ok(parser));
         matcher.consume_tokens(&prompt[prompt.len() - decode.resumed_tokens as usize..])?;
-        Ok(Guide {
+        Ok(SchemaConstraint {
             matcher,
             end: self.vocab_size as u32,
             end_tokens: decode.end_tokens.clone(),
@@ -73,7 +78,7 @@ impl Guides {
     }
 }
 
-impl Guide {
+impl SchemaConstraint {
     /// Rules out the tokens that would leave the schema, and follows the one that `draw` takes.
     pub fn pick(&mut self, logits: &mut [f32], draw: impl FnOnce(&[f32]) -> u32) -> Result<u32> {
         let allowed = self
