@@ -61,7 +61,12 @@ impl Blocks {
             pool: None,
         };
         let tiers = Tiers::start(config, |_| {}).unwrap();
-        tiers.offload(&self.hashes, std::sync::Arc::new(self.source.clone()), 0);
+        tiers.offload(
+            &self.hashes,
+            std::sync::Arc::new(self.source.clone()),
+            0,
+            Instant::now(),
+        );
         baton_e2e::eventually("all are stored", async || {
             (tiers.count_prefix(&self.hashes) == BLOCKS).then_some(())
         })

@@ -132,7 +132,7 @@ impl Blocks {
         for _ in 0..2 {
             tiers.begin_clear().clear(&[level]).await?;
             let (mut targets, started) = (self.targets()?, Instant::now());
-            tiers.offload(&self.hashes, self.source.clone(), 0);
+            tiers.offload(&self.hashes, self.source.clone(), 0, Instant::now());
             while tiers.count_prefix(&self.hashes[blocks - 1..]) == 0 {
                 ensure!(
                     started.elapsed() < PATIENCE,

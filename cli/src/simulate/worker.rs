@@ -1,7 +1,7 @@
 //! A worker on the virtual clock: the real scheduler and block pool, driven as the live step loop drives them.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use baton_blocks::{BlockCache, Change};
@@ -28,6 +28,8 @@ pub struct Worker {
     /// Commands wait here for the end of the step under way.
     pub inbox: Vec<Command>,
     scheduler: Scheduler,
+    /// Where the virtual clock starts. Only differences from it matter.
+    epoch: Instant,
     timing: Timing,
     block_size: usize,
     load: Load,
@@ -64,6 +66,7 @@ impl Worker {
             pool,
             ledger: Ledger::default(),
             inbox: Vec::new(),
+            epoch: Instant::now(),
             timing,
             block_size,
             load: Load {
@@ -94,7 +97,7 @@ impl Worker {
                 Command::Fetched(fetch) => self.scheduler.fetched(fetch),
             }
         }
-        let shape = self.scheduler.plan(now);
+        let shape = self.scheduler.plan(self.epoch + now);
         self.is_stepping = shape.is_some();
         self.report(&accepted);
         let end =
@@ -111,7 +114,7 @@ impl Worker {
         let sampled: Vec<_> = sampling
             .map(|sequence| token_of(sequence.ticket()))
             .collect();
-        self.scheduler.complete(&sampled, now)
+        self.scheduler.complete(&sampled, self.epoch + now)
     }
 
     /// When `blocks` will have arrived. A worker receives one transfer at a time.

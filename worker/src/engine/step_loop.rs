@@ -134,7 +134,7 @@ pub(super) async fn start(
 
 impl StepLoop {
     fn run(mut self, mut inbox: mpsc::Receiver<Command>) -> Result<()> {
-        let (runtime, epoch) = (Handle::current(), Instant::now());
+        let runtime = Handle::current();
         let mut awaited = None;
         let stall_detector = self.commands.stall_detector.clone();
         loop {
@@ -144,7 +144,7 @@ impl StepLoop {
             for command in awaited.take().into_iter().chain(queued) {
                 self.apply(command, &mut accepted);
             }
-            let shape = self.scheduler.plan(epoch.elapsed());
+            let shape = self.scheduler.plan(Instant::now());
             for fetch in self.scheduler.take_fetches() {
                 self.start_fetch(fetch);
             }
@@ -159,7 +159,7 @@ impl StepLoop {
                     &stall_detector,
                 )?;
                 self.scheduler.learn(shape, started.elapsed());
-                self.deliver(picks, epoch.elapsed());
+                self.deliver(picks, Instant::now());
             } else if self.scheduler.is_idle() {
                 stall_detector.rest_unless(|| !inbox.is_empty());
                 let Some(command) = inbox.blocking_recv() else {
@@ -175,7 +175,7 @@ impl StepLoop {
         }
     }
 
-    fn deliver(&mut self, picks: Vec<Pick>, now: Duration) {
+    fn deliver(&mut self, picks: Vec<Pick>, now: Instant) {
         let mut outputs = self.scheduler.complete(
             &picks.iter().map(|pick| pick.token).collect::<Vec<_>>(),
             now,

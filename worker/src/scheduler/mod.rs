@@ -14,7 +14,7 @@ mod step_time;
 mod tests;
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
@@ -63,7 +63,7 @@ pub struct Scheduler {
     /// Oldest first.
     running: Vec<Sequence>,
     /// Complete prefills, each with the time at which its lease ends.
-    leased: Vec<(Sequence, Duration)>,
+    leased: Vec<(Sequence, Instant)>,
     fetches: Vec<Fetch>,
     totals: Totals,
     mean_output_tokens: f64,
@@ -132,14 +132,14 @@ impl Scheduler {
     }
 
     /// Chooses the next step's work, if there is any. [`Self::complete`] must follow before any other change.
-    pub fn plan(&mut self, now: Duration) -> Option<StepShape> {
+    pub fn plan(&mut self, now: Instant) -> Option<StepShape> {
         self.leased.retain(|(_, expiry)| *expiry > now);
         self.make_room_to_grow();
         let mut budget = self.settings.chunk_tokens;
         for sequence in &mut self.running {
             schedule(sequence, &self.pool, &mut budget);
         }
-        self.admit(budget);
+        self.admit(budget, now);
         let shape = self
             .running
             .iter()
@@ -168,7 +168,7 @@ impl Scheduler {
     }
 
     /// Records a step. `sampled` has a token for each sequence of the batch that asked for one, in order.
-    pub fn complete(&mut self, sampled: &[u32], now: Duration) -> Vec<Output> {
+    pub fn complete(&mut self, sampled: &[u32], now: Instant) -> Vec<Output> {
         let mut sampled = sampled.iter().copied();
         let mut outputs = Vec::new();
         let finished = self.running.extract_if(.., |sequence| {
@@ -179,7 +179,7 @@ impl Scheduler {
             self.totals.prefilled_tokens +=
                 end.min(sequence.prompt_length).saturating_sub(start) as u64;
             sequence.advance_to(end);
-            sequence.offload(&self.tiers);
+            sequence.offload(&self.tiers, now);
             let finish = match (sequence.remaining(), sequence.generates()) {
                 (0, true) => {
                     let token = sampled
@@ -303,7 +303,7 @@ impl Scheduler {
                 index += 1;
             } else if let Some(blocks) = self.pool.allocate(missing) {
                 sequence.open.extend(blocks);
-            } else if !self.tiers.release_device_blocks(Duration::ZERO)
+            } else if !self.tiers.release_device_blocks()
                 && let Some(mut youngest) = self.running.pop()
             {
                 youngest.release();
@@ -315,7 +315,7 @@ impl Scheduler {
 
     /// Starts waiting requests in order. One that must compute waits for budget, so that it sees what
     /// those ahead of it leave in the cache. One that can fetch needs none, and may pass.
-    fn admit(&mut self, mut budget: usize) {
+    fn admit(&mut self, mut budget: usize, now: Instant) {
         let mut index = 0;
         while self.running.len() + self.fetching.len() < MAX_RUNNING
             && let Some(sequence) = self.waiting.get_mut(index)
@@ -329,7 +329,7 @@ impl Scheduler {
                 continue;
             }
             if !sequence.reserve(&self.pool) {
-                if self.tiers.release_device_blocks(OFFLOAD_PATIENCE) {
+                if self.tiers.release_old_device_blocks(OFFLOAD_PATIENCE, now) {
                     continue;
                 }
                 return;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use baton_blocks::tiers::Tiers;
 use baton_blocks::{BlockCache, Chain, OpenBlock};
@@ -200,13 +201,14 @@ impl Sequence {
     }
 
     /// Offers each complete block of the prompt once. Generated blocks wait until a later prompt contains them.
-    pub(super) fn offload(&mut self, tiers: &Tiers) {
+    pub(super) fn offload(&mut self, tiers: &Tiers, now: Instant) {
         let complete = self.sealed.len().min(self.prompt_length / self.block_size);
         if complete > self.offloaded && !tiers.is_empty() {
             tiers.offload(
                 &self.hashes,
                 Arc::new(Chain::from_iter(self.sealed[..complete].iter().cloned())),
                 self.offloaded,
+                now,
             );
             self.offloaded = complete;
         }

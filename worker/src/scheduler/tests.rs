@@ -9,8 +9,8 @@ use super::*;
 const BLOCK_SIZE: usize = 4;
 const ROOT: BlockHash = BlockHash([0; 16]);
 
-fn mix(publisher: u8, token: u32) -> u8 {
-    publisher.rotate_left(3).wrapping_mul(37) ^ token as u8
+fn mix(sum: u8, token: u32) -> u8 {
+    sum.rotate_left(3).wrapping_mul(37) ^ token as u8
 }
 
 fn expected(prompt: &[u32], count: usize) -> Vec<u32> {
@@ -34,7 +34,7 @@ struct Rig {
     scheduler: Scheduler,
     pool: BlockCache,
     answers: HashMap<u64, Output>,
-    now: Duration,
+    now: Instant,
 }
 
 impl Rig {
@@ -58,7 +58,7 @@ impl Rig {
             scheduler,
             pool,
             answers: HashMap::new(),
-            now: Duration::ZERO,
+            now: Instant::now(),
         }
     }
 
@@ -197,7 +197,7 @@ fn a_lease_holds_blocks_until_it_is_cancelled_or_expires() {
         (rig.answers[&1].finish(), rig.pool.held()),
         (Finish::Prefilled, 5)
     );
-    rig.now = Duration::from_secs(1);
+    rig.now += Duration::from_secs(1);
     rig.run();
     assert_eq!(rig.pool.held(), 3);
     rig.scheduler.cancel(2);

@@ -1,7 +1,7 @@
 //! Passes hot prefixes from a worker that leaves to those that stay.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use baton_blocks::tiers::Level;
 use baton_blocks::{BlockCache, BlockSource, Chain, OpenBlock};
@@ -107,6 +107,7 @@ impl Store {
                 block_bytes,
             }),
             first,
+            Instant::now(),
         );
     }
 
@@ -162,7 +163,9 @@ impl Store {
             if stretch.blocks.is_empty() {
                 break;
             }
-            self.0.tiers.offload(hashes, stretch.clone(), first);
+            self.0
+                .tiers
+                .offload(hashes, stretch.clone(), first, Instant::now());
             first = stretch.count();
             let written = async {
                 while Arc::strong_count(&stretch) > 1 {

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use baton_cuda::Gpu;
@@ -196,21 +196,38 @@ impl Tiers {
     }
 
     /// Starts to copy `blocks[from..]` to every tier that lacks them. `blocks` are the first of the `prompt`.
-    pub fn offload(&self, prompt: &[BlockHash], blocks: Arc<dyn BlockSource>, from: usize) {
+    pub fn offload(
+        &self,
+        prompt: &[BlockHash],
+        blocks: Arc<dyn BlockSource>,
+        from: usize,
+        now: Instant,
+    ) {
         let is_stored = |hash: &BlockHash| self.tiers.iter().any(|tier| tier.holds(*hash));
-        let order = offload::Order::new(&prompt[..blocks.count()], from, is_stored);
+        let order = offload::Order::new(&prompt[..blocks.count()], from, now, is_stored);
         self.tiers
             .iter()
             .for_each(|tier| tier.offload(order.clone(), blocks.clone()));
     }
 
-    /// Gives up the copies that have held device blocks for `patience`, and says whether there were any.
-    pub fn release_device_blocks(&self, patience: Duration) -> bool {
-        self.tiers
-            .iter()
-            .filter(|tier| tier.queue.abandon(patience))
-            .count()
-            > 0
+    /// Gives up the copies that hold device blocks, and says whether there were any.
+    pub fn release_device_blocks(&self) -> bool {
+        let mut released = false;
+        for tier in self.tiers.iter() {
+            released |= tier.queue.abandon_all();
+        }
+        released
+    }
+
+    /// As [`Self::release_device_blocks`], but only for copies that are at least `age` old at `now`.
+    pub fn release_old_device_blocks(&self, age: Duration, now: Instant) -> bool {
+        let mut released = false;
+        for tier in self.tiers.iter() {
+            released |= tier
+                .queue
+                .abandon(|order| now.duration_since(order.queued) >= age);
+        }
+        released
     }
 
     /// Nothing is loaded until the guard drops. Take it before the device is cleared.

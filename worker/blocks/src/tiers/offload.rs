@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use baton_protocol::BlockHash;
 use parking_lot::Mutex;
@@ -21,6 +21,7 @@ pub(super) struct Order {
     /// From the start of the prompt, so that a tier can treat the whole prefix as recently used.
     pub hashes: Vec<BlockHash>,
     pub from: usize,
+    pub queued: Instant,
     /// For each block from `from` on, whether some tier has it.
     stored: Vec<AtomicBool>,
 }
@@ -29,6 +30,7 @@ impl Order {
     pub fn new(
         hashes: &[BlockHash],
         from: usize,
+        queued: Instant,
         is_stored: impl Fn(&BlockHash) -> bool,
     ) -> Arc<Self> {
         let stored = hashes[from..]
@@ -38,6 +40,7 @@ impl Order {
         Arc::new(Self {
             hashes: hashes.to_vec(),
             from,
+            queued,
             stored,
         })
     }
@@ -48,7 +51,6 @@ pub(super) struct Job {
     pub order: Arc<Order>,
     /// The whole prefix, so that letting go keeps the device's order of eviction.
     source: Mutex<Option<Arc<dyn BlockSource>>>,
-    queued: Instant,
     /// Grows as the job gets on.
     pub progress: AtomicUsize,
     listener: Listener,
@@ -100,7 +102,6 @@ impl Queue {
             jobs.push_back(Arc::new(Job {
                 order,
                 source,
-                queued: Instant::now(),
                 progress: 0.into(),
                 listener,
             }));
@@ -123,10 +124,14 @@ impl Queue {
         (self.listener)(Event::Released);
     }
 
-    /// Takes the device blocks from the jobs that are at least `age` old, and says whether any still had them.
-    pub fn abandon(&self, age: Duration) -> bool {
+    pub fn abandon_all(&self) -> bool {
+        self.abandon(|_| true)
+    }
+
+    /// Takes the device blocks from the oldest jobs while `is_old` holds, and says whether any still had them.
+    pub fn abandon(&self, is_old: impl Fn(&Order) -> bool) -> bool {
         let jobs = self.jobs.lock();
-        let old = jobs.iter().take_while(|job| job.queued.elapsed() >= age);
+        let old = jobs.iter().take_while(|job| is_old(&job.order));
         let any = old.filter_map(|job| job.source.lock().take()).count() > 0;
         if any {
             (self.listener)(Event::Released);

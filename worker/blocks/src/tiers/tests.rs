@@ -82,8 +82,12 @@ impl Rig {
     }
 
     async fn store(&self, prompt: &[BlockHash]) {
-        self.tiers
-            .offload(prompt, Arc::new(self.compute(prompt).unwrap()), 0);
+        self.tiers.offload(
+            prompt,
+            Arc::new(self.compute(prompt).unwrap()),
+            0,
+            std::time::Instant::now(),
+        );
         self.settle().await;
     }
 
@@ -337,11 +341,16 @@ async fn a_stalled_write_gives_the_device_blocks_back_when_asked_or_at_its_deadl
             &prompt(family, 4),
             Arc::new(rig.compute(&prompt(family, 4)).unwrap()),
             0,
+            std::time::Instant::now(),
         )
     };
     offload(1);
-    assert!(!rig.tiers.release_device_blocks(Duration::MAX) && rig.device.held() == 4);
-    assert!(rig.tiers.release_device_blocks(Duration::ZERO) && rig.device.held() == 0);
+    assert!(
+        !rig.tiers
+            .release_old_device_blocks(Duration::MAX, std::time::Instant::now())
+            && rig.device.held() == 4
+    );
+    assert!(rig.tiers.release_device_blocks() && rig.device.held() == 0);
     offload(2);
     await_problem(&rig, Some("it has stalled")).await;
     offload(3);

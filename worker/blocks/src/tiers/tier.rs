@@ -271,7 +271,7 @@ impl Tier {
             );
         }
         // They would fail one by one, each holding device blocks until its turn.
-        self.queue.abandon(Duration::ZERO);
+        self.queue.abandon_all();
     }
 
     async fn write_watched(&self, job: &Arc<Job>) -> Result<usize> {
@@ -285,7 +285,7 @@ impl Tier {
             }
         }
         self.health.lock().overdue += 1;
-        self.queue.abandon(Duration::ZERO);
+        self.queue.abandon_all();
         let written = writing.await;
         self.health.lock().overdue -= 1;
         written
@@ -304,7 +304,7 @@ impl Tier {
     }
 
     pub async fn clear(&self) -> Result<()> {
-        self.queue.abandon(Duration::ZERO);
+        self.queue.abandon_all();
         let _writing = self.writing.lock().await;
         match self.backend.clone() {
             Backend::Shelf(shelf) => Ok(spawn_blocking(move || shelf.clear()).await??),

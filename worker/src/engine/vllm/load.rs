@@ -134,7 +134,10 @@ impl Engine {
             tokio::time::sleep(METRICS_INTERVAL).await;
             match self.read_metrics().await {
                 Ok(metrics) if metrics.usage > CROWDED => {
-                    _ = self.store.tiers().release_device_blocks(METRICS_INTERVAL)
+                    _ = self
+                        .store
+                        .tiers()
+                        .release_old_device_blocks(METRICS_INTERVAL, Instant::now())
                 }
                 Ok(_) => {}
                 Err(error) => tracing::debug!(%error, "cannot read vLLM's metrics"),

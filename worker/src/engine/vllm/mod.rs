@@ -117,7 +117,7 @@ impl Engine {
                             .filter(|(_, is_prefill)| *is_prefill)
                             .for_each(|(job, _)| job.abort());
                         self.mirror.lock().start_over();
-                        self.store.tiers().release_device_blocks(Duration::ZERO);
+                        self.store.tiers().release_device_blocks();
                     }
                     let engine = self.clone();
                     tasks.spawn(async move {

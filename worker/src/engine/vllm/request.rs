@@ -272,10 +272,12 @@ impl Job {
         };
         let blocks: Arc<dyn BlockSource> = Arc::new(Pinned { cache, pin });
         let from = std::mem::replace(&mut self.offloaded, blocks.count());
-        self.engine
-            .store
-            .tiers()
-            .offload(&self.request.hashes, blocks.clone(), from);
+        self.engine.store.tiers().offload(
+            &self.request.hashes,
+            blocks.clone(),
+            from,
+            Instant::now(),
+        );
         if let Some(lease) = self
             .request
             .lease

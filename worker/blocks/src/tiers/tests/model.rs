@@ -130,10 +130,15 @@ async fn run(gpu: Option<&Arc<Gpu>>, seeds: u64) {
                 }
                 24..31 if !requests.is_empty() => {
                     let (prompt, chain) = &requests[random.usize(..requests.len())];
-                    rig.tiers.offload(prompt, Arc::new(chain.clone()), 0);
+                    rig.tiers.offload(
+                        prompt,
+                        Arc::new(chain.clone()),
+                        0,
+                        std::time::Instant::now(),
+                    );
                     // The writers run only while this task waits, so a cancellation comes before any copy.
                     if random.u8(..4) == 0 {
-                        assert!(rig.tiers.release_device_blocks(Duration::ZERO));
+                        assert!(rig.tiers.release_device_blocks());
                     } else {
                         offloaded +=
                             prompt.len() - lower[0].prefix(prompt).max(lower[1].prefix(prompt));
