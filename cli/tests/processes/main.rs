@@ -1,7 +1,12 @@
 //! Real router and worker processes, with a tiny random model. These need nothing but Rust.
 
 mod api;
+mod burst;
 mod chaos;
+mod external;
+mod fairness;
+mod limits;
+mod schemas;
 mod draining;
 mod faults;
 mod options;

@@ -1,0 +1,1 @@
+//! Bursts with shared prefixes on small caches, and fairness on a worker.

@@ -1,0 +1,1 @@
+//! Engines that run as a child of the worker.

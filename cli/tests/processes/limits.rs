@@ -1,0 +1,1 @@
+//! Requests that are built to cost too much.

@@ -1,0 +1,1 @@
+//! JSON schemas that are large, deep or shared by many choices.
