@@ -50,8 +50,8 @@ impl Arena {
         #[cfg(target_os = "linux")]
         let _ = memory.advise(memmap2::Advice::HugePage);
         let pinned = match place {
-            // SAFETY: the mapping is kept beside the pin, and outlives it.
             Place::PinnedFor(gpu) => {
+                // SAFETY: the mapping is kept beside the pin, and outlives it.
                 Some(unsafe { PageLockedMemory::new(gpu, memory.as_mut_ptr(), bytes)? })
             }
             _ => None,
