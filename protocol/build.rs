@@ -1,11 +1,16 @@
+/// For the messages that a router's `/topology` shows as they are.
+const IN_TOPOLOGY: &str = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
+const RATE: &str = r#"#[serde(deserialize_with = "crate::topology::read_rate")]"#;
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     let descriptors = protox::compile(["worker.proto"], ["proto"])?;
     tonic_prost_build::configure()
         .build_transport(false)
-        .message_attribute("Totals", "#[derive(serde::Serialize)]")
-        .message_attribute("Rates", "#[derive(serde::Serialize)]")
-        .message_attribute("Device", "#[derive(serde::Serialize)]")
+        .message_attribute("Totals", IN_TOPOLOGY)
+        .message_attribute("Rates", IN_TOPOLOGY)
+        .message_attribute("Device", IN_TOPOLOGY)
+        .field_attribute(".baton.v1.Rates", RATE)
         .type_attribute("CacheGroup", "#[derive(serde::Deserialize)]")
         .compile_fds(descriptors)?;
     Ok(())

@@ -3,6 +3,7 @@
 mod evictions;
 mod fleet_token;
 mod hash;
+pub mod topology;
 pub mod trace;
 mod units;
 
