@@ -1,19 +1,23 @@
-//! Routers and workers started one by one, for what `baton up` does not do: several routers, a proxy
-//! before a worker, or gRPC spoken directly.
+//! Routers and workers started one by one, for what `baton up` does not do: several routers, a
+//! proxy in front of a worker, or gRPC spoken directly.
 
 use std::net::SocketAddr;
 
 use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::worker_client::WorkerClient;
-use baton_protocol::wire::{Tier, WatchRequest};
+use baton_protocol::wire::{Hello, StateUpdate, Tier, WatchRequest};
 use baton_protocol::{BlockHash, FleetToken};
 use baton_router::discovery::{Endpoint, Membership, Pool};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+use tonic::Streaming;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
-use crate::{Api, Process, baton, eventually};
+use crate::api::Api;
+use crate::process::{Process, baton};
+use crate::wait::eventually;
 
 const TOKEN: &str = "test-token";
 
@@ -41,43 +45,13 @@ impl Fleet {
         FleetToken::fixed(TOKEN)
     }
 
-    async fn start(&self, arguments: &[&str], spec: &Value) -> (Process, Vec<SocketAddr>) {
-        let mut command = baton();
-        command.args(arguments).args([
-            "--supervised",
-            "--id",
-            arguments[0],
-            "--spec",
-            &spec.to_string(),
-        ]);
-        command.envs((arguments[0] == "router").then_some(baton_crds::names::HUGE_PAGES));
-        let mut process = Process::spawn(
-            command
-                .arg("--fleet-token-file")
-                .arg(self.token_file.path()),
-        );
-        let addresses = serde_json::from_str(&process.line("[").await).unwrap();
-        (process, addresses)
-    }
-
     /// `pool` is a manifest, and `port` may be 0.
     pub async fn worker(&self, pool: &Value, port: u16) -> Worker {
-        let (process, addresses) = self
-            .start(
-                &[
-                    "worker",
-                    "--port",
-                    &port.to_string(),
-                    "--transfer-port",
-                    "0",
-                ],
-                &pool["spec"],
-            )
-            .await;
-        Worker {
-            process,
-            address: addresses[0],
-        }
+        let mut command = self.command("worker", &pool["spec"]);
+        command.args(["--port", &port.to_string(), "--transfer-port", "0"]);
+        let mut process = Process::spawn(&mut command);
+        let [address] = announced_addresses(&mut process).await;
+        Worker { process, address }
     }
 
     pub async fn workers(&self, pool: &Value, count: usize) -> Vec<Worker> {
@@ -95,76 +69,106 @@ impl Fleet {
         workers: &[SocketAddr],
         flags: &[&str],
     ) -> (Process, Api) {
-        let (mut process, addresses) = self
-            .start(
-                &[&["router", "--port", "0", "--admin-port", "0"], flags].concat(),
-                &spec,
-            )
-            .await;
-        let endpoint = |(index, address): (usize, &SocketAddr)| Endpoint {
-            id: format!("w{index}"),
-            pool: "pool".into(),
-            address: *address,
-            node: String::new(),
-            zone: String::new(),
-        };
-        let membership = Membership {
-            pools: vec![Pool {
-                name: "pool".into(),
-                model: "m".into(),
-                role: baton_crds::Role::Both,
-                awaited: workers.len(),
-            }],
-            endpoints: workers.iter().enumerate().map(endpoint).collect(),
-        };
-        process
-            .child
-            .stdin
-            .as_mut()
-            .unwrap()
-            .write_all(format!("{}\n", json!(membership)).as_bytes())
-            .await
-            .unwrap();
-        let api = Api::new(
-            &format!("http://{}", addresses[0]),
-            &format!("http://{}", addresses[1]),
-        );
+        let mut command = self.command("router", &spec);
+        command
+            .args(["--port", "0", "--admin-port", "0"])
+            .args(flags)
+            .envs([baton_crds::names::HUGE_PAGES]);
+        let mut process = Process::spawn(&mut command);
+        let [serving, admin] = announced_addresses(&mut process).await;
+
+        let line = format!("{}\n", json!(membership(workers)));
+        let input = process.child.stdin.as_mut().unwrap();
+        input.write_all(line.as_bytes()).await.unwrap();
+
+        let api = Api::new(&format!("http://{serving}"), &format!("http://{admin}"));
         eventually("the router is ready", async || {
             (api.admin("/readyz").await.status == 200).then_some(())
         })
         .await;
         (process, api)
     }
+
+    /// `baton worker` or `baton router`, as `baton up` runs it. The command's name is also its id.
+    fn command(&self, name: &str, spec: &Value) -> Command {
+        let mut command = baton();
+        command
+            .args([name, "--supervised", "--id", name])
+            .args(["--spec", &spec.to_string()])
+            .arg("--fleet-token-file")
+            .arg(self.token_file.path());
+        command
+    }
+}
+
+/// A supervised process prints the addresses that it listens on, as a JSON list.
+async fn announced_addresses<const N: usize>(process: &mut Process) -> [SocketAddr; N] {
+    let addresses: Vec<SocketAddr> = serde_json::from_str(&process.line("[").await).unwrap();
+    *addresses.first_chunk().expect("too few addresses")
+}
+
+fn membership(workers: &[SocketAddr]) -> Membership {
+    let pool = Pool {
+        name: "pool".into(),
+        model: "m".into(),
+        role: baton_crds::Role::Both,
+        awaited: workers.len(),
+    };
+    let mut endpoints = Vec::new();
+    for (index, address) in workers.iter().enumerate() {
+        endpoints.push(Endpoint {
+            id: format!("w{index}"),
+            pool: pool.name.clone(),
+            address: *address,
+            node: String::new(),
+            zone: String::new(),
+        });
+    }
+    Membership {
+        pools: vec![pool],
+        endpoints,
+    }
 }
 
 impl Worker {
+    pub async fn client(&self, token: FleetToken) -> Client {
+        let endpoint = Channel::from_shared(format!("http://{}", self.address)).unwrap();
+        let channel = endpoint.connect().await.unwrap();
+        WorkerClient::with_interceptor(channel, token)
+            .max_decoding_message_size(baton_protocol::MAX_MESSAGE_BYTES)
+    }
+
+    pub async fn hello(&self) -> Hello {
+        match next_update(&mut self.watch().await).await {
+            Update::Hello(hello) => hello,
+            other => panic!("the stream opened with {other:?}"),
+        }
+    }
+
     /// What `index_digests` in `/topology` must be, worked out from a snapshot.
     pub async fn inventory_digests(&self) -> Value {
-        let mut updates = self
-            .client(Fleet::token())
-            .await
-            .watch(WatchRequest {})
-            .await
-            .unwrap()
-            .into_inner();
+        let mut updates = self.watch().await;
         let mut digests = [0; Tier::ALL.len()];
         loop {
-            match updates.message().await.unwrap().unwrap().update.unwrap() {
+            match next_update(&mut updates).await {
                 Update::Hello(_) => {}
-                Update::Snapshot(part) => BlockHash::unpack(&part.hashes)
-                    .for_each(|hash| digests[part.tier as usize] ^= hash.short()),
+                Update::Snapshot(part) => {
+                    for hash in BlockHash::unpack(&part.hashes) {
+                        digests[part.tier as usize] ^= hash.short();
+                    }
+                }
                 Update::Changes(_) => return json!(digests.map(|digest| format!("{digest:016x}"))),
             }
         }
     }
 
-    pub async fn client(&self, token: FleetToken) -> Client {
-        let channel = Channel::from_shared(format!("http://{}", self.address))
-            .unwrap()
-            .connect()
-            .await
-            .unwrap();
-        WorkerClient::with_interceptor(channel, token)
-            .max_decoding_message_size(baton_protocol::MAX_MESSAGE_BYTES)
+    async fn watch(&self) -> Streaming<StateUpdate> {
+        let mut client = self.client(Fleet::token()).await;
+        client.watch(WatchRequest {}).await.unwrap().into_inner()
     }
+}
+
+async fn next_update(updates: &mut Streaming<StateUpdate>) -> Update {
+    let message = updates.message().await.unwrap();
+    message.expect("the stream ended").update.unwrap()
 }

@@ -1,4 +1,5 @@
-//! Plays the router for one prefill and one decode worker, with a relay between them that can alter the blocks.
+//! Plays the router for one prefill and one decode worker, with a relay between them that can alter
+//! the blocks.
 
 use std::path::Path;
 
@@ -6,13 +7,17 @@ use baton_blocks::transfer::{Receiver, Sender};
 use baton_protocol::Identity;
 use baton_protocol::wire::command::Action;
 use baton_protocol::wire::start::Work;
-use baton_protocol::wire::state_update::Update;
-use baton_protocol::wire::{self, Command, Decode, Finish, Prefill, Source, Start, WatchRequest};
+use baton_protocol::wire::{
+    CacheScope, Command, Decode, Finish, Output, OutputBatch, Prefill, Source, Start,
+};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
+use tonic::Streaming;
 
-use crate::{Fleet, Worker, merged, pool};
+use crate::fleet::{Fleet, Worker};
+use crate::json::merged;
+use crate::up::pool;
 
 /// A prefill worker and a decode worker.
 pub struct Pair {
@@ -21,6 +26,7 @@ pub struct Pair {
     pub identity: Identity,
     pub lease_millis: u32,
     pub fleet: Fleet,
+    /// Of the prefill worker.
     transfer_port: u16,
 }
 
@@ -32,20 +38,9 @@ impl Pair {
     pub async fn with(model: &Path, changes: Value) -> Self {
         let fleet = Fleet::default();
         let with_role = |role| pool("w", model, merged(json!({"role": role}), changes.clone()));
-        let (prefill, decode) = (
-            fleet.worker(&with_role("Prefill"), 0).await,
-            fleet.worker(&with_role("Decode"), 0).await,
-        );
-        let mut updates = prefill
-            .client(Fleet::token())
-            .await
-            .watch(WatchRequest {})
-            .await
-            .unwrap()
-            .into_inner();
-        let Some(Update::Hello(hello)) = updates.message().await.unwrap().unwrap().update else {
-            panic!("no hello")
-        };
+        let prefill = fleet.worker(&with_role("Prefill"), 0).await;
+        let decode = fleet.worker(&with_role("Decode"), 0).await;
+        let hello = prefill.hello().await;
         let identity = Identity::new(
             &hello.model.unwrap().weights_digest,
             &hello.cache_identity.unwrap(),
@@ -62,88 +57,65 @@ impl Pair {
 
     /// Returns when the prefill worker has computed a prompt that nobody pulls.
     pub async fn prefill_alone(&self, prompt: &[u32]) {
-        let work = Some(Work::Prefill(Prefill {
-            lease_millis: self.lease_millis,
-        }));
-        let mut batches = open(
-            &self.prefill,
-            fastrand::u64(1..),
-            Start {
-                prompt: prompt.to_vec(),
-                work,
-                ..Start::default()
-            },
-        )
-        .await;
-        assert_eq!(
-            batches.message().await.unwrap().unwrap().outputs[0].finish(),
-            Finish::Prefilled
-        );
+        let start = Start {
+            prompt: prompt.to_vec(),
+            work: Some(self.prefill_work()),
+            ..Start::default()
+        };
+        let mut batches = start_request(&self.prefill, fastrand::u64(1..), start).await;
+        let outputs = next_outputs(&mut batches).await;
+        assert_eq!(outputs[0].finish(), Finish::Prefilled);
     }
 
-    /// The greedy answer, when the decode worker pulls through `relay`, which gets its connection and one
-    /// to the prefill worker. Each call has its own salt, so no cache is involved.
+    /// The greedy answer, when the decode worker pulls its blocks through `relay`. The relay gets
+    /// the connection from the decode worker, and then one to the prefill worker. Each call has its
+    /// own salt, so no cache is involved.
     pub async fn answer(
         &self,
         prompt: &[u32],
         max_tokens: u32,
         relay: impl AsyncFnOnce(TcpStream, TcpStream),
     ) -> Vec<u32> {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let lease = fastrand::u64(1..);
-        let scope = Some(wire::CacheScope {
-            salt: lease.to_string(),
-            ..Default::default()
-        });
+        let ticket = fastrand::u64(1..);
         let start = |work| Start {
             prompt: prompt.to_vec(),
-            scope: scope.clone(),
+            scope: Some(CacheScope {
+                salt: ticket.to_string(),
+                ..CacheScope::default()
+            }),
             work: Some(work),
             ..Start::default()
         };
-        let _lease = open(
-            &self.prefill,
-            lease,
-            start(Work::Prefill(Prefill {
-                lease_millis: self.lease_millis,
-            })),
-        )
-        .await;
-        let source = Source {
-            address: listener.local_addr().unwrap().to_string(),
-            lease,
-            blocks: 0,
-        };
-        let decode = Decode {
-            max_tokens,
-            prefill: Some(source),
-            ..Decode::default()
-        };
-        let mut batches = open(&self.decode, lease, start(Work::Decode(decode))).await;
-        relay(
-            listener.accept().await.unwrap().0,
-            TcpStream::connect(("127.0.0.1", self.transfer_port))
-                .await
-                .unwrap(),
-        )
-        .await;
+        // The lease lasts only while this stream is open.
+        let _prefill = start_request(&self.prefill, ticket, start(self.prefill_work())).await;
 
-        let mut answer = wire::Output::default();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let decode = Work::Decode(Decode {
+            max_tokens,
+            prefill: Some(Source {
+                address: listener.local_addr().unwrap().to_string(),
+                lease: ticket,
+                ..Source::default()
+            }),
+            ..Decode::default()
+        });
+        let mut batches = start_request(&self.decode, ticket, start(decode)).await;
+
+        let (from_decode, _) = listener.accept().await.unwrap();
+        let to_prefill = TcpStream::connect(("127.0.0.1", self.transfer_port)).await;
+        relay(from_decode, to_prefill.unwrap()).await;
+
+        let mut answer = Output::default();
         while answer.finish() == Finish::None {
-            batches
-                .message()
-                .await
-                .unwrap()
-                .unwrap()
-                .outputs
-                .into_iter()
-                .for_each(|output| answer.absorb(output));
+            for output in next_outputs(&mut batches).await {
+                answer.absorb(output);
+            }
         }
         assert_eq!(answer.finish(), Finish::Length, "{}", answer.error);
         answer.tokens
     }
 
-    /// As [`Self::answer`], with each block edited and then given a sound checksum.
+    /// As [`Self::answer`], with each block edited and then given a valid checksum.
     pub async fn answer_with_forged_blocks(
         &self,
         prompt: &[u32],
@@ -151,11 +123,12 @@ impl Pair {
         block_bytes: usize,
         edit: fn(&mut [u8]),
     ) -> Vec<u32> {
-        let relay = async |decode, prefill| {
-            let (mut sender, pull) = Sender::accept(decode, &Fleet::token(), self.identity)
+        let token = Fleet::token();
+        let relay = async |from_decode, to_prefill| {
+            let (mut sender, pull) = Sender::accept(from_decode, &token, self.identity)
                 .await
                 .unwrap();
-            let mut receiver = Receiver::request(prefill, &Fleet::token(), self.identity, &pull)
+            let mut receiver = Receiver::request(to_prefill, &token, self.identity, &pull)
                 .await
                 .unwrap();
             let mut bytes = vec![0; block_bytes];
@@ -167,19 +140,26 @@ impl Pair {
         };
         self.answer(prompt, max_tokens, relay).await
     }
+
+    fn prefill_work(&self) -> Work {
+        Work::Prefill(Prefill {
+            lease_millis: self.lease_millis,
+        })
+    }
 }
 
-async fn open(worker: &Worker, ticket: u64, start: Start) -> tonic::Streaming<wire::OutputBatch> {
-    let commands = stream::iter([Command {
+/// Starts one request on a stream of its own. Dropping the stream cancels it.
+async fn start_request(worker: &Worker, ticket: u64, start: Start) -> Streaming<OutputBatch> {
+    let command = Command {
         ticket,
         action: Some(Action::Start(start)),
-    }])
-    .chain(stream::pending());
-    worker
-        .client(Fleet::token())
-        .await
-        .generate(commands)
-        .await
-        .unwrap()
-        .into_inner()
+    };
+    let commands = stream::iter([command]).chain(stream::pending());
+    let mut client = worker.client(Fleet::token()).await;
+    client.generate(commands).await.unwrap().into_inner()
+}
+
+async fn next_outputs(batches: &mut Streaming<OutputBatch>) -> Vec<Output> {
+    let batch = batches.message().await.unwrap();
+    batch.expect("the stream ended").outputs
 }

@@ -17,80 +17,69 @@ pub async fn smollm2_folder() -> PathBuf {
         .unwrap()
 }
 
-/// A seeded random Llama with one token a byte. It is real enough for every path through Baton, and needs no download.
-pub struct TinyModel(tempfile::TempDir);
+const VOCAB_SIZE: usize = 257;
+const HIDDEN_SIZE: usize = 64;
+const LAYERS: usize = 2;
+const HEADS: usize = 4;
+const KV_HEADS: usize = 2;
+const KV_SIZE: usize = HIDDEN_SIZE / HEADS * KV_HEADS;
+const USUAL_CONTEXT: u32 = 8192;
+const LIGHT_INTERMEDIATE_SIZE: usize = 96;
+const HEAVY_INTERMEDIATE_SIZE: usize = 8192;
+const CHAT_TEMPLATE: &str = "{% for message in messages %}\
+    {{ message.role }}: {{ message.content }}{{ eos_token }}\
+    {% endfor %}assistant:";
+
+/// A seeded random Llama with one token per byte. It is real enough for every path through Baton,
+/// and needs no download.
+pub struct TinyModel {
+    folder: tempfile::TempDir,
+}
 
 impl TinyModel {
     pub const END_TOKEN: u32 = 256;
-    /// With 16 tokens a block.
+    /// With 16 tokens per block.
     pub const BLOCK_BYTES: usize = 4096;
 
     pub fn new(seed: u64) -> Self {
-        Self::with_context(seed, 8192)
+        Self::with_context(seed, USUAL_CONTEXT)
     }
 
     pub fn with_context(seed: u64, context: u32) -> Self {
-        Self::build(seed, context, 96)
+        Self::build(seed, context, LIGHT_INTERMEDIATE_SIZE)
     }
 
     /// As with real models, its blocks take much longer to compute than to load.
     pub fn heavy(seed: u64) -> Self {
-        Self::build(seed, 8192, 8192)
+        Self::build(seed, USUAL_CONTEXT, HEAVY_INTERMEDIATE_SIZE)
     }
 
-    fn build(seed: u64, context: u32, intermediate: usize) -> Self {
-        let (vocab, hidden, kv, layers) = (257, 64, 32, 2);
-        let model = Self(tempfile::tempdir().unwrap());
-        model.write("config.json", json!({
-            "architectures": ["LlamaForCausalLM"], "vocab_size": vocab, "hidden_size": hidden, "intermediate_size": intermediate,
-            "num_hidden_layers": layers, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": context,
-        }));
-        let template = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}assistant:";
-        model.write(
-            "tokenizer_config.json",
-            json!({"eos_token": "<end>", "chat_template": template}),
-        );
+    fn build(seed: u64, context: u32, intermediate_size: usize) -> Self {
+        let model = Self {
+            folder: tempfile::tempdir().unwrap(),
+        };
+        let config = json!({
+            "architectures": ["LlamaForCausalLM"],
+            "vocab_size": VOCAB_SIZE,
+            "hidden_size": HIDDEN_SIZE,
+            "intermediate_size": intermediate_size,
+            "num_hidden_layers": LAYERS,
+            "num_attention_heads": HEADS,
+            "num_key_value_heads": KV_HEADS,
+            "max_position_embeddings": context,
+        });
+        let tokenizer_config = json!({"eos_token": "<end>", "chat_template": CHAT_TEMPLATE});
+        model.write("config.json", config);
+        model.write("tokenizer_config.json", tokenizer_config);
         model.write("tokenizer.json", Self::tokenizer());
 
-        let mut shapes = vec![
-            ("model.embed_tokens".to_owned(), vec![vocab, hidden]),
-            ("lm_head".to_owned(), vec![vocab, hidden]),
-            ("model.norm".to_owned(), vec![hidden]),
-        ];
-        for layer in 0..layers {
-            let parts = [
-                ("input_layernorm", vec![hidden]),
-                ("post_attention_layernorm", vec![hidden]),
-                ("self_attn.q_proj", vec![hidden, hidden]),
-                ("self_attn.k_proj", vec![kv, hidden]),
-                ("self_attn.v_proj", vec![kv, hidden]),
-                ("self_attn.o_proj", vec![hidden, hidden]),
-                ("mlp.gate_proj", vec![intermediate, hidden]),
-                ("mlp.up_proj", vec![intermediate, hidden]),
-                ("mlp.down_proj", vec![hidden, intermediate]),
-            ];
-            shapes
-                .extend(parts.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape)));
-        }
-        // Large enough that attention is sharp, so a wrong block changes the answer.
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut fill = |shape: &[usize]| -> Vec<u8> {
-            let centre = if shape.len() == 1 { 1.0 } else { 0.0 };
-            // A wide layer's many inputs must not drown out attention.
-            let spread = 0.7 * (96.0 / shape[shape.len() - 1] as f32).sqrt().min(1.0);
-            (0..shape.iter().product())
-                .flat_map(|_| (centre + (random.f32() - 0.5) * spread).to_le_bytes())
-                .collect()
-        };
-        let data: Vec<_> = shapes.iter().map(|(_, shape)| fill(shape)).collect();
-        let tensors = shapes.into_iter().zip(&data).map(|((name, shape), bytes)| {
-            (
-                name + ".weight",
-                TensorView::new(Dtype::F32, shape, bytes).unwrap(),
-            )
+        let weights = random_weights(seed, intermediate_size);
+        let views = weights.iter().map(|tensor| {
+            let view = TensorView::new(Dtype::F32, tensor.shape.clone(), &tensor.bytes);
+            (&tensor.name, view.unwrap())
         });
-        safetensors::serialize_to_file(tensors, None, &model.as_ref().join("model.safetensors"))
-            .unwrap();
+        let file = model.as_ref().join("model.safetensors");
+        safetensors::serialize_to_file(views, None, &file).unwrap();
         model
     }
 
@@ -112,7 +101,8 @@ impl TinyModel {
         std::fs::write(self.as_ref().join(file), content.to_string()).unwrap();
     }
 
-    /// A request for `output_tokens`, whose prompt has exactly `prompt_tokens`. Prompts of one `family` extend each other.
+    /// A request for `output_tokens`, whose prompt has exactly `prompt_tokens`. Prompts of one
+    /// `family` extend each other.
     pub fn request(family: u64, prompt_tokens: usize, output_tokens: usize) -> Value {
         let mut random = fastrand::Rng::with_seed(family);
         let prompt: Vec<_> = (0..prompt_tokens).map(|_| random.u8(..)).collect();
@@ -122,6 +112,53 @@ impl TinyModel {
 
 impl AsRef<Path> for TinyModel {
     fn as_ref(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
+}
+
+struct Tensor {
+    name: String,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+fn random_weights(seed: u64, intermediate_size: usize) -> Vec<Tensor> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut tensors = Vec::new();
+    let mut add = |name: &str, shape: &[usize]| {
+        tensors.push(Tensor {
+            name: format!("{name}.weight"),
+            shape: shape.to_vec(),
+            bytes: random_values(&mut random, shape),
+        });
+    };
+    add("model.embed_tokens", &[VOCAB_SIZE, HIDDEN_SIZE]);
+    add("lm_head", &[VOCAB_SIZE, HIDDEN_SIZE]);
+    add("model.norm", &[HIDDEN_SIZE]);
+    for layer in 0..LAYERS {
+        let name = |part| format!("model.layers.{layer}.{part}");
+        add(&name("input_layernorm"), &[HIDDEN_SIZE]);
+        add(&name("post_attention_layernorm"), &[HIDDEN_SIZE]);
+        add(&name("self_attn.q_proj"), &[HIDDEN_SIZE, HIDDEN_SIZE]);
+        add(&name("self_attn.k_proj"), &[KV_SIZE, HIDDEN_SIZE]);
+        add(&name("self_attn.v_proj"), &[KV_SIZE, HIDDEN_SIZE]);
+        add(&name("self_attn.o_proj"), &[HIDDEN_SIZE, HIDDEN_SIZE]);
+        add(&name("mlp.gate_proj"), &[intermediate_size, HIDDEN_SIZE]);
+        add(&name("mlp.up_proj"), &[intermediate_size, HIDDEN_SIZE]);
+        add(&name("mlp.down_proj"), &[HIDDEN_SIZE, intermediate_size]);
+    }
+    tensors
+}
+
+/// As little-endian `f32`s. They are large enough that attention is sharp, so a wrong block changes
+/// the answer.
+fn random_values(random: &mut fastrand::Rng, shape: &[usize]) -> Vec<u8> {
+    let is_norm = shape.len() == 1;
+    let centre = if is_norm { 1.0 } else { 0.0 };
+    // A layer with many inputs gets smaller weights, or its output would outweigh attention's.
+    let inputs = *shape.last().unwrap() as f32;
+    let spread = 0.7 * (LIGHT_INTERMEDIATE_SIZE as f32 / inputs).sqrt().min(1.0);
+    (0..shape.iter().product())
+        .flat_map(|_| (centre + (random.f32() - 0.5) * spread).to_le_bytes())
+        .collect()
 }

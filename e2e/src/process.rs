@@ -7,22 +7,24 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, se
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-use crate::PATIENCE;
+use crate::wait::PATIENCE;
 
 /// The `baton` that was built beside the running test or benchmark.
-pub fn baton() -> Command {
-    let path: PathBuf = std::env::current_exe()
-        .unwrap()
-        .ancestors()
-        .nth(2)
-        .unwrap()
-        .join("baton");
+pub fn baton_path() -> PathBuf {
+    let this_test = std::env::current_exe().unwrap();
+    let deps_folder = this_test.parent().unwrap();
+    let path = deps_folder.with_file_name("baton");
     assert!(
         path.exists(),
         "{} is missing; run `cargo build` in the same profile",
         path.display()
     );
-    let mut command = Command::new(path);
+    path
+}
+
+/// A command that runs [`baton_path`].
+pub fn baton() -> Command {
+    let mut command = Command::new(baton_path());
     command.kill_on_drop(true);
     command
 }
@@ -48,14 +50,23 @@ pub fn signal(pid: u64, signal: Signal) {
 
 /// For a test that opens more connections than the usual limit of 1,024.
 pub fn allow_many_files() {
+    const WANTED: u64 = 10_240;
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum.min(Some(10_240)).or(Some(10_240)),
-            maximum,
-        },
-    );
+    let allowed = match maximum {
+        Some(maximum) => maximum.min(WANTED),
+        None => WANTED,
+    };
+    let limit = Rlimit {
+        current: Some(allowed),
+        maximum,
+    };
+    let _ = setrlimit(Resource::Nofile, limit);
+}
+
+/// For a server that must come back on the same port, or cannot choose its own.
+pub fn free_port() -> u16 {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().port()
 }
 
 /// Killed on drop. Its log is shown if the test fails.

@@ -13,8 +13,7 @@ use tokio::net::TcpListener;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::fleet::Client;
-use crate::{Fleet, Worker};
+use crate::fleet::{Client, Fleet, Worker};
 
 /// Serves `worker` on a free port for as long as the test runs.
 pub async fn serve_worker(worker: impl worker_server::Worker) -> SocketAddr {
@@ -25,7 +24,8 @@ pub async fn serve_worker(worker: impl worker_server::Worker) -> SocketAddr {
     address
 }
 
-/// `edit` gets each update and those that it has held back on the same stream, and gives the updates to send.
+/// Alters the worker's state updates. `edit` gets each update, and a list in which it may hold
+/// updates back for later in the same stream. It returns the updates to send now.
 pub async fn proxy(
     worker: &Worker,
     edit: impl Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync + 'static,
@@ -33,12 +33,13 @@ pub async fn proxy(
     let client = worker.client(Fleet::token()).await;
     serve_worker(Proxy {
         client,
-        edit: Arc::new(edit),
+        edit_update: Arc::new(edit),
         edit_output: Arc::new(|_| {}),
     })
     .await
 }
 
+/// Alters the outputs of the worker's requests.
 pub async fn output_proxy(
     worker: &Worker,
     edit: impl Fn(&mut Output) + Send + Sync + 'static,
@@ -46,18 +47,19 @@ pub async fn output_proxy(
     let client = worker.client(Fleet::token()).await;
     serve_worker(Proxy {
         client,
-        edit: Arc::new(|update, _| vec![update]),
+        edit_update: Arc::new(|update, _| vec![update]),
         edit_output: Arc::new(edit),
     })
     .await
 }
 
-type Edit = dyn Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync;
+type EditUpdate = dyn Fn(StateUpdate, &mut Vec<StateUpdate>) -> Vec<StateUpdate> + Send + Sync;
+type EditOutput = dyn Fn(&mut Output) + Send + Sync;
 
 struct Proxy {
     client: Client,
-    edit: Arc<Edit>,
-    edit_output: Arc<dyn Fn(&mut Output) + Send + Sync>,
+    edit_update: Arc<EditUpdate>,
+    edit_output: Arc<EditOutput>,
 }
 
 #[tonic::async_trait]
@@ -73,7 +75,8 @@ impl worker_server::Worker for Proxy {
             .watch(WatchRequest {})
             .await?
             .into_inner();
-        let (edit, mut held) = (self.edit.clone(), Vec::new());
+        let edit = self.edit_update.clone();
+        let mut held = Vec::new();
         let edited = updates
             .filter_map(async |update| update.ok())
             .flat_map(move |update| stream::iter(edit(update, &mut held)));
@@ -110,12 +113,12 @@ impl worker_server::Worker for Proxy {
         request: Request<Streaming<Command>>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
         let commands = tokio_stream::StreamExt::map_while(request.into_inner(), Result::ok);
-        let (batches, edit) = (
-            self.client.clone().generate(commands).await?.into_inner(),
-            self.edit_output.clone(),
-        );
+        let batches = self.client.clone().generate(commands).await?.into_inner();
+        let edit = self.edit_output.clone();
         let edited = batches.map_ok(move |mut batch| {
-            batch.outputs.iter_mut().for_each(&*edit);
+            for output in &mut batch.outputs {
+                edit(output);
+            }
             batch
         });
         Ok(Response::new(edited.boxed()))

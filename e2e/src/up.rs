@@ -2,14 +2,17 @@
 
 use std::path::Path;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
-
 use tokio::process::Command;
 
-use crate::{Api, Process, Signal, baton, merged, signal};
+use crate::api::Api;
+use crate::json::merged;
+use crate::process::{Process, baton, signal};
 
+/// A Router named `chat`.
 pub fn router(spec: Value) -> Value {
-    json!({"apiVersion": baton_crds::API_VERSION, "kind": "Router", "metadata": {"name": "chat"}, "spec": spec})
+    manifest("Router", "chat", spec)
 }
 
 /// A pool of the Router `chat` that serves the folder `model` under the name `m`.
@@ -18,7 +21,16 @@ pub fn pool(name: &str, model: impl AsRef<Path>, changes: Value) -> Value {
         json!({"router": "chat", "model": {"name": "m", "path": model.as_ref()}}),
         changes,
     );
-    json!({"apiVersion": baton_crds::API_VERSION, "kind": "WorkerPool", "metadata": {"name": name}, "spec": spec})
+    manifest("WorkerPool", name, spec)
+}
+
+fn manifest(kind: &str, name: &str, spec: Value) -> Value {
+    json!({
+        "apiVersion": baton_crds::API_VERSION,
+        "kind": kind,
+        "metadata": {"name": name},
+        "spec": spec,
+    })
 }
 
 pub struct Up {
@@ -36,12 +48,13 @@ impl Up {
     pub async fn start_with(manifests: &[Value], configure: impl FnOnce(&mut Command)) -> Self {
         let (mut process, scratch) = Self::spawn(manifests, configure);
         let greeting = process.line("Baton is serving").await;
-        let urls: Vec<_> = greeting
+        let mut urls = greeting
             .split([' ', ')'])
-            .filter(|word| word.starts_with("http://"))
-            .collect();
+            .filter(|word| word.starts_with("http://"));
+        let serving_url = urls.next().unwrap();
+        let admin_url = urls.next().unwrap();
         Self {
-            api: Api::new(urls[0], urls[1]),
+            api: Api::new(serving_url, admin_url),
             process,
             _scratch: scratch,
         }
@@ -60,7 +73,7 @@ impl Up {
         self.process.exit().await;
     }
 
-    /// Kills a worker, and gives its successor's entry in `/topology`.
+    /// Kills a worker, and gives its entry in `/topology` once it has been restarted.
     pub async fn kill_and_await(&self, id: &str) -> Value {
         let pid = self.worker_when(id, |_| true).await["pid"]
             .as_u64()
@@ -84,14 +97,11 @@ impl Up {
         configure(&mut command);
         if !manifests.is_empty() {
             let file = scratch.path().join("stack.yaml");
-            std::fs::write(
-                &file,
-                manifests
-                    .iter()
-                    .map(|manifest| format!("---\n{manifest}\n"))
-                    .collect::<String>(),
-            )
-            .unwrap();
+            let documents: Vec<_> = manifests
+                .iter()
+                .map(|manifest| format!("---\n{manifest}\n"))
+                .collect();
+            std::fs::write(&file, documents.concat()).unwrap();
             command.arg("-f").arg(file);
         }
         (Process::spawn(&mut command), scratch)

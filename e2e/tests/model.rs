@@ -1,5 +1,5 @@
-//! SmolLM2-135M-Instruct against `reference/smollm2-135m.jsonl`: greedy outputs of transformers 5.27 in
-//! float32, with the log-probability margin to the runner-up at each position.
+//! SmolLM2-135M-Instruct against `reference/smollm2-135m.jsonl`: greedy outputs of transformers
+//! 5.27 in float32, with the log-probability margin to the runner-up at each position.
 
 use baton_e2e::hand_over::Pair;
 use baton_e2e::{Api, Reply, SMOLLM2, Up, pool, router, smollm2_folder};
@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 /// Below this, rounding to bf16 may choose the runner-up.
 const CLOSE_CALL: f64 = 0.25;
+const BLOCK_SIZE: usize = 16;
 const BLOCK_BYTES: usize = 368_640;
 
 #[derive(Deserialize)]
@@ -41,104 +42,90 @@ impl Case {
         api.ask(request).await
     }
 
+    /// The reply must be the reference, or first differ from it at a close call.
     fn check(&self, reply: &Reply) {
-        assert_eq!(
-            reply.prompt_token_ids(),
-            self.prompt_token_ids,
-            "{}",
-            self.name
-        );
+        let name = &self.name;
+        assert_eq!(reply.prompt_token_ids(), self.prompt_token_ids, "{name}");
         let ids = reply.token_ids();
-        match ids
+        let text = reply.text();
+        let first_difference = ids
             .iter()
             .zip(&self.token_ids)
-            .position(|(got, want)| got != want)
-        {
-            Some(parting) => {
-                assert!(
-                    self.margins[parting] < CLOSE_CALL,
-                    "{} parts at {parting}: {:?}",
-                    self.name,
-                    reply.text()
-                )
-            }
-            None => assert_eq!(
-                (&ids, &reply.text()),
-                (&self.token_ids, &self.text),
-                "{}",
-                self.name
-            ),
+            .position(|(found, expected)| found != expected);
+        if let Some(position) = first_difference {
+            let is_close_call = self.margins[position] < CLOSE_CALL;
+            assert!(is_close_call, "{name} differs at {position}: {text:?}");
+        } else {
+            assert_eq!(ids, self.token_ids, "{name}");
+            assert_eq!(text, self.text, "{name}");
         }
+    }
+
+    /// Whole blocks, and never the prompt's last token.
+    fn reusable_tokens(&self) -> u64 {
+        let blocks = (self.prompt_token_ids.len() - 1) / BLOCK_SIZE;
+        (blocks * BLOCK_SIZE) as u64
     }
 }
 
 #[tokio::test]
 async fn every_path_gives_the_reference_answers() {
-    let (cases, folder) = (cases(), smollm2_folder().await);
+    let cases = cases();
+    let folder = smollm2_folder().await;
     let single = Up::start(&[
         router(json!({})),
         pool("w", folder, json!({"model": {"name": SMOLLM2}})),
     ])
     .await;
     let quickstart = Up::start(&[]).await;
-    let mut expected = Vec::new();
+    let mut answers = Vec::new();
     for case in &cases {
-        let (alone, hit, split) = (
-            case.ask(&single, &case.name).await,
-            case.ask(&single, &case.name).await,
-            case.ask(&quickstart, &case.name).await,
-        );
+        let alone = case.ask(&single, &case.name).await;
         case.check(&alone);
-        assert_eq!(
-            [alone.cached_tokens(), hit.cached_tokens()],
-            [0, (case.prompt_token_ids.len() as u64 - 1) / 16 * 16]
-        );
-        assert_eq!(
-            split.header("x-baton-prefill-worker"),
-            Some("chat-prefill-0")
-        );
-        assert_eq!(
-            [hit.token_ids(), split.token_ids()],
-            [alone.token_ids(), alone.token_ids()],
-            "{}",
-            case.name
-        );
-        expected.push(alone.token_ids());
+        assert_eq!(alone.cached_tokens(), 0);
+
+        let hit = case.ask(&single, &case.name).await;
+        assert_eq!(hit.cached_tokens(), case.reusable_tokens());
+        assert_eq!(hit.token_ids(), alone.token_ids(), "{}", case.name);
+
+        let split = case.ask(&quickstart, &case.name).await;
+        let prefill_worker = split.header("x-baton-prefill-worker");
+        assert_eq!(prefill_worker, Some("chat-prefill-0"));
+        assert_eq!(split.token_ids(), alone.token_ids(), "{}", case.name);
+        answers.push(alone.token_ids());
     }
-    let decode = &quickstart.at_rest(2 * cases.len() as u64).await[0];
+    quickstart.at_rest(2 * cases.len() as u64).await;
+    let decode = quickstart.worker_when("chat-decode-0", |_| true).await;
     assert_eq!(
         decode["totals"]["prefilled_tokens"],
         cases.len(),
         "decode computes only each prompt's last token"
     );
 
-    let batch = cases
-        .iter()
-        .zip(&expected)
-        .cycle()
-        .take(16)
-        .enumerate()
-        .map(async |(index, (case, expected))| {
-            assert_eq!(
-                &case.ask(&single, &index.to_string()).await.token_ids(),
-                expected,
-                "{} in a batch",
-                case.name
-            );
-        });
-    join_all(batch).await;
+    let ask_in_batch = async |number: usize| {
+        let index = number % cases.len();
+        let case = &cases[index];
+        let reply = case.ask(&single, &number.to_string()).await;
+        assert_eq!(
+            reply.token_ids(),
+            answers[index],
+            "{} in a batch",
+            case.name
+        );
+    };
+    join_all((0..16).map(&ask_in_batch)).await;
 }
 
 #[tokio::test]
 async fn zeroing_the_transferred_bytes_changes_the_answer() {
-    let (case, pair) = (
-        cases().remove(0),
-        Pair::start(&smollm2_folder().await).await,
-    );
+    const TOKENS: u32 = 7;
+    let case = cases().remove(0);
+    let reference = &case.token_ids[..TOKENS as usize];
+    let pair = Pair::start(&smollm2_folder().await).await;
     let answer =
-        |edit| pair.answer_with_forged_blocks(&case.prompt_token_ids, 7, BLOCK_BYTES, edit);
-    assert_eq!(answer(|_| {}).await, case.token_ids[..7]);
-    assert_ne!(answer(|bytes| bytes.fill(0)).await, case.token_ids[..7]);
+        |edit| pair.answer_with_forged_blocks(&case.prompt_token_ids, TOKENS, BLOCK_BYTES, edit);
+    assert_eq!(answer(|_| {}).await, reference);
+    assert_ne!(answer(|bytes| bytes.fill(0)).await, reference);
 }
 
 #[tokio::test]
@@ -153,10 +140,7 @@ async fn the_printed_curl_line_gets_a_streamed_answer() {
         .await
         .unwrap();
     let events = String::from_utf8(output.stdout).unwrap();
-    assert!(
-        events.contains("chat.completion.chunk")
-            && events.contains("Paris")
-            && events.ends_with("data: [DONE]\n\n"),
-        "{events}"
-    );
+    assert!(events.contains("chat.completion.chunk"), "{events}");
+    assert!(events.contains("Paris"), "{events}");
+    assert!(events.ends_with("data: [DONE]\n\n"), "{events}");
 }

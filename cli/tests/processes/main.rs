@@ -41,13 +41,15 @@ fn split_manifests(model: &TinyModel, changes: Value) -> [Value; 3] {
 }
 
 fn chat(changes: Value) -> Value {
-    merged(
-        json!({"messages": [{"role": "user", "content": "héllo"}], "max_tokens": 60, "ignore_eos": true}),
-        changes,
-    )
+    let request = json!({
+        "messages": [{"role": "user", "content": "héllo"}],
+        "max_tokens": 60,
+        "ignore_eos": true,
+    });
+    merged(request, changes)
 }
 
-/// Of an entry in `/topology`.
+/// The process id of a router's or a worker's entry in `/topology`.
 fn pid(process: &Value) -> u64 {
     process["pid"].as_u64().unwrap()
 }

@@ -1,0 +1,107 @@
+//! A router's response, read to its end.
+
+use reqwest::header::HeaderMap;
+use serde_json::Value;
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub raw: String,
+    /// The body, or each event of a stream. Empty if the body is not JSON.
+    pub parts: Vec<Value>,
+}
+
+impl Reply {
+    pub async fn read(response: reqwest::Response) -> Self {
+        let status = response.status().as_u16();
+        let headers = response.headers().clone();
+        let raw = response.text().await.unwrap();
+        Self {
+            status,
+            headers,
+            parts: parse_body(&raw),
+            raw,
+        }
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+
+    /// The worker that gave the first token.
+    pub fn worker(&self) -> &str {
+        self.header("x-baton-decode-worker").unwrap()
+    }
+
+    pub fn token_ids(&self) -> Vec<u32> {
+        self.ids_at(&["/choices/0/token_ids"])
+    }
+
+    pub fn prompt_token_ids(&self) -> Vec<u32> {
+        self.ids_at(&["/prompt_token_ids", "/choices/0/prompt_token_ids"])
+    }
+
+    pub fn text(&self) -> String {
+        let pieces = self.values_at(&[
+            "/choices/0/text",
+            "/choices/0/message/content",
+            "/choices/0/delta/content",
+        ]);
+        pieces.into_iter().filter_map(Value::as_str).collect()
+    }
+
+    pub fn finish_reason(&self) -> Option<&str> {
+        let reasons = self.values_at(&["/choices/0/finish_reason"]);
+        reasons.into_iter().find_map(Value::as_str)
+    }
+
+    pub fn usage(&self) -> &Value {
+        let usages = self.values_at(&["/usage"]);
+        usages.last().expect("the reply has no usage")
+    }
+
+    pub fn cached_tokens(&self) -> u64 {
+        let details = &self.usage()["prompt_tokens_details"];
+        details["cached_tokens"].as_u64().unwrap()
+    }
+
+    pub fn error(&self) -> &str {
+        let messages = self.values_at(&["/error/message"]);
+        let message = messages.into_iter().find_map(Value::as_str);
+        message.unwrap_or_else(|| panic!("no error in {}", self.raw))
+    }
+
+    /// What each part has at any of these JSON pointers, in order.
+    fn values_at(&self, pointers: &[&str]) -> Vec<&Value> {
+        let mut values = Vec::new();
+        for part in &self.parts {
+            values.extend(pointers.iter().filter_map(|pointer| part.pointer(pointer)));
+        }
+        values
+    }
+
+    fn ids_at(&self, pointers: &[&str]) -> Vec<u32> {
+        self.values_at(pointers)
+            .into_iter()
+            .flat_map(|ids| ids.as_array().unwrap())
+            .map(|id| id.as_u64().unwrap() as u32)
+            .collect()
+    }
+}
+
+fn parse_body(body: &str) -> Vec<Value> {
+    if let Some(stream) = body.strip_prefix("data: ") {
+        let events = stream
+            .strip_suffix("\n\ndata: [DONE]\n\n")
+            .expect("a stream ends with [DONE]");
+        return events
+            .split("\n\ndata: ")
+            .map(|event| serde_json::from_str(event).unwrap())
+            .collect();
+    }
+    match serde_json::from_str(body) {
+        Ok(json) => vec![json],
+        Err(_) => Vec::new(),
+    }
+}
