@@ -2,6 +2,7 @@
 //! proxy in front of a worker, or gRPC spoken directly.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::worker_client::WorkerClient;
@@ -16,7 +17,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
 use crate::api::Api;
-use crate::process::{Process, baton};
+use crate::process::{Process, baton_path};
 use crate::wait::eventually;
 
 const TOKEN: &str = "test-token";
@@ -24,6 +25,7 @@ const TOKEN: &str = "test-token";
 pub type Client = WorkerClient<InterceptedService<Channel, FleetToken>>;
 
 pub struct Fleet {
+    binary: PathBuf,
     token_file: tempfile::NamedTempFile,
 }
 
@@ -34,13 +36,18 @@ pub struct Worker {
 
 impl Default for Fleet {
     fn default() -> Self {
-        let token_file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&token_file, TOKEN).unwrap();
-        Self { token_file }
+        Self::with_binary(baton_path())
     }
 }
 
 impl Fleet {
+    /// All fleets have the same token, so processes of different binaries can work together.
+    pub fn with_binary(binary: PathBuf) -> Self {
+        let token_file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&token_file, TOKEN).unwrap();
+        Self { binary, token_file }
+    }
+
     pub fn token() -> FleetToken {
         FleetToken::fixed(TOKEN)
     }
@@ -76,11 +83,7 @@ impl Fleet {
             .envs([baton_crds::names::HUGE_PAGES]);
         let mut process = Process::spawn(&mut command);
         let [serving, admin] = announced_addresses(&mut process).await;
-
-        let line = format!("{}\n", json!(membership(workers)));
-        let input = process.child.stdin.as_mut().unwrap();
-        input.write_all(line.as_bytes()).await.unwrap();
-
+        Self::set_workers(&mut process, workers).await;
         let api = Api::new(&format!("http://{serving}"), &format!("http://{admin}"));
         eventually("the router is ready", async || {
             (api.admin("/readyz").await.status == 200).then_some(())
@@ -89,9 +92,16 @@ impl Fleet {
         (process, api)
     }
 
+    /// Replaces the workers that a router knows of, as discovery would.
+    pub async fn set_workers(router: &mut Process, workers: &[SocketAddr]) {
+        let line = format!("{}\n", json!(membership(workers)));
+        let input = router.child.stdin.as_mut().unwrap();
+        input.write_all(line.as_bytes()).await.unwrap();
+    }
+
     /// `baton worker` or `baton router`, as `baton up` runs it. The command's name is also its id.
     fn command(&self, name: &str, spec: &Value) -> Command {
-        let mut command = baton();
+        let mut command = Command::new(&self.binary);
         command
             .args([name, "--supervised", "--id", name])
             .args(["--spec", &spec.to_string()])

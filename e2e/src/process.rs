@@ -9,8 +9,12 @@ use tokio::process::{Child, ChildStdout, Command};
 
 use crate::wait::PATIENCE;
 
-/// The `baton` that was built beside the running test or benchmark.
+/// The `baton` that was built beside the running test or benchmark, unless `BATON_E2E_BINARY` names
+/// another.
 pub fn baton_path() -> PathBuf {
+    if let Some(path) = std::env::var_os("BATON_E2E_BINARY") {
+        return path.into();
+    }
     let this_test = std::env::current_exe().unwrap();
     let deps_folder = this_test.parent().unwrap();
     let path = deps_folder.with_file_name("baton");
