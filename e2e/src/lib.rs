@@ -17,7 +17,7 @@ pub use api::Api;
 pub use damage::Damage;
 pub use fleet::{Fleet, Worker};
 pub use json::merged;
-pub use measure::{Usage, median, percentile, wanted};
+pub use measure::{Usage, gaps_in_millis, median, percentile, wanted};
 pub use models::{SMOLLM2, TinyModel, smollm2_folder};
 pub use process::{Process, allow_many_files, baton, baton_path, free_port, run, signal};
 pub use proxy::{output_proxy, proxy, serve_worker};

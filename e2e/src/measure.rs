@@ -1,7 +1,7 @@
 //! What benchmarks share.
 
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Whether the command line names this part of a benchmark, or names none.
 pub fn wanted(part: &str) -> bool {
@@ -20,6 +20,14 @@ pub fn median(values: Vec<f64>) -> f64 {
 pub fn percentile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() as f64 * share) as usize]
+}
+
+/// From each time to the next.
+pub fn gaps_in_millis(times: &[Instant]) -> Vec<f64> {
+    times
+        .array_windows()
+        .map(|[earlier, later]| (*later - *earlier).as_secs_f64() * 1e3)
+        .collect()
 }
 
 /// What a process has used, on Linux.

@@ -1,12 +1,20 @@
 #!/usr/bin/env bash
-# usage: cost.sh DIR MODEL BATON. Installs Dynamo into DIR once, and runs cost.py. Needs root, for a network namespace.
+# Installs Dynamo into DIR once, and runs cost.py. Needs root, for a network namespace.
+#
+# usage: cost.sh DIR MODEL_DIR BATON...     with several binaries, such as a release and a change, it measures each
 set -euo pipefail
-if ! "$1/bin/python" -c 'import dynamo.frontend' 2>/dev/null; then
-  python3 -m venv "$1"
-  "$1/bin/pip" install -q uv
+folder=${1:?usage: cost.sh DIR MODEL_DIR BATON...}
+model=$2
+binaries=("${@:3}")
+python=$folder/bin/python
+
+if ! "$python" -c 'import dynamo.frontend' 2>/dev/null; then
+  python3 -m venv "$folder"
+  "$folder/bin/pip" install -q uv
   # This dependency does not install, and is not needed.
-  echo "aisimulate ; sys_platform == 'never'" >"$1/skip.txt"
-  "$1/bin/uv" pip install -q --native-tls -p "$1/bin/python" --override "$1/skip.txt" ai-dynamo==1.6.1
+  echo "aisimulate ; sys_platform == 'never'" >"$folder/skip.txt"
+  "$folder/bin/uv" pip install -q --native-tls -p "$python" --override "$folder/skip.txt" ai-dynamo==1.6.1
 fi
 # Dynamo listens on every interface, so it gets only loopback.
-exec unshare --net sh -c 'ip link set lo up && exec python3 "$@"' - "$(dirname "$0")/cost.py" "$2" --baton "$3" --dynamo "$1/bin/python"
+exec unshare --net sh -c 'ip link set lo up && exec python3 "$@"' - \
+  "$(dirname "$0")/cost.py" "$model" --dynamo "$python" --baton "${binaries[@]}"

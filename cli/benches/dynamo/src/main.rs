@@ -1,3 +1,5 @@
+//! Dynamo's index on the workload of the placement benchmark.
+
 #[path = "../../placement/workload.rs"]
 mod workload;
 
@@ -18,21 +20,21 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 fn blocks(prompt: &[u32]) -> Vec<KvCacheStoredBlockData> {
-    let mut parent = 0;
-    let block = |tokens| {
-        let own = hash(tokens);
-        parent = hash((parent, own));
-        KvCacheStoredBlockData {
-            block_hash: ExternalSequenceBlockHash(parent),
-            tokens_hash: LocalBlockHash(own),
+    let mut blocks = Vec::new();
+    let mut prefix_hash = 0;
+    for tokens in prompt.chunks(BLOCK_SIZE) {
+        let tokens_hash = hash(tokens);
+        prefix_hash = hash((prefix_hash, tokens_hash));
+        blocks.push(KvCacheStoredBlockData {
+            block_hash: ExternalSequenceBlockHash(prefix_hash),
+            tokens_hash: LocalBlockHash(tokens_hash),
             mm_extra_info: None,
-        }
-    };
-    prompt.chunks(BLOCK_SIZE).map(block).collect()
+        });
+    }
+    blocks
 }
 
-fn main() {
-    let before = resident_bytes(std::process::id().into());
+fn index_every_prompt() -> RadixTree {
     let mut tree = RadixTree::new();
     for worker in 0..WORKERS {
         for number in 0..PROMPTS_A_WORKER {
@@ -50,26 +52,30 @@ fn main() {
                 .unwrap();
         }
     }
-    let bytes = resident_bytes(std::process::id().into()) - before;
-    let time = |prompt: Vec<u32>| {
-        let hashes: Vec<_> = blocks(&prompt)
-            .iter()
-            .map(|block| block.tokens_hash)
-            .collect();
-        let started = Instant::now();
-        let found = tree.find_matches(hashes, false);
-        let took = started.elapsed();
-        assert!(
-            found
-                .scores
-                .values()
-                .any(|depth| *depth as usize == PROMPT_TOKENS / BLOCK_SIZE)
-        );
-        took.as_secs_f64() * 1e6
-    };
+    tree
+}
+
+/// Hashing is left out.
+fn lookup_microseconds(tree: &RadixTree, prompt: &[u32]) -> f64 {
+    let blocks = blocks(prompt);
+    let hashes: Vec<_> = blocks.iter().map(|block| block.tokens_hash).collect();
+    let started = Instant::now();
+    let found = tree.find_matches(hashes, false);
+    let took = started.elapsed();
+    let longest_match = *found.scores.values().max().unwrap();
+    assert_eq!(longest_match as usize, blocks.len());
+    took.as_secs_f64() * 1e6
+}
+
+fn main() {
+    let pid = std::process::id().into();
+    let bytes_before = resident_bytes(pid);
+    let tree = index_every_prompt();
+    let index_bytes = resident_bytes(pid) - bytes_before;
+    let times = queries().map(|prompt| lookup_microseconds(&tree, &prompt));
     report(
         "Dynamo's RadixTree, lookup alone",
-        queries().map(time).collect(),
-        bytes,
+        times.collect(),
+        index_bytes,
     );
 }
