@@ -1,15 +1,21 @@
 //! A worker: the gRPC service, an engine behind it, and the store that moves its KV blocks.
 //!
 //! ```text
-//! routers ◀─gRPC─▶ service ──commands──▶ engine ──fetch──▶ store ◀─TCP─▶ other workers
-//!                     ▲                    │                 │
-//!                     └── outputs, state ──┴─────────────────┘
+//! routers ──gRPC──▶ service ──commands──▶ engine ──fetch──▶ store ◀─TCP─▶ other workers
+//!    ▲                                     │  │               │
+//!    ├───────────── outputs ◀──────────────┘  ▼               │
+//!    └───────────── publisher ◀──────────── reporter ◀────────┘
 //! ```
 
+mod command;
 pub mod download;
 mod engine;
+pub mod fetch;
+mod lease;
 mod outputs;
 mod publisher;
+mod reporter;
+pub mod request;
 pub mod scheduler;
 mod schema;
 mod service;
@@ -25,9 +31,12 @@ use baton_crds::{Role, WorkerPoolSpec};
 use baton_protocol::{FleetToken, wire};
 use tokio::net::TcpListener;
 
-pub use crate::engine::GpuShare;
-pub use crate::engine::simulated::Timing;
-use crate::publisher::Publisher;
+use crate::command::Commands;
+use crate::engine::Description;
+pub use crate::engine::{GpuShare, Timing};
+use crate::outputs::Outputs;
+use crate::reporter::Reporter;
+use crate::service::Service;
 pub use crate::settings::check_settings;
 
 /// All TLS comes from `ring`, which kube uses too and which builds in seconds.
@@ -57,28 +66,28 @@ pub struct Options {
 /// A worker whose engine is ready. Its ports open only now, so an open port means that it can serve.
 pub struct Worker {
     listener: TcpListener,
-    service: service::Service,
+    service: Service,
     token: FleetToken,
     engine: tokio::task::JoinHandle<Result<()>>,
 }
 
 impl Worker {
     pub async fn start(options: Options) -> Result<Self> {
-        let Options { spec, token, .. } = options;
-        check_settings(&spec)?;
-        let folder = options.hub.model_folder(&spec).await?;
+        let spec = &options.spec;
+        check_settings(spec)?;
+        let folder = options.hub.model_folder(spec).await?;
         let text_files = download::read_text_files(&folder)?;
-        let publisher = Publisher::start();
-        let (outputs, (commands, inbox)) =
-            (outputs::Outputs::default(), engine::Commands::channel());
+        let reporter = Reporter::default();
+        let outputs = Outputs::default();
+        let (commands, inbox) = Commands::channel();
         let setup = engine::Setup {
-            spec: &spec,
+            spec,
             folder: &folder,
             host: options.host,
             gpu_share: options.gpu_share,
-            pool_password: options.pool_password.as_deref(),
-            token: &token,
-            publisher: &publisher,
+            shared_pool_password: options.pool_password.as_deref(),
+            token: &options.token,
+            reporter: &reporter,
             outputs: &outputs,
             commands: &commands,
             inbox,
@@ -86,64 +95,29 @@ impl Worker {
         let engine::Running {
             description,
             store,
-            handle: engine,
+            handle,
         } = engine::start(setup).await?;
 
-        let stall_detector = commands.stall_detector.clone();
-        publisher.before_publishing(move |load| load.stalled = stall_detector.is_stalled());
-        let bind = async |address| {
-            TcpListener::bind(address)
-                .await
-                .with_context(|| format!("cannot listen on {address}"))
-        };
-        let (listener, transfer_listener) = (
-            bind(options.listen).await?,
-            bind(options.transfer_listen).await?,
-        );
-        let hello = wire::Hello {
-            incarnation: fastrand::u64(1..),
-            role: match spec.role {
-                Role::Prefill => wire::Role::Prefill,
-                Role::Decode => wire::Role::Decode,
-                Role::Both => wire::Role::Both,
-            }
-            .into(),
-            model: Some(wire::Model {
-                name: spec.model.name,
-                weights_digest: description.weights_digest.to_vec(),
-                text_digest: text_files.digest().to_vec(),
-                vocab_size: description.vocab_size as u32,
-                max_tokens: description.max_tokens as u32,
-            }),
-            cache_identity: Some(description.cache_identity.clone()),
-            cache_groups: description.cache_groups.clone(),
-            keeps_its_blocks: !description.lends_blocks,
-            topology: Some(wire::Topology {
-                node: options.node,
-                zone: options.zone,
-                devices: description.devices.clone(),
-            }),
-            transfer_port: transfer_listener.local_addr()?.port().into(),
-            pid: std::process::id(),
-        };
+        let listener = bind(options.listen).await?;
+        let transfer_listener = bind(options.transfer_listen).await?;
+        let transfer_port = transfer_listener.local_addr()?.port();
+        let hello = hello(&options, &description, &text_files, transfer_port);
         tokio::spawn(store.clone().serve(transfer_listener, commands.clone()));
         tracing::info!(role = ?spec.role, max_tokens = description.max_tokens, "ready");
-        let service = service::Service::new(service::Parts {
+        let service = Service::new(
             hello,
-            guides: schema::SchemaCompiler::new(description.vocab_size),
-            description,
             text_files,
-            publisher,
+            description,
             store,
+            reporter,
             outputs,
             commands,
-            succession: Default::default(),
-        });
+        );
         Ok(Self {
             listener,
             service,
-            token,
-            engine,
+            token: options.token,
+            engine: handle,
         })
     }
 
@@ -166,5 +140,46 @@ impl Worker {
             stopped = self.engine => stopped?.context("the engine stopped"),
             () = drained => Ok(()),
         }
+    }
+}
+
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))
+}
+
+/// How the worker introduces itself to routers.
+fn hello(
+    options: &Options,
+    engine: &Description,
+    text_files: &wire::TextFiles,
+    transfer_port: u16,
+) -> wire::Hello {
+    let role = match options.spec.role {
+        Role::Prefill => wire::Role::Prefill,
+        Role::Decode => wire::Role::Decode,
+        Role::Both => wire::Role::Both,
+    };
+    wire::Hello {
+        incarnation: fastrand::u64(1..),
+        role: role.into(),
+        model: Some(wire::Model {
+            name: options.spec.model.name.clone(),
+            weights_digest: engine.weights_digest.to_vec(),
+            text_digest: text_files.digest().to_vec(),
+            vocab_size: engine.vocab_size as u32,
+            max_tokens: engine.max_tokens as u32,
+        }),
+        cache_identity: Some(engine.cache_identity.clone()),
+        cache_groups: engine.cache_groups.clone(),
+        keeps_its_blocks: !engine.lends_blocks,
+        topology: Some(wire::Topology {
+            node: options.node.clone(),
+            zone: options.zone.clone(),
+            devices: engine.devices.clone(),
+        }),
+        transfer_port: transfer_port.into(),
+        pid: std::process::id(),
     }
 }

@@ -1,8 +1,9 @@
-//! Carries an engine's outputs to the router that asked for them, without ever making the engine wait.
+//! Carries an engine's outputs to the router that asked for them. The engine never has to wait.
 
 use std::sync::Arc;
 
 use baton_protocol::wire::{Finish, Output, OutputBatch};
+use baton_protocol::{Ticket, Tokens};
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use parking_lot::Mutex;
@@ -11,17 +12,21 @@ use tokio::sync::Notify;
 /// Requests that a worker holds at once. Beyond it, they are refused.
 const MAX_REQUESTS: usize = 8192;
 
-/// The unsent outputs of one router. A request's outputs merge, so a slow router costs four bytes a token.
+/// The unsent outputs of one router. A request's outputs merge, so a slow router costs four bytes
+/// per token.
 #[derive(Default)]
 pub struct Outbox {
-    unsent: Mutex<HashMap<u64, Output>>,
+    unsent: Mutex<HashMap<Ticket, Output>>,
     filled: Notify,
 }
 
 impl Outbox {
+    /// The output waits for the next [`Self::flush`].
     pub fn push(&self, output: Output) {
-        match self.unsent.lock().entry(output.ticket) {
-            Entry::Vacant(entry) => drop(entry.insert(output)),
+        match self.unsent.lock().entry(Ticket(output.ticket)) {
+            Entry::Vacant(entry) => {
+                entry.insert(output);
+            }
             Entry::Occupied(mut entry) => entry.get_mut().absorb(output),
         }
     }
@@ -46,19 +51,21 @@ impl Outbox {
     }
 }
 
+/// Where one request's outputs go.
 pub struct Destination {
     pub outbox: Arc<Outbox>,
     /// The request's span, which carries its id.
     pub span: tracing::Span,
-    pub evicted_prefix: u32,
+    /// How much of the prompt this worker remembers having evicted. It goes with the first output.
+    pub evicted_prefix: Tokens,
 }
 
-/// The requests under way, by ticket.
+/// The requests under way.
 #[derive(Clone, Default)]
-pub struct Outputs(Arc<Mutex<HashMap<u64, Destination>>>);
+pub struct Outputs(Arc<Mutex<HashMap<Ticket, Destination>>>);
 
 impl Outputs {
-    pub fn open(&self, ticket: u64, destination: Destination) -> Result<(), &'static str> {
+    pub fn open(&self, ticket: Ticket, destination: Destination) -> Result<(), &'static str> {
         let mut requests = self.0.lock();
         if requests.len() >= MAX_REQUESTS {
             return Err("the worker's queue is full");
@@ -70,24 +77,24 @@ impl Outputs {
         Ok(())
     }
 
-    pub fn close(&self, ticket: u64) {
+    pub fn close(&self, ticket: Ticket) {
         self.0.lock().remove(&ticket);
     }
 
     /// Closes a router's requests, and returns their tickets.
-    pub fn close_all(&self, outbox: &Arc<Outbox>) -> Vec<u64> {
+    pub fn close_all(&self, outbox: &Arc<Outbox>) -> Vec<Ticket> {
         self.0
             .lock()
-            .extract_if(|_, open| Arc::ptr_eq(&open.outbox, outbox))
+            .extract_if(|_, destination| Arc::ptr_eq(&destination.outbox, outbox))
             .map(|(ticket, _)| ticket)
             .collect()
     }
 
-    pub fn is_open(&self, ticket: u64) -> bool {
+    pub fn is_open(&self, ticket: Ticket) -> bool {
         self.0.lock().contains_key(&ticket)
     }
 
-    pub fn tickets(&self) -> Vec<u64> {
+    pub fn tickets(&self) -> Vec<Ticket> {
         self.0.lock().keys().copied().collect()
     }
 
@@ -95,46 +102,41 @@ impl Outputs {
         self.0.lock().is_empty()
     }
 
-    pub fn span(&self, ticket: u64) -> tracing::Span {
-        self.0
-            .lock()
-            .get(&ticket)
-            .map_or_else(tracing::Span::none, |open| open.span.clone())
+    pub fn span(&self, ticket: Ticket) -> tracing::Span {
+        match self.0.lock().get(&ticket) {
+            Some(destination) => destination.span.clone(),
+            None => tracing::Span::none(),
+        }
     }
 
-    /// Sends one step's outputs, as one batch a router.
+    /// Sends one step's outputs, as one batch per router.
     pub fn deliver(&self, outputs: impl IntoIterator<Item = Output>) {
         let mut requests = self.0.lock();
-        let mut touched: Vec<Arc<Outbox>> = Vec::new();
-        for output in outputs {
-            let (ticket, finish) = (output.ticket, output.finish());
-            let Some(Destination {
-                outbox,
-                span,
-                evicted_prefix,
-            }) = requests.get(&ticket)
-            else {
+        let mut to_flush: Vec<Arc<Outbox>> = Vec::new();
+        for mut output in outputs {
+            let ticket = Ticket(output.ticket);
+            let finish = output.finish();
+            let Some(destination) = requests.get(&ticket) else {
                 continue;
             };
-            outbox.push(Output {
-                evicted_prefix: if output.reuse.is_some() {
-                    *evicted_prefix
-                } else {
-                    0
-                },
-                ..output
-            });
-            if !touched.iter().any(|seen| Arc::ptr_eq(seen, outbox)) {
-                touched.push(outbox.clone());
+            if output.reuse.is_some() {
+                output.evicted_prefix = destination.evicted_prefix.0 as u32;
+            }
+            let outbox = &destination.outbox;
+            outbox.push(output);
+            if !to_flush.iter().any(|seen| Arc::ptr_eq(seen, outbox)) {
+                to_flush.push(outbox.clone());
             }
             if finish != Finish::None {
-                tracing::debug!(parent: span, ?finish, "finished");
+                tracing::debug!(parent: &destination.span, ?finish, "finished");
             }
             // A lease stays open until its router cancels it or goes away.
             if !matches!(finish, Finish::None | Finish::Prefilled) {
                 requests.remove(&ticket);
             }
         }
-        touched.iter().for_each(|outbox| outbox.flush());
+        for outbox in to_flush {
+            outbox.flush();
+        }
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
-use baton_protocol::wire::Decode;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory, token_bytes_from_tokenizer_json};
@@ -34,8 +33,9 @@ impl SchemaCompiler {
     pub fn compile(
         &self,
         tokenizer_json: &str,
-        decode: &Decode,
-        prompt: &[u32],
+        schema: &str,
+        end_tokens: &[u32],
+        answered: &[u32],
     ) -> Result<SchemaConstraint> {
         let factory = self.factory.get_or_init(|| {
             self.build_factory(tokenizer_json)
@@ -44,7 +44,7 @@ impl SchemaCompiler {
         let factory = factory
             .as_ref()
             .map_err(|error| anyhow!("this model's tokenizer cannot follow a schema: {error}"))?;
-        let mut schema: Value = serde_json::from_str(&decode.json_schema)?;
+        let mut schema: Value = serde_json::from_str(schema)?;
         // Free whitespace lets a model fill its whole allowance with blanks.
         let style = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": true});
         schema
@@ -55,11 +55,11 @@ impl SchemaCompiler {
             .create_parser(TopLevelGrammar::from_json_schema(schema))
             .context("the schema cannot be used")?;
         let mut matcher = Matcher::new(Ok(parser));
-        matcher.consume_tokens(&prompt[prompt.len() - decode.resumed_tokens as usize..])?;
+        matcher.consume_tokens(answered)?;
         Ok(SchemaConstraint {
             matcher,
             end: self.vocab_size as u32,
-            end_tokens: decode.end_tokens.clone(),
+            end_tokens: end_tokens.to_vec(),
         })
     }
 

@@ -6,9 +6,9 @@ use baton_crds::WorkerPoolSpec;
 
 pub fn check_settings(spec: &WorkerPoolSpec) -> Result<()> {
     spec.validate()?;
-    crate::engine::vllm::check(spec)?;
-    spec.kv_cache
-        .pool
-        .iter()
-        .try_for_each(|pool| Server::new(&pool.url, None).map(drop))
+    crate::engine::check(spec)?;
+    if let Some(shared_pool) = &spec.kv_cache.pool {
+        Server::new(&shared_pool.url, None)?;
+    }
+    Ok(())
 }

@@ -7,12 +7,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use baton_blocks::Chain;
 use baton_protocol::BlockHash;
-use baton_protocol::wire::start::Work;
-use baton_protocol::wire::{Decode, Finish, Output, Prefill, Role, Source};
+use baton_protocol::Ticket;
+use baton_protocol::wire::{Finish, Output, Role, Source};
 use baton_router::index::Index;
 use baton_router::placement::{self, Candidate, Job, LEASE, Sketch};
 use baton_worker::Timing;
-use baton_worker::scheduler::{Fetch, Request};
+use baton_worker::fetch::Fetch;
+use baton_worker::request::{Decode, Request, Work};
 use parking_lot::Mutex;
 
 use super::Setup;
@@ -31,6 +32,7 @@ enum Event {
     Pulled {
         receiver: usize,
         sender: usize,
+        ticket: Ticket,
         fetch: Box<Fetch>,
         sent: Chain,
     },
@@ -122,7 +124,7 @@ impl Replay<'_> {
             .for_each(|end| self.at(end, Event::StepEnd(worker)));
         fetches
             .into_iter()
-            .for_each(|fetch| self.go_on_fetching(worker, fetch));
+            .for_each(|(ticket, fetch)| self.go_on_fetching(worker, ticket, fetch));
     }
 
     fn handle(&mut self, event: Event) {
@@ -136,7 +138,7 @@ impl Replay<'_> {
                 }
             }
             Event::StepEnd(worker) => {
-                let token_of = |ticket| self.trace.requests[ticket as usize].own_token;
+                let token_of = |ticket: Ticket| self.trace.requests[ticket.0 as usize].own_token;
                 for output in self.workers[worker].end_step(self.now, token_of) {
                     self.hear(worker, &output);
                 }
@@ -145,17 +147,16 @@ impl Replay<'_> {
             Event::Pulled {
                 receiver,
                 sender,
+                ticket,
                 fetch,
                 sent,
             } => {
                 drop(sent);
-                if self.flights[fetch.ticket as usize].route.prefill == Some(sender) {
-                    self.workers[sender]
-                        .inbox
-                        .push(Command::Cancel(fetch.ticket));
+                if self.flights[ticket.0 as usize].route.prefill == Some(sender) {
+                    self.workers[sender].inbox.push(Command::Cancel(ticket));
                 }
                 self.wake(sender);
-                self.go_on_fetching(receiver, *fetch);
+                self.go_on_fetching(receiver, ticket, *fetch);
             }
             Event::Wake(worker) => self.wake(worker),
         }
@@ -163,7 +164,7 @@ impl Replay<'_> {
 
     fn arrive(&mut self, number: usize) {
         let (request, block_size) = (&self.trace.requests[number], self.setup.block_size as usize);
-        let (ticket, prompt) = (number as u64, self.trace.prompt(request));
+        let (ticket, prompt) = (Ticket(number as u64), self.trace.prompt(request));
         let hashes = ROOT.chain(&prompt, block_size);
         let depths = self
             .index
@@ -205,9 +206,9 @@ impl Replay<'_> {
             ..Source::default()
         });
         if let Some(prefill) = prefill {
-            let work = Work::Prefill(Prefill {
-                lease_millis: LEASE.as_millis() as u32,
-            });
+            let work = Work::Prefill {
+                lease_duration: LEASE,
+            };
             let (prompt, hashes, peer) = (prompt.clone(), hashes.clone(), peer.take());
             self.send(
                 prefill,
@@ -219,7 +220,8 @@ impl Replay<'_> {
                     work,
                     peer,
                     lease: None,
-                    guide: None,
+                    constraint: None,
+                    tenant: String::new(),
                 }),
             );
         }
@@ -239,7 +241,8 @@ impl Replay<'_> {
                 work,
                 peer,
                 lease: None,
-                guide: None,
+                constraint: None,
+                tenant: String::new(),
             }),
         );
     }
@@ -338,17 +341,17 @@ impl Replay<'_> {
     }
 
     /// Starts a fetch's next pull, or gives it back to its worker.
-    fn go_on_fetching(&mut self, receiver: usize, mut fetch: Fetch) {
-        let number = fetch.ticket as usize;
+    fn go_on_fetching(&mut self, receiver: usize, ticket: Ticket, mut fetch: Fetch) {
+        let number = ticket.0 as usize;
         let flight = &mut self.flights[number];
         if let Some((source, (peer, _))) = fetch.peer.take().zip(flight.route.peer) {
-            let until = fetch.reusable.min(source.blocks as usize);
-            self.pull(receiver, peer, fetch, until, usize::MAX, self.now);
+            let until = fetch.reusable.0.min(source.blocks as usize);
+            self.pull(receiver, peer, ticket, fetch, until, usize::MAX, self.now);
         } else if fetch.prefill.take().is_some() {
             flight.awaiting = Some((fetch, self.now));
             self.hand_over(number);
         } else {
-            self.send(receiver, Command::Fetched(fetch));
+            self.send(receiver, Command::Fetched(ticket, fetch));
         }
     }
 
@@ -362,6 +365,7 @@ impl Replay<'_> {
             self.pull(
                 decode,
                 prefill,
+                Ticket(number as u64),
                 fetch,
                 until,
                 (reused / self.setup.block_size) as usize,
@@ -372,10 +376,12 @@ impl Replay<'_> {
 
     /// Moves what `sender` has of the first `until` blocks. Those before `fresh_from` count as reuse. All but the
     /// last chunk may have been on its way from `since`, as a hand-over follows its prefill.
+    #[allow(clippy::too_many_arguments)]
     fn pull(
         &mut self,
         receiver: usize,
         sender: usize,
+        ticket: Ticket,
         mut fetch: Fetch,
         until: usize,
         fresh_from: usize,
@@ -383,15 +389,15 @@ impl Replay<'_> {
     ) {
         let block_size = self.setup.block_size as usize;
         let sent = self.workers[sender].pool.lookup(&fetch.hashes[..until]);
-        let blocks = sent.len().saturating_sub(fetch.present());
+        let blocks = sent.len().saturating_sub(fetch.present().0);
         let reused = sent
             .len()
             .min(fresh_from)
-            .min(fetch.reusable)
-            .saturating_sub(fetch.present());
+            .min(fetch.reusable.0)
+            .saturating_sub(fetch.present().0);
         fetch.reuse.peer += (reused * block_size) as u32;
         (0..blocks).for_each(|_| _ = fetch.mark_filled());
-        let last_chunk = blocks.min(Timing::CHUNK_TOKENS.div_ceil(block_size));
+        let last_chunk = blocks.min(Timing::CHUNK_TOKENS.0.div_ceil(block_size));
         self.workers[receiver].receive(since, blocks - last_chunk);
         let arrival = self.workers[receiver].receive(self.now, last_chunk);
         self.at(
@@ -399,6 +405,7 @@ impl Replay<'_> {
             Event::Pulled {
                 receiver,
                 sender,
+                ticket,
                 fetch: Box::new(fetch),
                 sent,
             },
@@ -432,7 +439,7 @@ impl Replay<'_> {
             self.in_flight[worker].remove(&std::mem::take(&mut flight.hashes));
         }
         if let Some(prefill) = prefill.filter(|_| output.reuse.is_some()) {
-            self.send(prefill, Command::Cancel(output.ticket));
+            self.send(prefill, Command::Cancel(Ticket(output.ticket)));
         }
     }
 }

@@ -5,19 +5,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use baton_blocks::{BlockCache, Change};
-use baton_protocol::wire::{Load, Output, Rates, Role, Tier};
+use baton_protocol::wire::{Output, Role, Tier};
+use baton_protocol::{BlockSize, Ticket};
 use baton_router::index::{Index, Slot};
 use baton_router::placement::Ledger;
 use baton_worker::Timing;
-use baton_worker::scheduler::{Fetch, Request, Scheduler, Settings};
+use baton_worker::fetch::Fetch;
+use baton_worker::request::Request;
+use baton_worker::scheduler::{Scheduler, Settings};
 use parking_lot::Mutex;
 
 use super::Setup;
 
 pub enum Command {
     Submit(Request),
-    Cancel(u64),
-    Fetched(Fetch),
+    Cancel(Ticket),
+    Fetched(Ticket, Fetch),
 }
 
 pub struct Worker {
@@ -32,7 +35,6 @@ pub struct Worker {
     epoch: Instant,
     timing: Timing,
     block_size: usize,
-    load: Load,
     is_stepping: bool,
     /// When the transfers that it has started will have ended.
     link_free_at: Duration,
@@ -48,13 +50,9 @@ impl Worker {
             .context("cannot allocate the caches")?;
         let (timing, block_size) = (Timing::new(setup.engine_speedup), setup.block_size as usize);
         let settings = Settings {
-            block_size,
+            block_size: BlockSize::new(block_size).context("the block size must not be 0")?,
             chunk_tokens: Timing::CHUNK_TOKENS,
             step_time: timing.step_time,
-        };
-        let rates = Rates {
-            transfer_token_seconds: timing.transfer_token_seconds,
-            ..Rates::default()
         };
         let mut worker = Self {
             role: if slot < setup.prefill_workers {
@@ -69,10 +67,6 @@ impl Worker {
             epoch: Instant::now(),
             timing,
             block_size,
-            load: Load {
-                rates: Some(rates),
-                ..Load::default()
-            },
             is_stepping: false,
             link_free_at: Duration::ZERO,
         };
@@ -82,7 +76,7 @@ impl Worker {
 
     /// Unless a step is under way, takes its commands and plans. Gives the end of the step that it began, and
     /// the fetches that it asks for.
-    pub fn begin_step(&mut self, now: Duration) -> (Option<Duration>, Vec<Fetch>) {
+    pub fn begin_step(&mut self, now: Duration) -> (Option<Duration>, Vec<(Ticket, Fetch)>) {
         if self.is_stepping {
             return (None, Vec::new());
         }
@@ -90,11 +84,11 @@ impl Worker {
         for command in self.inbox.drain(..) {
             match command {
                 Command::Submit(request) => {
-                    accepted.push(request.ticket);
+                    accepted.push(request.ticket.0);
                     self.scheduler.submit(request);
                 }
                 Command::Cancel(ticket) => self.scheduler.cancel(ticket),
-                Command::Fetched(fetch) => self.scheduler.fetched(fetch),
+                Command::Fetched(ticket, fetch) => self.scheduler.fetched(ticket, fetch),
             }
         }
         let shape = self.scheduler.plan(self.epoch + now);
@@ -105,7 +99,7 @@ impl Worker {
         (end, self.scheduler.take_fetches())
     }
 
-    pub fn end_step(&mut self, now: Duration, token_of: impl Fn(u64) -> u32) -> Vec<Output> {
+    pub fn end_step(&mut self, now: Duration, token_of: impl Fn(Ticket) -> u32) -> Vec<Output> {
         self.is_stepping = false;
         let sampling = self
             .scheduler
@@ -125,7 +119,9 @@ impl Worker {
     }
 
     fn report(&mut self, accepted: &[u64]) {
-        self.scheduler.report(&mut self.load);
-        self.ledger.report(&self.load, self.block_size, accepted);
+        let mut load = self.scheduler.load();
+        load.rates.get_or_insert_default().transfer_token_seconds =
+            self.timing.transfer_token_seconds;
+        self.ledger.report(&load, self.block_size, accepted);
     }
 }

@@ -1,5 +1,5 @@
-//! Continuous batching with chunked prefill and preemption. It has no clock and does no I/O, so a live
-//! engine and `baton simulate` drive the same code.
+//! Continuous batching with chunked prefill and preemption. It has no clock and does no I/O, so a
+//! live engine and `baton simulate` drive the same code.
 //!
 //! ```text
 //! waiting ──▶ fetching ──▶ running ──▶ finished, or leased (a prefill)
@@ -7,122 +7,112 @@
 //!    └────── preempted ──────┘
 //! ```
 
-mod fetch;
 mod sequence;
 mod step_time;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+pub(crate) mod toy_model;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
-use baton_protocol::BlockHash;
-use baton_protocol::wire::start::Work;
-use baton_protocol::wire::{Finish, Load, Output, Reuse, Source, Totals};
+use baton_protocol::wire::{Finish, Load, Output, Rates, Totals};
+use baton_protocol::{BlockSize, Blocks, Ticket, Tokens};
 
-pub use self::fetch::Fetch;
 pub use self::sequence::Sequence;
 pub use self::step_time::{StepShape, StepTime};
-use crate::schema::SchemaConstraint;
-use crate::store::Lease;
+use crate::fetch::Fetch;
+use crate::request::{Request, Work};
 
+/// Requests that hold blocks at once, leases apart.
 pub(crate) const MAX_RUNNING: usize = 256;
-/// Assumed until answers have been seen.
+/// The length of an answer, until some have been seen.
 pub(crate) const FIRST_OUTPUT_GUESS: f64 = 128.0;
-/// How long copies to the lower tiers may keep a waiting request from their blocks. They never hold up a running one.
-const OFFLOAD_PATIENCE: Duration = Duration::from_millis(100);
-
-pub struct Request {
-    pub ticket: u64,
-    pub prompt: Vec<u32>,
-    pub root: BlockHash,
-    /// Of the prompt's complete blocks.
-    pub hashes: Vec<BlockHash>,
-    pub work: Work,
-    pub peer: Option<Source>,
-    pub lease: Option<Lease>,
-    pub guide: Option<Box<SchemaConstraint>>,
-}
+/// How far one answer moves the estimate of their length.
+pub(crate) const OUTPUT_LEARNING_RATE: f64 = 1.0 / 32.0;
+/// How long copies to the lower tiers may keep a waiting request from their blocks. They never hold
+/// up a running one.
+const MAX_OFFLOAD_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
-    pub block_size: usize,
-    /// Prompt tokens a step. Smaller chunks stall running decodes for less time.
-    pub chunk_tokens: usize,
+    pub block_size: BlockSize,
+    /// Prompt tokens per step. Smaller chunks stall running decodes for less time.
+    pub chunk_tokens: Tokens,
     pub step_time: StepTime,
 }
 
 pub struct Scheduler {
     settings: Settings,
-    pool: BlockCache,
+    cache: BlockCache,
     tiers: Tiers,
     waiting: VecDeque<Sequence>,
     fetching: Vec<Sequence>,
     /// Oldest first.
     running: Vec<Sequence>,
-    /// Complete prefills, each with the time at which its lease ends.
-    leased: Vec<(Sequence, Instant)>,
-    fetches: Vec<Fetch>,
+    leased: Vec<LeasedPrefill>,
+    /// Asked for by planning, and not yet taken.
+    new_fetches: Vec<(Ticket, Fetch)>,
     totals: Totals,
     mean_output_tokens: f64,
 }
 
+/// A complete prefill, whose blocks wait to be pulled.
+struct LeasedPrefill {
+    sequence: Sequence,
+    expiry: Instant,
+}
+
 impl Scheduler {
-    pub fn new(pool: BlockCache, tiers: Tiers, settings: Settings) -> Self {
+    pub fn new(cache: BlockCache, tiers: Tiers, settings: Settings) -> Self {
         Self {
             settings,
-            pool,
+            cache,
             tiers,
             waiting: VecDeque::new(),
             fetching: Vec::new(),
             running: Vec::new(),
             leased: Vec::new(),
-            fetches: Vec::new(),
+            new_fetches: Vec::new(),
             totals: Totals::default(),
             mean_output_tokens: FIRST_OUTPUT_GUESS,
         }
     }
 
-    /// The request, with its output, must fit the empty pool.
+    /// The request, with its output, must fit the empty cache.
     pub fn submit(&mut self, request: Request) {
         self.totals.requests += 1;
         let mut sequence = Sequence::new(request, self.totals.requests, self.settings.block_size);
-        let on_device = self.pool.count_prefix(sequence.reusable_hashes());
-        let below = self
-            .tiers
-            .count_prefix(&sequence.reusable_hashes()[on_device..]);
-        (sequence.cached_on_arrival, sequence.is_stored) = (on_device + below, below > 0);
+        sequence.note_cached_prefix(&self.cache, &self.tiers);
         self.waiting.push_back(sequence);
     }
 
     /// Drops a request at any stage, or ends its lease.
-    pub fn cancel(&mut self, ticket: u64) {
-        self.waiting.retain(|sequence| sequence.ticket != ticket);
-        self.fetching.retain(|sequence| sequence.ticket != ticket);
-        self.running.retain(|sequence| sequence.ticket != ticket);
-        self.leased
-            .retain(|(sequence, _)| sequence.ticket != ticket);
+    pub fn cancel(&mut self, ticket: Ticket) {
+        self.retain(|sequence| sequence.ticket != ticket);
     }
 
-    /// Requests under way offload nothing more. With `device`, its cache is emptied, and they add nothing to it.
+    fn retain(&mut self, keep: impl Fn(&Sequence) -> bool) {
+        self.waiting.retain(&keep);
+        self.fetching.retain(&keep);
+        self.running.retain(&keep);
+        self.leased.retain(|prefill| keep(&prefill.sequence));
+    }
+
+    /// Requests under way offload nothing more. With `device`, that cache is emptied, and they add
+    /// nothing to it.
     pub fn clear(&mut self, device: bool) {
         if device {
-            self.pool.clear();
+            self.cache.clear();
             // A prefill's blocks could no longer be found. Its decode worker computes them instead.
-            self.waiting.retain(Sequence::generates);
-            self.fetching.retain(Sequence::generates);
-            self.running.retain(Sequence::generates);
-            self.leased.clear();
+            self.retain(Sequence::generates);
         }
-        for sequence in self
-            .waiting
-            .iter_mut()
-            .chain(&mut self.fetching)
-            .chain(&mut self.running)
-        {
-            sequence.withhold(device);
+        let under_way = self.running.iter_mut().chain(&mut self.fetching);
+        for sequence in under_way.chain(&mut self.waiting) {
+            sequence.note_clear(device);
         }
     }
 
@@ -131,33 +121,31 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty() && self.leased.is_empty()
     }
 
-    /// Chooses the next step's work, if there is any. [`Self::complete`] must follow before any other change.
+    /// Chooses the next step's work, if there is any. [`Self::complete`] must follow before any
+    /// other change.
     pub fn plan(&mut self, now: Instant) -> Option<StepShape> {
-        self.leased.retain(|(_, expiry)| *expiry > now);
+        self.leased.retain(|prefill| prefill.expiry > now);
         self.make_room_to_grow();
         let mut budget = self.settings.chunk_tokens;
         for sequence in &mut self.running {
-            schedule(sequence, &self.pool, &mut budget);
+            schedule(sequence, &self.cache, &mut budget);
         }
         self.admit(budget, now);
-        let shape = self
-            .running
-            .iter()
-            .fold(StepShape::default(), |shape, sequence| StepShape {
-                tokens: shape.tokens + sequence.scheduled,
-                context_tokens: shape.context_tokens
-                    + if sequence.remaining() == 1 {
-                        sequence.computed
-                    } else {
-                        0
-                    },
-            });
+
+        let mut shape = StepShape::default();
+        for sequence in &self.running {
+            shape.tokens += sequence.scheduled;
+            if !sequence.has_prompt_to_compute() {
+                shape.context_tokens += sequence.computed;
+            }
+        }
         (shape.tokens > 0).then_some(shape)
     }
 
-    /// The fetches that planning has asked for.
-    pub fn take_fetches(&mut self) -> Vec<Fetch> {
-        std::mem::take(&mut self.fetches)
+    /// The fetches that planning has asked for. Each must come back through [`Self::fetched`],
+    /// whatever happens to it.
+    pub fn take_fetches(&mut self) -> Vec<(Ticket, Fetch)> {
+        std::mem::take(&mut self.new_fetches)
     }
 
     /// The sequences of the planned step.
@@ -167,206 +155,178 @@ impl Scheduler {
             .filter(|sequence| sequence.scheduled > 0)
     }
 
-    /// Records a step. `sampled` has a token for each sequence of the batch that asked for one, in order.
+    /// Records a step. `sampled` has a token for each sequence of the batch that asked for one, in
+    /// order.
     pub fn complete(&mut self, sampled: &[u32], now: Instant) -> Vec<Output> {
         let mut sampled = sampled.iter().copied();
         let mut outputs = Vec::new();
-        let finished = self.running.extract_if(.., |sequence| {
-            let (start, end) = (
-                sequence.computed,
-                sequence.computed + std::mem::take(&mut sequence.scheduled),
-            );
-            self.totals.prefilled_tokens +=
-                end.min(sequence.prompt_length).saturating_sub(start) as u64;
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            let start = sequence.computed;
+            let end = start + std::mem::take(&mut sequence.scheduled);
+            let prompt_tokens = end.min(sequence.prompt_length).saturating_sub(start);
+            self.totals.prefilled_tokens += prompt_tokens as u64;
             sequence.advance_to(end);
             sequence.offload(&self.tiers, now);
-            let finish = match (sequence.remaining(), sequence.generates()) {
-                (0, true) => {
-                    let token = sampled
-                        .next()
-                        .expect("the engine samples for every sequence that asks");
-                    self.totals.generated_tokens += 1;
-                    let finish = sequence.push_token(token);
-                    outputs.push(sequence.output(vec![token], finish));
-                    finish
-                }
-                (0, false) => {
-                    sequence.seal_rest();
-                    outputs.push(sequence.output(Vec::new(), Finish::Prefilled));
-                    Finish::Prefilled
-                }
-                _ => Finish::None,
-            };
-            sequence.lease.iter().for_each(Lease::announce_progress);
-            finish != Finish::None
-        });
-        for sequence in finished {
-            match sequence.work {
-                Work::Prefill(prefill) => self.leased.push((
-                    sequence,
-                    now + Duration::from_millis(prefill.lease_millis.into()),
-                )),
-                Work::Decode(_) => {
-                    let output_tokens = (sequence.tokens.len() - sequence.prompt_length) as f64;
-                    self.mean_output_tokens += (output_tokens - self.mean_output_tokens) / 32.0;
-                }
+
+            let mut finish = Finish::None;
+            if sequence.remaining() == 0 && sequence.generates() {
+                let token = sampled
+                    .next()
+                    .expect("the engine sampled for this sequence");
+                self.totals.generated_tokens += 1;
+                finish = sequence.push_token(token);
+                outputs.push(sequence.output(vec![token], finish));
+            } else if sequence.remaining() == 0 {
+                sequence.seal_partial_block();
+                finish = Finish::Prefilled;
+                outputs.push(sequence.output(Vec::new(), finish));
+            }
+            if let Some(lease) = &sequence.lease {
+                lease.announce_progress();
+            }
+
+            if finish == Finish::None {
+                index += 1;
+            } else {
+                let finished = self.running.remove(index);
+                self.retire(finished, now);
             }
         }
         outputs
     }
 
+    fn retire(&mut self, sequence: Sequence, now: Instant) {
+        match sequence.work {
+            Work::Prefill { lease_duration } => self.leased.push(LeasedPrefill {
+                sequence,
+                expiry: now + lease_duration,
+            }),
+            Work::Decode(_) => {
+                let error = sequence.generated().0 as f64 - self.mean_output_tokens;
+                self.mean_output_tokens += error * OUTPUT_LEARNING_RATE;
+            }
+        }
+    }
+
+    /// Improves the estimate of how long steps take.
     pub fn learn(&mut self, shape: StepShape, took: Duration) {
         self.settings.step_time.learn(shape, took.as_secs_f64());
     }
 
     /// Takes a fetch back. Whatever it did not fill is computed.
-    pub fn fetched(&mut self, fetch: Fetch) {
-        let Some(index) = self
-            .fetching
-            .iter()
-            .position(|sequence| sequence.ticket == fetch.ticket)
-        else {
-            return;
-        };
-        let mut sequence = self.fetching.swap_remove(index);
-        let present = fetch.present();
-        sequence.open = fetch.filled.into_iter().chain(fetch.empty).collect();
-        if let Some(reuse) = sequence.growing_reuse() {
-            *reuse = Reuse {
-                device: reuse.device,
-                ..fetch.reuse
-            };
+    pub fn fetched(&mut self, ticket: Ticket, fetch: Fetch) {
+        let is_owner = |sequence: &Sequence| sequence.ticket == ticket;
+        // The request may have been cancelled meanwhile.
+        if let Some(index) = self.fetching.iter().position(is_owner) {
+            let mut sequence = self.fetching.swap_remove(index);
+            sequence.finish_fetch(fetch);
+            self.start_running(sequence);
         }
-        sequence.advance_to((present * self.settings.block_size).min(sequence.tokens.len() - 1));
-        self.run(sequence);
     }
 
-    /// Fills in the scheduler's part of the load.
-    pub fn report(&self, load: &mut Load) {
-        (load.queued_prefill_tokens, load.decodes, load.decode_tokens) = (0, 0, 0);
+    /// The engine's part of what routers are told.
+    pub fn load(&self) -> Load {
+        let step_time = self.settings.step_time;
+        let mut load = Load {
+            running: (self.running.len() + self.fetching.len()) as u32,
+            waiting: self.waiting.len() as u32,
+            held_blocks: self.cache.held() as u64,
+            capacity_blocks: self.cache.capacity() as u64,
+            totals: Some(self.totals),
+            rates: Some(Rates {
+                step_seconds: step_time.step,
+                token_seconds: step_time.token,
+                context_token_seconds: step_time.context_token,
+                mean_output_tokens: self.mean_output_tokens,
+                ..Rates::default()
+            }),
+            ..Load::default()
+        };
         for sequence in self
             .running
             .iter()
             .chain(&self.fetching)
             .chain(&self.waiting)
         {
-            if sequence.remaining() > 1 && sequence.prefill_source().is_none() {
-                load.queued_prefill_tokens += self.tokens_to_compute(sequence) as u64;
-            }
+            load.queued_prefill_tokens += sequence.expected_prefill().0 as u64;
             if sequence.generates() {
                 load.decodes += 1;
                 load.decode_tokens += sequence.tokens.len() as u64;
             }
         }
-        load.running = (self.running.len() + self.fetching.len()) as u32;
-        load.waiting = self.waiting.len() as u32;
-        (load.held_blocks, load.capacity_blocks) =
-            (self.pool.held() as u64, self.pool.capacity() as u64);
-        let totals = load.totals.get_or_insert_default();
-        let Totals {
-            requests,
-            prefilled_tokens,
-            generated_tokens,
-            preemptions,
-            ..
-        } = self.totals;
-        *totals = Totals {
-            requests,
-            prefilled_tokens,
-            generated_tokens,
-            preemptions,
-            ..*totals
-        };
-        let rates = load.rates.get_or_insert_default();
-        self.settings.step_time.report(rates);
-        rates.mean_output_tokens = self.mean_output_tokens;
+        load
     }
 
-    fn tokens_to_compute(&self, sequence: &Sequence) -> usize {
-        let from_peer = sequence
-            .peer
-            .as_ref()
-            .map_or(0, |peer| peer.blocks as usize);
-        let expected = sequence.cached_on_arrival.max(from_peer) * self.settings.block_size;
-        sequence
-            .tokens
-            .len()
-            .saturating_sub(sequence.computed.max(expected))
-    }
-
-    /// Gives each decode the block that it needs next, preempting the youngest requests if there is none.
+    /// Gives each decode the block that it needs next, preempting requests if there is none.
     fn make_room_to_grow(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
             let missing = sequence.missing_blocks();
-            if missing == 0 {
+            if missing == Blocks(0) {
                 index += 1;
-            } else if let Some(blocks) = self.pool.allocate(missing) {
+            } else if let Some(blocks) = self.cache.allocate(missing.0) {
                 sequence.open.extend(blocks);
             } else if !self.tiers.release_device_blocks()
                 && let Some(mut youngest) = self.running.pop()
             {
-                youngest.release();
+                youngest.preempt();
                 self.totals.preemptions += 1;
                 self.waiting.push_front(youngest);
             }
         }
     }
 
-    /// Starts waiting requests in order. One that must compute waits for budget, so that it sees what
-    /// those ahead of it leave in the cache. One that can fetch needs none, and may pass.
-    fn admit(&mut self, mut budget: usize, now: Instant) {
+    /// Starts waiting requests in order. One that must compute waits for budget, so that it sees
+    /// what those ahead of it leave in the cache. One that can fetch needs none, and may pass.
+    fn admit(&mut self, mut budget: Tokens, now: Instant) {
         let mut index = 0;
         while self.running.len() + self.fetching.len() < MAX_RUNNING
             && let Some(sequence) = self.waiting.get_mut(index)
         {
-            if budget == 0
-                && !sequence.is_stored
-                && sequence.peer.is_none()
-                && sequence.prefill_source().is_none()
-            {
+            if budget == Tokens(0) && !sequence.expects_to_fetch() {
                 index += 1;
                 continue;
             }
-            if !sequence.reserve(&self.pool) {
-                if self.tiers.release_old_device_blocks(OFFLOAD_PATIENCE, now) {
+            if !sequence.reserve(&self.cache) {
+                if self.tiers.release_old_device_blocks(MAX_OFFLOAD_DELAY, now) {
                     continue;
                 }
                 return;
             }
             let mut sequence = self.waiting.remove(index).expect("it was just looked at");
-            if let Some(fetch) = Fetch::of(&mut sequence, &self.tiers) {
-                self.fetches.push(fetch);
+            if let Some(fetch) = sequence.start_fetch(&self.tiers) {
+                self.new_fetches.push((sequence.ticket, fetch));
                 self.fetching.push(sequence);
             } else {
-                schedule(&mut sequence, &self.pool, &mut budget);
-                self.run(sequence);
+                schedule(&mut sequence, &self.cache, &mut budget);
+                self.start_running(sequence);
             }
         }
     }
 
-    fn run(&mut self, mut sequence: Sequence) {
+    fn start_running(&mut self, mut sequence: Sequence) {
         sequence.forget_sources();
-        let place = self
+        let position = self
             .running
             .partition_point(|other| other.arrival < sequence.arrival);
-        self.running.insert(place, sequence);
+        self.running.insert(position, sequence);
     }
 }
 
-/// A decode always runs. Prompts share the budget, oldest first.
-fn schedule(sequence: &mut Sequence, pool: &BlockCache, budget: &mut usize) {
-    sequence.scheduled = match sequence.remaining() {
-        1 => 1,
-        _ if *budget == 0 => 0,
-        _ => {
-            sequence.catch_up(pool);
-            let chunk = sequence.remaining().min(*budget);
-            *budget -= chunk;
-            chunk
-        }
-    };
-    if let Some(lease) = sequence.lease.as_ref().filter(|_| sequence.scheduled > 0) {
-        lease.computing_from(sequence.sealed.len());
+/// A decode always runs. Prompts share the step's budget of tokens.
+fn schedule(sequence: &mut Sequence, cache: &BlockCache, budget: &mut Tokens) {
+    if !sequence.has_prompt_to_compute() {
+        sequence.scheduled = 1;
+    } else if budget.0 > 0 {
+        sequence.catch_up(cache);
+        sequence.scheduled = sequence.remaining().min(budget.0);
+        budget.0 -= sequence.scheduled;
+    } else {
+        sequence.scheduled = 0;
+        return;
+    }
+    if let Some(lease) = &sequence.lease {
+        lease.computing_from(Blocks(sequence.sealed.len()));
     }
 }

@@ -6,102 +6,98 @@ use std::time::Instant;
 
 use baton_blocks::tiers::Tiers;
 use baton_blocks::{BlockCache, Chain, OpenBlock};
-use baton_protocol::BlockHash;
-use baton_protocol::wire::start::Work;
-use baton_protocol::wire::{Decode, Finish, Output, Reuse, Source};
+use baton_protocol::wire::{Finish, Output, Reuse, Source};
+use baton_protocol::{BlockHash, BlockSize, Blocks, Ticket, Tokens};
 
-use super::Request;
+use crate::fetch::{Fetch, needs_prefill};
+use crate::lease::Lease;
+use crate::request::{Decode, Request, Work};
 use crate::schema::SchemaConstraint;
-use crate::store::Lease;
 
 pub struct Sequence {
-    pub(super) ticket: u64,
+    pub(super) ticket: Ticket,
     /// Orders requests: the oldest is served first and preempted last.
     pub(super) arrival: u64,
     pub(super) work: Work,
-    pub(super) peer: Option<Source>,
+    peer: Option<Source>,
     pub(super) lease: Option<Lease>,
-    pub guide: Option<Box<SchemaConstraint>>,
+    pub constraint: Option<Box<SchemaConstraint>>,
     pub(super) prompt_length: usize,
-    block_size: usize,
+    block_size: BlockSize,
     root: BlockHash,
     /// One for each complete block of `tokens`.
-    pub(super) hashes: Vec<BlockHash>,
+    hashes: Vec<BlockHash>,
     /// The prompt, then the output so far.
     pub tokens: Vec<u32>,
     /// Leading tokens whose KV is in the blocks.
     pub computed: usize,
     /// Tokens to compute in the coming step.
     pub scheduled: usize,
+    /// The complete blocks, and then those that are still being written.
     pub sealed: Chain,
     pub open: VecDeque<OpenBlock>,
     /// Tokens that were found rather than computed. `None` once it has been reported.
-    pub(super) reuse: Option<Reuse>,
-    preempted: bool,
-    /// In blocks. It estimates the work of a request that has not started.
-    pub(super) cached_on_arrival: usize,
+    reuse: Option<Reuse>,
+    was_preempted: bool,
+    /// What this worker's caches had when it arrived. It estimates the work of a waiting request.
+    cached_on_arrival: Blocks,
     /// Whether some of those were below the device.
-    pub(super) is_stored: bool,
-    /// Leading blocks that have been offered to the lower tiers. It never goes back, even on preemption.
-    offloaded: usize,
-    /// After a clear, its blocks are not for others.
-    is_private: bool,
+    has_blocks_in_tiers: bool,
+    /// Leading blocks that have been offered to the lower tiers. Preemption does not reset it.
+    offloaded: Blocks,
+    /// A clear turns these off for the requests that are under way.
+    may_offload: bool,
+    may_cache_on_device: bool,
 }
 
 impl Sequence {
-    pub(super) fn new(request: Request, arrival: u64, block_size: usize) -> Self {
-        let Request {
-            ticket,
-            prompt,
-            root,
-            hashes,
-            work,
-            peer,
-            lease,
-            guide,
-        } = request;
+    pub(super) fn new(request: Request, arrival: u64, block_size: BlockSize) -> Self {
         Self {
-            ticket,
+            ticket: request.ticket,
             arrival,
-            work,
-            peer,
-            lease,
-            guide,
-            prompt_length: prompt.len(),
+            work: request.work,
+            peer: request.peer,
+            lease: request.lease,
+            constraint: request.constraint,
+            prompt_length: request.prompt.len(),
             block_size,
-            root,
-            hashes,
-            tokens: prompt,
+            root: request.root,
+            hashes: request.hashes,
+            tokens: request.prompt,
             computed: 0,
             scheduled: 0,
             sealed: Chain::default(),
             open: VecDeque::new(),
             reuse: Some(Reuse::default()),
-            preempted: false,
-            cached_on_arrival: 0,
-            is_stored: false,
-            offloaded: 0,
-            is_private: false,
+            was_preempted: false,
+            cached_on_arrival: Blocks(0),
+            has_blocks_in_tiers: false,
+            offloaded: Blocks(0),
+            may_offload: true,
+            may_cache_on_device: true,
         }
     }
 
-    pub fn ticket(&self) -> u64 {
+    pub fn ticket(&self) -> Ticket {
         self.ticket
     }
 
-    pub(super) fn remaining(&self) -> usize {
-        self.tokens.len() - self.computed
+    /// The tokens of the coming step.
+    pub fn scheduled_tokens(&self) -> &[u32] {
+        &self.tokens[self.computed..][..self.scheduled]
     }
 
-    pub(super) fn generates(&self) -> bool {
+    /// Whether it is a decode rather than a prefill.
+    pub fn generates(&self) -> bool {
         matches!(self.work, Work::Decode(_))
     }
 
     /// How to pick a token, if the coming step ends in one.
     pub fn sampling(&self) -> Option<&Decode> {
-        match &self.work {
-            Work::Decode(decode) if self.scheduled == self.remaining() => Some(decode),
-            _ => None,
+        if self.scheduled == self.remaining() {
+            self.work.as_decode()
+        } else {
+            None
         }
     }
 
@@ -109,143 +105,244 @@ impl Sequence {
     pub fn answer_start(&self) -> usize {
         match &self.work {
             Work::Decode(decode) => self.prompt_length - decode.resumed_tokens as usize,
-            Work::Prefill(_) => self.prompt_length,
+            Work::Prefill { .. } => self.prompt_length,
         }
     }
 
-    pub(super) fn prefill_source(&self) -> Option<&Source> {
-        match &self.work {
-            Work::Decode(decode) => decode.prefill.as_ref(),
-            Work::Prefill(_) => None,
-        }
+    /// Tokens that have yet to be computed.
+    pub(super) fn remaining(&self) -> usize {
+        self.tokens.len() - self.computed
     }
 
-    /// Other workers are asked once. From here on, whatever is missing is computed.
-    pub(super) fn forget_sources(&mut self) {
-        if let Work::Decode(decode) = &mut self.work {
-            decode.prefill = None;
+    /// Whether more than the last token is left, so that it shares the step's token budget.
+    pub(super) fn has_prompt_to_compute(&self) -> bool {
+        self.remaining() > 1
+    }
+
+    /// The prompt tokens that this worker expects to compute for it.
+    pub(super) fn expected_prefill(&self) -> Tokens {
+        if !self.has_prompt_to_compute() || self.work.prefill_source().is_some() {
+            return Tokens(0);
         }
-        (self.peer, self.cached_on_arrival, self.is_stored) = (None, 0, false);
+        let at_peer = Blocks(self.peer.as_ref().map_or(0, |peer| peer.blocks as usize));
+        let reusable = self
+            .block_size
+            .tokens_in(self.cached_on_arrival.max(at_peer));
+        Tokens(
+            self.tokens
+                .len()
+                .saturating_sub(self.computed.max(reusable.0)),
+        )
     }
 
     /// The blocks that a cache may supply. The last token is always computed, for its logits.
-    pub(super) fn reusable_hashes(&self) -> &[BlockHash] {
-        &self.hashes[..(self.tokens.len() - 1) / self.block_size]
+    fn reusable_hashes(&self) -> &[BlockHash] {
+        let blocks = self
+            .block_size
+            .complete_blocks(Tokens(self.tokens.len() - 1));
+        &self.hashes[..blocks.0]
     }
 
-    /// The name of the last block, if it is partial.
-    pub(super) fn partial_hash(&self) -> Option<BlockHash> {
-        let rest = &self.tokens[self.hashes.len() * self.block_size..];
-        (!rest.is_empty()).then(|| self.hashes.last().unwrap_or(&self.root).child(rest))
+    /// The hash of the tokens after the last of `hashes`, if there are any.
+    fn next_hash(&self) -> Option<BlockHash> {
+        let hashed = self.block_size.tokens_in(Blocks(self.hashes.len()));
+        let rest = &self.tokens[hashed.0..];
+        if rest.is_empty() {
+            return None;
+        }
+        Some(self.hashes.last().unwrap_or(&self.root).child(rest))
     }
 
-    pub(super) fn missing_blocks(&self) -> usize {
-        self.tokens.len().div_ceil(self.block_size) - self.sealed.len() - self.open.len()
+    /// The blocks that its tokens so far take.
+    pub(super) fn needed_blocks(&self) -> Blocks {
+        self.block_size.blocks_to_hold(Tokens(self.tokens.len()))
     }
 
-    /// Takes the cached prefix and room for all other tokens, or nothing.
-    pub(super) fn reserve(&mut self, pool: &BlockCache) -> bool {
-        let cached = pool.lookup(self.reusable_hashes());
-        let Some(open) = pool.allocate(self.missing_blocks() - cached.len()) else {
+    pub(super) fn missing_blocks(&self) -> Blocks {
+        Blocks(self.needed_blocks().0 - self.sealed.len() - self.open.len())
+    }
+
+    fn sealed_tokens(&self) -> usize {
+        self.block_size.tokens_in(Blocks(self.sealed.len())).0
+    }
+
+    /// Notes how much of the prompt is cached now, without holding it.
+    pub(super) fn note_cached_prefix(&mut self, cache: &BlockCache, tiers: &Tiers) {
+        let on_device = cache.count_prefix(self.reusable_hashes());
+        let in_tiers = tiers.count_prefix(&self.reusable_hashes()[on_device..]);
+        self.cached_on_arrival = Blocks(on_device + in_tiers);
+        self.has_blocks_in_tiers = in_tiers > 0;
+    }
+
+    /// Whether it expects blocks from a lower tier or from another worker.
+    pub(super) fn expects_to_fetch(&self) -> bool {
+        self.has_blocks_in_tiers || self.peer.is_some() || self.work.prefill_source().is_some()
+    }
+
+    /// Other workers are asked only once. From here on, whatever is missing is computed.
+    pub(super) fn forget_sources(&mut self) {
+        self.work.take_prefill_source();
+        self.peer = None;
+        self.cached_on_arrival = Blocks(0);
+        self.has_blocks_in_tiers = false;
+    }
+
+    /// Takes the cached prefix and room for all other tokens, or else nothing.
+    pub(super) fn reserve(&mut self, cache: &BlockCache) -> bool {
+        let cached = cache.lookup(self.reusable_hashes());
+        let Some(open) = cache.allocate(self.needed_blocks().0 - cached.len()) else {
             return false;
         };
-        self.computed = cached.len() * self.block_size;
-        (self.sealed, self.open) = (cached, open.into());
-        self.count_device_reuse(self.computed);
+        self.sealed = cached;
+        self.open = open.into();
+        self.computed = self.sealed_tokens();
+        self.count_device_reuse(Tokens(self.computed));
         true
     }
 
+    /// Moves the open blocks into a fetch, if anything could fill them.
+    pub(super) fn start_fetch(&mut self, tiers: &Tiers) -> Option<Fetch> {
+        let found = Blocks(self.sealed.len());
+        let reusable = Blocks(self.reusable_hashes().len());
+        let next_hash = self.reusable_hashes().get(found.0);
+        let is_in_tiers = next_hash.is_some_and(|hash| tiers.may_supply(*hash));
+        let has_more = |peer: &&Source| found < reusable.min(Blocks(peer.blocks as usize));
+        let peer = self.peer.as_ref().filter(has_more).cloned();
+        let mut prefill = None;
+        if needs_prefill(found, reusable) {
+            prefill = self.work.prefill_source().cloned();
+        }
+        if !is_in_tiers && peer.is_none() && prefill.is_none() {
+            return None;
+        }
+
+        let mut hashes = self.hashes.clone();
+        hashes.extend(self.next_hash());
+        let mut fetch = Fetch::new(hashes, found, std::mem::take(&mut self.open));
+        fetch.reusable = reusable;
+        fetch.peer = peer;
+        fetch.prefill = prefill;
+        Some(fetch)
+    }
+
+    /// Takes the blocks back. Those that the fetch did not fill are computed.
+    pub(super) fn finish_fetch(&mut self, fetch: Fetch) {
+        let present = self.block_size.tokens_in(fetch.present());
+        self.open = fetch.filled.into_iter().chain(fetch.empty).collect();
+        if let Some(reuse) = self.unreported_reuse() {
+            *reuse = Reuse {
+                device: reuse.device,
+                ..fetch.reuse
+            };
+        }
+        self.advance_to(present.0.min(self.tokens.len() - 1));
+    }
+
     /// Skips blocks that another request has completed since this one took its room.
-    pub(super) fn catch_up(&mut self, pool: &BlockCache) {
-        while self.computed == self.sealed.len() * self.block_size
-            && let Some(block) = self
-                .reusable_hashes()
-                .get(self.sealed.len())
-                .and_then(|hash| pool.get(*hash))
+    pub(super) fn catch_up(&mut self, cache: &BlockCache) {
+        while self.computed == self.sealed_tokens()
+            && let Some(hash) = self.reusable_hashes().get(self.sealed.len())
+            && let Some(block) = cache.get(*hash)
         {
             self.open.pop_front();
             self.sealed.push(block);
-            self.computed += self.block_size;
-            self.count_device_reuse(self.block_size);
+            self.computed = self.sealed_tokens();
+            self.count_device_reuse(self.block_size.tokens_in(Blocks(1)));
         }
     }
 
-    fn count_device_reuse(&mut self, tokens: usize) {
-        if let Some(reuse) = self.growing_reuse() {
-            reuse.device += tokens as u32;
+    fn count_device_reuse(&mut self, tokens: Tokens) {
+        if let Some(reuse) = self.unreported_reuse() {
+            reuse.device += tokens.0 as u32;
         }
     }
 
-    /// The reuse so far, unless it is final.
-    pub(super) fn growing_reuse(&mut self) -> Option<&mut Reuse> {
-        self.reuse.as_mut().filter(|_| !self.preempted)
+    /// The reuse so far, while it can still grow. What a preempted request finds again is its own
+    /// work, not reuse.
+    fn unreported_reuse(&mut self) -> Option<&mut Reuse> {
+        if self.was_preempted {
+            return None;
+        }
+        self.reuse.as_mut()
     }
 
-    /// Gives up all blocks. What it computed itself is not reuse when it is found again.
-    pub(super) fn release(&mut self) {
+    /// Gives up all blocks. The complete ones stay cached until they are evicted.
+    pub(super) fn preempt(&mut self) {
         self.open.clear();
-        (self.sealed, self.computed, self.scheduled) = (Chain::default(), 0, 0);
-        self.preempted = true;
+        self.sealed = Chain::default();
+        self.computed = 0;
+        self.scheduled = 0;
+        self.was_preempted = true;
     }
 
+    /// Records that the first `computed` tokens have their KV, and seals the blocks that they fill.
     pub(super) fn advance_to(&mut self, computed: usize) {
         self.computed = computed;
-        while self.sealed.len() < computed / self.block_size {
+        let complete = self.block_size.complete_blocks(Tokens(computed));
+        while self.sealed.len() < complete.0 {
             let block = self.open.pop_front().expect("computed tokens have blocks");
-            self.sealed.push(if self.is_private {
-                block.seal_private()
-            } else {
+            let sealed = if self.may_cache_on_device {
                 block.seal(self.hashes[self.sealed.len()])
-            });
+            } else {
+                block.seal_private()
+            };
+            self.sealed.push(sealed);
         }
     }
 
-    /// Offers each complete block of the prompt once. Generated blocks wait until a later prompt contains them.
+    /// Offers each complete block of the prompt to the lower tiers, once. Generated blocks wait
+    /// until a later prompt contains them.
     pub(super) fn offload(&mut self, tiers: &Tiers, now: Instant) {
-        let complete = self.sealed.len().min(self.prompt_length / self.block_size);
-        if complete > self.offloaded && !tiers.is_empty() {
-            tiers.offload(
-                &self.hashes,
-                Arc::new(Chain::from_iter(self.sealed[..complete].iter().cloned())),
-                self.offloaded,
-                now,
-            );
+        let in_prompt = self.block_size.complete_blocks(Tokens(self.prompt_length));
+        let complete = in_prompt.min(Blocks(self.sealed.len()));
+        if self.may_offload && complete > self.offloaded && !tiers.is_empty() {
+            let blocks: Chain = self.sealed[..complete.0].iter().cloned().collect();
+            tiers.offload(&self.hashes, Arc::new(blocks), self.offloaded.0, now);
             self.offloaded = complete;
         }
     }
 
-    /// Keeps its blocks out of the lower tiers, and perhaps out of the device's cache.
-    pub(super) fn withhold(&mut self, from_device: bool) {
-        self.offloaded = usize::MAX;
-        self.is_private |= from_device;
+    /// After a clear, its blocks stay out of the lower tiers, and with `device` out of that too.
+    pub(super) fn note_clear(&mut self, device: bool) {
+        self.may_offload = false;
+        if device {
+            self.may_cache_on_device = false;
+        }
     }
 
     /// Ends a prefill: the partial last block becomes visible to the pull too.
-    pub(super) fn seal_rest(&mut self) {
-        if let Some((block, hash)) = self.open.pop_front().zip(self.partial_hash()) {
+    pub(super) fn seal_partial_block(&mut self) {
+        if let Some(block) = self.open.pop_front()
+            && let Some(hash) = self.next_hash()
+        {
             self.sealed.push(block.seal_partial(hash));
         }
     }
 
+    /// Appends a generated token, and says whether the answer ends with it.
     pub(super) fn push_token(&mut self, token: u32) -> Finish {
         self.tokens.push(token);
-        if self.tokens.len().is_multiple_of(self.block_size) {
-            self.hashes.extend(self.partial_hash());
+        if self.tokens.len().is_multiple_of(self.block_size.get()) {
+            self.hashes.extend(self.next_hash());
         }
-        match &self.work {
-            Work::Decode(decode) if decode.end_tokens.contains(&token) => Finish::EndToken,
-            Work::Decode(decode)
-                if self.tokens.len() - self.prompt_length < decode.max_tokens as usize =>
-            {
-                Finish::None
-            }
-            _ => Finish::Length,
+        let decode = self.work.as_decode().expect("only a decode generates");
+        if decode.end_tokens.contains(&token) {
+            Finish::EndToken
+        } else if self.generated() >= Tokens(decode.max_tokens as usize) {
+            Finish::Length
+        } else {
+            Finish::None
         }
     }
 
+    pub(super) fn generated(&self) -> Tokens {
+        Tokens(self.tokens.len() - self.prompt_length)
+    }
+
+    /// The first output also carries the reuse.
     pub(super) fn output(&mut self, tokens: Vec<u32>, finish: Finish) -> Output {
         Output {
-            ticket: self.ticket,
+            ticket: self.ticket.0,
             tokens,
             reuse: self.reuse.take(),
             finish: finish.into(),

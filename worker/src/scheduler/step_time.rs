@@ -1,7 +1,5 @@
 //! Learns how long steps take, so that routers can estimate in seconds.
 
-use baton_protocol::wire::Rates;
-
 /// How far one step moves the estimate.
 const LEARNING_RATE: f64 = 0.1;
 
@@ -14,7 +12,7 @@ pub struct StepShape {
     pub context_tokens: usize,
 }
 
-/// A step's seconds, as a sum of three terms.
+/// A step's seconds: so many for the step itself, per token, and per token of context.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct StepTime {
     pub step: f64,
@@ -23,37 +21,21 @@ pub struct StepTime {
 }
 
 impl StepTime {
-    fn terms(&self, shape: StepShape) -> [f64; 3] {
-        [
-            self.step,
-            self.token * shape.tokens as f64,
-            self.context_token * shape.context_tokens as f64,
-        ]
-    }
-
     pub fn seconds(&self, shape: StepShape) -> f64 {
-        self.terms(shape).iter().sum()
+        self.step
+            + self.token * shape.tokens as f64
+            + self.context_token * shape.context_tokens as f64
     }
 
-    /// Scales each term by the error, as far as its share of the estimate goes. Unlike least squares,
-    /// this keeps every term positive when the steps seen are all alike, and one stall cannot wreck it.
+    /// Scales each term by the error, in proportion to its share of the estimate. Unlike least
+    /// squares, this keeps every term positive when all steps are alike, and one stall cannot wreck it.
     pub(super) fn learn(&mut self, shape: StepShape, seconds: f64) {
-        let (terms, estimate) = (self.terms(shape), self.seconds(shape));
+        let estimate = self.seconds(shape);
         let error = (seconds / estimate).clamp(0.25, 4.0) - 1.0;
-        for (rate, term) in [&mut self.step, &mut self.token, &mut self.context_token]
-            .into_iter()
-            .zip(terms)
-        {
-            *rate *= 1.0 + LEARNING_RATE * error * term / estimate;
-        }
-    }
-
-    pub(super) fn report(&self, rates: &mut Rates) {
-        (
-            rates.step_seconds,
-            rates.token_seconds,
-            rates.context_token_seconds,
-        ) = (self.step, self.token, self.context_token);
+        let factor = |term: f64| 1.0 + LEARNING_RATE * error * term / estimate;
+        self.step *= factor(self.step);
+        self.token *= factor(self.token * shape.tokens as f64);
+        self.context_token *= factor(self.context_token * shape.context_tokens as f64);
     }
 }
 

@@ -1,6 +1,8 @@
-//! The gRPC service: checks what routers send, and passes it to the engine.
+//! The gRPC service that routers call.
 
-mod leaving;
+mod migration;
+mod session;
+mod work;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,213 +10,142 @@ use std::time::Duration;
 use anyhow::Result;
 use baton_blocks::tiers::Level;
 use baton_protocol::wire::worker_server::{Worker, WorkerServer};
-use baton_protocol::wire::{self, command::Action, start::Work};
-use baton_protocol::{BlockHash, FleetToken, MAX_MESSAGE_BYTES};
+use baton_protocol::{FleetToken, MAX_MESSAGE_BYTES, wire};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::{Server, TcpIncoming};
-use tonic::{Response, Status, Streaming};
+use tonic::{Request, Response, Status, Streaming};
 
-use self::leaving::Succession;
-use crate::engine::{Command, Commands, Description};
-use crate::outputs::{Destination, Outbox, Outputs};
+use self::migration::PrefixMigration;
+use self::session::Sessions;
+use crate::command::{Command, Commands};
+use crate::engine::Description;
+use crate::outputs::{Outbox, Outputs};
 use crate::publisher::Publisher;
-use crate::scheduler::Request;
+use crate::reporter::Reporter;
 use crate::schema::SchemaCompiler;
 use crate::store::Store;
 
 /// A router that stops answering pings for this long loses its requests.
 const ROUTER_SILENCE_LIMIT: Duration = Duration::from_secs(10);
-
-pub struct Parts {
-    pub hello: wire::Hello,
-    pub description: Description,
-    pub text_files: wire::TextFiles,
-    pub guides: SchemaCompiler,
-    pub publisher: Publisher,
-    pub store: Store,
-    pub outputs: Outputs,
-    pub commands: Commands,
-    pub succession: Succession,
-}
+/// How long routers have to ask a draining worker for its prefixes.
+const OFFER_REQUEST_LIMIT: Duration = Duration::from_secs(1);
+/// How often a draining worker looks whether it is done. It also lets the last outputs be sent.
+const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
-pub struct Service(Arc<Parts>);
+pub struct Service {
+    hello: Arc<wire::Hello>,
+    text_files: Arc<wire::TextFiles>,
+    publisher: Publisher,
+    reporter: Reporter,
+    store: Store,
+    outputs: Outputs,
+    commands: Commands,
+    sessions: Arc<Sessions>,
+    migration: Arc<PrefixMigration>,
+}
 
 impl Service {
-    pub fn new(parts: Parts) -> Self {
-        Self(Arc::new(parts))
+    /// Starts the publisher, for an engine that is ready.
+    pub fn new(
+        hello: wire::Hello,
+        text_files: wire::TextFiles,
+        engine: Description,
+        store: Store,
+        reporter: Reporter,
+        outputs: Outputs,
+        commands: Commands,
+    ) -> Self {
+        let text_files = Arc::new(text_files);
+        let publisher = Publisher::start(
+            reporter.clone(),
+            store.tiers().clone(),
+            engine.block_size,
+            commands.stall_detector.clone(),
+        );
+        let sessions = Sessions {
+            role: hello.role(),
+            schemas: SchemaCompiler::new(engine.vocab_size),
+            engine,
+            text_files: text_files.clone(),
+            reporter: reporter.clone(),
+            store: store.clone(),
+            outputs: outputs.clone(),
+            commands: commands.clone(),
+        };
+        Self {
+            hello: Arc::new(hello),
+            text_files,
+            migration: Arc::new(PrefixMigration::new(store.clone(), publisher.clone())),
+            sessions: Arc::new(sessions),
+            publisher,
+            reporter,
+            store,
+            outputs,
+            commands,
+        }
     }
 
     pub async fn serve(self, listener: TcpListener, token: FleetToken) -> Result<()> {
         let server = WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Server::builder()
+        let authenticated = InterceptedService::new(server, move |request| token.check(request));
+        let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+        Server::builder()
             .http2_keepalive_interval(Some(ROUTER_SILENCE_LIMIT))
             .http2_keepalive_timeout(Some(ROUTER_SILENCE_LIMIT))
-            .serve_with_incoming(
-                InterceptedService::new(server, move |request| token.check(request)),
-                TcpIncoming::from(listener).with_nodelay(Some(true)),
-            )
-            .await?)
+            .serve_with_incoming(authenticated, connections)
+            .await?;
+        Ok(())
     }
 
-    async fn run_session(self, mut commands: Streaming<wire::Command>, outbox: Arc<Outbox>) {
-        while let Ok(Some(wire::Command { ticket, action })) = commands.message().await {
-            let command = match action {
-                Some(Action::Start(start)) => match self.accept(ticket, start, &outbox) {
-                    Ok(request) if self.needs_guide(&request) => {
-                        tokio::spawn(self.clone().submit_guided(request));
-                        continue;
-                    }
-                    Ok(request) => Command::Submit(Box::new(request)),
-                    Err(error) => {
-                        let is_leaving = self.0.publisher.is_draining();
-                        outbox.push(if is_leaving {
-                            wire::Output::leaving(ticket)
-                        } else {
-                            wire::Output::refusal(ticket, error)
-                        });
-                        outbox.flush();
-                        continue;
-                    }
-                },
-                Some(Action::Cancel(_)) => {
-                    self.0.outputs.close(ticket);
-                    Command::Cancel(ticket)
-                }
-                None => continue,
-            };
-            self.0.commands.send(command).await;
-        }
-        for ticket in self.0.outputs.close_all(&outbox) {
-            self.0.commands.send(Command::Cancel(ticket)).await;
-        }
-    }
-
-    fn needs_guide(&self, request: &Request) -> bool {
-        !self.0.description.guides_by_itself
-            && matches!(&request.work, Work::Decode(decode) if !decode.json_schema.is_empty())
-    }
-
-    /// Compiling a schema must not hold up the router's other requests.
-    async fn submit_guided(self, mut request: Request) {
-        let (ticket, parts) = (request.ticket, self.0.clone());
-        let compiled = tokio::task::spawn_blocking(move || {
-            if let Work::Decode(decode) = &request.work {
-                request.guide = Some(Box::new(parts.guides.compile(
-                    &parts.text_files.tokenizer_json,
-                    decode,
-                    &request.prompt,
-                )?));
+    /// Refuses new requests, and returns when the others have finished and peers have taken its
+    /// prefixes. At `limit` it gives the remaining requests back to their routers.
+    pub async fn drain(&self, limit: Duration) {
+        self.reporter.begin_draining();
+        let started = Instant::now();
+        let drained = async {
+            while !self.is_drained(started.elapsed()) {
+                sleep(DRAIN_POLL).await;
             }
-            Ok(request)
-        });
-        match compiled
-            .await
-            .unwrap_or_else(|panic| Err(anyhow::Error::from(panic)))
-        {
-            Ok(request) => {
-                self.0
-                    .commands
-                    .send(Command::Submit(Box::new(request)))
-                    .await
-            }
-            Err(error) => self
-                .0
-                .outputs
-                .deliver([wire::Output::invalid(ticket, format!("{error:#}"))]),
-        }
-        // A cancellation may have passed it meanwhile.
-        if !self.0.outputs.is_open(ticket) {
-            self.0.commands.send(Command::Cancel(ticket)).await;
-        }
-    }
-
-    fn accept(
-        &self,
-        ticket: u64,
-        start: wire::Start,
-        outbox: &Arc<Outbox>,
-    ) -> Result<Request, String> {
-        let Parts {
-            hello,
-            description,
-            publisher,
-            store,
-            outputs,
-            ..
-        } = &*self.0;
-        if publisher.is_draining() {
-            return Err("the worker is shutting down".into());
-        }
-        let work = start.work.ok_or("the request has no work")?;
-        check(&start.prompt, &work, hello.role(), description)?;
-        let stage = if matches!(work, Work::Prefill(_)) {
-            "prefill"
-        } else {
-            "decode"
         };
-        let span = tracing::info_span!("request", request_id = start.request_id, otel.name = stage);
-        baton_protocol::trace::join(&span, &start.trace_parent);
-        tracing::debug!(parent: &span, prompt_tokens = start.prompt.len(), "accepted");
-        let root = BlockHash::root(
-            &description.weights_digest,
-            &start.scope.unwrap_or_default(),
-        );
-        let hashes = root.chain(&start.prompt, description.block_size);
-        let evicted_prefix =
-            (publisher.evictions().known_prefix(&hashes) * description.block_size) as u32;
-        store.note_prompt(&hashes);
-        outputs.open(
-            ticket,
-            Destination {
-                outbox: outbox.clone(),
-                span,
-                evicted_prefix,
-            },
-        )?;
-        Ok(Request {
-            ticket,
-            root,
-            hashes,
-            prompt: start.prompt,
-            lease: matches!(work, Work::Prefill(_)).then(|| store.leases().open(ticket)),
-            work,
-            peer: start.peer,
-            guide: None,
-        })
-    }
-}
-
-fn check(
-    prompt: &[u32],
-    work: &Work,
-    role: wire::Role,
-    description: &Description,
-) -> Result<(), String> {
-    let output_tokens = match (work, role) {
-        (Work::Prefill(_), wire::Role::Prefill) => 0,
-        (Work::Decode(decode), wire::Role::Decode | wire::Role::Both)
-            if decode.max_tokens > 0 && decode.resumed_tokens as usize <= prompt.len() =>
-        {
-            decode.max_tokens as usize
+        if timeout(limit, drained).await.is_err() {
+            tracing::warn!("handing over the requests that are still under way");
+            let tickets = self.outputs.tickets().into_iter();
+            self.outputs
+                .deliver(tickets.map(|ticket| wire::Output::leaving(ticket.0)));
         }
-        _ => return Err(format!("a {role:?} worker cannot do this work")),
-    };
-    if prompt.is_empty() || prompt.len() + output_tokens > description.max_tokens {
-        return Err(format!(
-            "the request must have from 1 to {} tokens",
-            description.max_tokens
-        ));
+        sleep(DRAIN_POLL).await;
     }
-    match prompt
-        .iter()
-        .find(|token| **token as usize >= description.vocab_size)
-    {
-        Some(token) => Err(format!("token {token} is outside the vocabulary")),
-        None => Ok(()),
+
+    fn is_drained(&self, draining_for: Duration) -> bool {
+        let router_may_ask_for_prefixes = self.publisher.has_subscribers()
+            && !self.migration.has_offered()
+            && draining_for < OFFER_REQUEST_LIMIT;
+        self.outputs.is_empty() && !self.migration.has_open_offers() && !router_may_ask_for_prefixes
+    }
+
+    async fn clear_tiers(&self, request: wire::ClearRequest) -> Result<()> {
+        let mut levels = Vec::from(Level::ALL);
+        levels.retain(|level| match level {
+            Level::Host => request.host,
+            Level::Disk => request.disk,
+            Level::SharedPool => request.pool,
+        });
+        let _no_adoptions = self.migration.pause_adoptions().await;
+        let clearing = self.store.tiers().begin_clear();
+        let (done, engine_is_done) = oneshot::channel();
+        let device = request.device;
+        self.commands.send(Command::Clear { device, done }).await;
+        let Ok(device_outcome) = engine_is_done.await else {
+            anyhow::bail!("the engine has stopped");
+        };
+        // The lower tiers are cleared even if the device could not be.
+        let tiers_outcome = clearing.clear(&levels).await;
+        device_outcome.and(tiers_outcome)
     }
 }
 
@@ -226,71 +157,68 @@ impl Worker for Service {
     type GenerateStream = BoxStream<'static, Result<wire::OutputBatch, Status>>;
     type OfferStream = BoxStream<'static, Result<wire::Prefixes, Status>>;
 
-    async fn offer(&self, _: tonic::Request<wire::OfferRequest>) -> Reply<Self::OfferStream> {
-        self.open_offer().map(Response::new)
+    async fn watch(&self, _: Request<wire::WatchRequest>) -> Reply<Self::WatchStream> {
+        let updates = self
+            .publisher
+            .subscribe(wire::Hello::clone(&self.hello))
+            .await;
+        Ok(Response::new(updates.map(Ok).boxed()))
     }
 
-    async fn adopt(&self, request: tonic::Request<wire::Adoption>) -> Reply<wire::Adopted> {
-        self.take_in(request.into_inner()).await;
-        Ok(Response::new(wire::Adopted {}))
-    }
-
-    async fn watch(&self, _: tonic::Request<wire::WatchRequest>) -> Reply<Self::WatchStream> {
-        Ok(Response::new(
-            self.0
-                .publisher
-                .subscribe(self.0.hello.clone())
-                .map(Ok)
-                .boxed(),
-        ))
-    }
-
-    async fn get_text_files(
-        &self,
-        _: tonic::Request<wire::TextFilesRequest>,
-    ) -> Reply<wire::TextFiles> {
-        Ok(Response::new(self.0.text_files.clone()))
+    async fn get_text_files(&self, _: Request<wire::TextFilesRequest>) -> Reply<wire::TextFiles> {
+        Ok(Response::new(wire::TextFiles::clone(&self.text_files)))
     }
 
     async fn generate(
         &self,
-        request: tonic::Request<Streaming<wire::Command>>,
+        request: Request<Streaming<wire::Command>>,
     ) -> Reply<Self::GenerateStream> {
         let outbox = Arc::<Outbox>::default();
         let session = tokio::spawn(
-            self.clone()
-                .run_session(request.into_inner(), outbox.clone()),
+            self.sessions
+                .clone()
+                .run(request.into_inner(), outbox.clone()),
         );
         let batches = stream::unfold(outbox, async |outbox| {
-            Some((Ok(outbox.next_batch().await), outbox))
+            let batch = outbox.next_batch().await;
+            Some((Ok(batch), outbox))
         });
         Ok(Response::new(batches.take_until(session).boxed()))
     }
 
-    async fn clear(&self, request: tonic::Request<wire::ClearRequest>) -> Reply<wire::Cleared> {
+    async fn clear(&self, request: Request<wire::ClearRequest>) -> Reply<wire::Cleared> {
+        let request = request.into_inner();
+        if let Err(error) = self.clear_tiers(request).await {
+            return Err(Status::unavailable(format!("{error:#}")));
+        }
         let wire::ClearRequest {
             device,
             host,
             disk,
             pool,
-        } = request.into_inner();
-        let levels: Vec<_> = Level::ALL
-            .into_iter()
-            .filter(|level| [host, disk, pool][*level as usize])
-            .collect();
-        let _no_adoption = self.0.succession.interrupt().await;
-        let (clearing, (done, engine_is_done)) =
-            (self.0.store.tiers().begin_clear(), oneshot::channel());
-        self.0.commands.send(Command::Clear { device, done }).await;
-        let on_device = engine_is_done
-            .await
-            .map_err(|_| Status::unavailable("the engine has stopped"))?;
-        on_device
-            .and(clearing.clear(&levels).await)
-            .map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        } = request;
         tracing::info!(device, host, disk, pool, "cleared");
-        Ok(Response::new(wire::Cleared {
-            sequence: self.0.publisher.publish_now(),
-        }))
+        let sequence = self.publisher.publish_now().await;
+        Ok(Response::new(wire::Cleared { sequence }))
+    }
+
+    async fn offer(&self, _: Request<wire::OfferRequest>) -> Reply<Self::OfferStream> {
+        if !self.reporter.is_draining() {
+            return Err(Status::failed_precondition("the worker is not leaving"));
+        }
+        Ok(Response::new(self.migration.offer()))
+    }
+
+    async fn adopt(&self, request: Request<wire::Adoption>) -> Reply<wire::Adopted> {
+        let adoption = request.into_inner();
+        if let Some(source) = &adoption.source
+            && !self.reporter.is_draining()
+        {
+            self.migration.adopt(source, &adoption.prefixes).await;
+            // The adoption may have held blocks that a waiting request needs.
+            self.commands.wake();
+            self.publisher.publish_now().await;
+        }
+        Ok(Response::new(wire::Adopted {}))
     }
 }

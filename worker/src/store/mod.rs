@@ -1,9 +1,8 @@
-//! Moves KV blocks between the device pool, the tiers below it and other workers.
+//! Moves KV blocks between the device cache, the tiers below it and other workers.
 
-mod fetch;
-mod hot;
-mod inherit;
-mod leases;
+mod fill;
+mod hot_prefixes;
+mod migration;
 mod serve;
 pub mod tiers;
 
@@ -12,44 +11,57 @@ use std::time::Duration;
 
 use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
-use baton_protocol::{FleetToken, Identity};
+use baton_protocol::{BlockSize, FleetToken, Identity};
 use parking_lot::Mutex;
 
-use self::hot::HotPrefixes;
-pub use self::leases::{Lease, Leases};
-use crate::publisher::Publisher;
+use self::hot_prefixes::HotPrefixes;
+use crate::lease::Leases;
+use crate::reporter::Reporter;
 
+/// Clones share everything.
 #[derive(Clone)]
-pub struct Store(Arc<Parts>);
-
-pub struct Parts {
-    pub device: BlockCache,
-    pub tiers: Tiers,
-    pub identity: Identity,
-    pub token: FleetToken,
-    pub publisher: Publisher,
-    pub block_size: usize,
-    pub leases: Leases,
-    pub hot: Mutex<HotPrefixes>,
+pub struct Store {
+    device: BlockCache,
+    tiers: Tiers,
+    block_size: BlockSize,
+    identity: Identity,
+    token: FleetToken,
+    reporter: Reporter,
+    leases: Leases,
+    hot_prefixes: Arc<Mutex<HotPrefixes>>,
 }
 
 impl Store {
-    pub fn new(parts: Parts) -> Self {
-        Self(Arc::new(parts))
+    pub fn new(
+        device: BlockCache,
+        tiers: Tiers,
+        block_size: BlockSize,
+        identity: Identity,
+        token: FleetToken,
+        reporter: Reporter,
+    ) -> Self {
+        Self {
+            device,
+            tiers,
+            block_size,
+            identity,
+            token,
+            reporter,
+            leases: Leases::default(),
+            hot_prefixes: Arc::default(),
+        }
     }
 
     pub fn leases(&self) -> &Leases {
-        &self.0.leases
+        &self.leases
     }
 
     pub fn tiers(&self) -> &Tiers {
-        &self.0.tiers
+        &self.tiers
     }
 
-    /// Of one block, as measured.
-    fn recompute_time(&self) -> Duration {
-        Duration::from_secs_f64(
-            self.0.publisher.with_rates(|rates| rates.token_seconds) * self.0.block_size as f64,
-        )
+    /// How long the engine takes to compute one block, as measured.
+    fn block_compute_time(&self) -> Duration {
+        Duration::from_secs_f64(self.reporter.token_seconds() * self.block_size.get() as f64)
     }
 }

@@ -6,19 +6,29 @@ use std::time::Duration;
 use baton_blocks::BlockCache;
 use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{KEEP_ALIVE, Origin, Pull, Sender, TransferError};
+use baton_protocol::Ticket;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Store;
-use super::leases::Progress;
-use crate::engine::{Command, Commands};
+use crate::command::{Command, Commands};
+use crate::lease::Progress;
+use crate::stall_detector::StallDetector;
 
 const MAX_CONNECTIONS: usize = 1024;
 /// For each pull that reaches below the device.
 const SCRATCH_BYTES: usize = 2 << 20;
 /// How long a pull waits for its prefill request to arrive.
-const LEASE_PATIENCE: Duration = Duration::from_secs(1);
+const PREFILL_ARRIVAL_LIMIT: Duration = Duration::from_secs(1);
+const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// A prefill that a pull follows.
+struct FollowedPrefill {
+    progress: watch::Receiver<Progress>,
+    /// Its lease is over, so no more blocks will come.
+    has_ended: bool,
+}
 
 impl Store {
     pub async fn serve(self, listener: TcpListener, engine: Commands) {
@@ -26,17 +36,18 @@ impl Store {
         while let Ok(permit) = connections.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, peer)) => {
-                    let (store, engine) = (self.clone(), engine.clone());
+                    let store = self.clone();
+                    let engine = engine.clone();
                     tokio::spawn(async move {
+                        let _permit = permit;
                         if let Err(error) = store.answer(stream, &engine).await {
                             tracing::debug!(%peer, %error, "a pull ended early");
                         }
-                        drop(permit);
                     });
                 }
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a pull");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    sleep(ACCEPT_RETRY_PAUSE).await;
                 }
             }
         }
@@ -44,105 +55,107 @@ impl Store {
 
     async fn answer(&self, stream: TcpStream, engine: &Commands) -> Result<(), TransferError> {
         stream.set_nodelay(true)?;
-        let (sender, pull) = Sender::accept(stream, &self.0.token, self.0.identity).await?;
-        // A stalled engine would keep the other worker waiting for blocks that never come.
-        let stalled = async {
-            while pull.lease == 0 || !engine.stall_detector.is_stalled() {
-                tokio::time::sleep(KEEP_ALIVE).await;
+        let (sender, pull) = Sender::accept(stream, &self.token, self.identity).await?;
+        let lease = Ticket::from_optional_field(pull.lease);
+        let sent = tokio::select! {
+            sent = self.send_reply(sender, &pull, lease) => sent,
+            // A stalled engine would keep the other worker waiting for blocks that never come.
+            () = until_stalled(&engine.stall_detector), if lease.is_some() => {
+                Err(TransferError::Missing)
             }
         };
-        let sent = tokio::select! {
-            sent = self.send_blocks(sender, &pull) => sent,
-            () = stalled => Err(TransferError::Missing),
-        };
         // Either way the engine wakes, and sees that the blocks just sent are no longer held.
-        engine
-            .send(if sent.is_ok() && pull.lease != 0 {
-                Command::Cancel(pull.lease)
-            } else {
-                Command::Wake
-            })
-            .await;
+        let command = match lease {
+            Some(ticket) if sent.is_ok() => Command::Cancel(ticket),
+            _ => Command::Wake,
+        };
+        engine.send(command).await;
         sent
+    }
+
+    async fn send_reply(
+        &self,
+        mut sender: Sender<TcpStream>,
+        pull: &Pull,
+        lease: Option<Ticket>,
+    ) -> Result<(), TransferError> {
+        sender.offer(pull, &self.device).await?;
+        let prefill = match lease {
+            Some(ticket) => self.follow(ticket).await,
+            None => None,
+        };
+        if pull.hashes.is_empty() {
+            return send_note(sender, prefill).await;
+        }
+        // After its lease has ended, nobody knows whether a prefill computed a block.
+        let unknown_origin = match lease {
+            Some(_) => Origin::Fresh,
+            None => Origin::Reused,
+        };
+        self.send_blocks(sender, pull, prefill, unknown_origin)
+            .await
+    }
+
+    async fn follow(&self, ticket: Ticket) -> Option<FollowedPrefill> {
+        Some(FollowedPrefill {
+            progress: self.leases.find(ticket, PREFILL_ARRIVAL_LIMIT).await?,
+            has_ended: false,
+        })
     }
 
     async fn send_blocks(
         &self,
         mut sender: Sender<TcpStream>,
         pull: &Pull,
+        mut prefill: Option<FollowedPrefill>,
+        unknown_origin: Origin,
     ) -> Result<(), TransferError> {
-        sender.offer(pull, &self.0.device).await?;
-        let mut progress = match pull.lease {
-            0 => None,
-            ticket => self.0.leases.find(ticket, LEASE_PATIENCE).await,
-        };
-        if pull.hashes.is_empty() {
-            return send_note(sender, progress).await;
-        }
-        let (mut held, mut copy) = (self.0.device.lookup(&pull.hashes[..pull.skip]), Vec::new());
-        let mut more_may_come = progress.is_some();
-        for (index, hash) in pull.hashes.iter().enumerate().skip(pull.skip) {
-            let block = loop {
-                let is_lent = progress
-                    .as_ref()
-                    .is_some_and(|progress| progress.borrow().copy(index, *hash, &mut copy));
-                match (self.0.device.get(*hash), &mut progress) {
-                    (None, _) if is_lent => break None,
-                    (None, Some(progress)) if more_may_come => {
-                        more_may_come = await_more(&mut sender, progress).await?
-                    }
-                    (None, _) => return self.send_stored(sender, pull, index).await,
-                    (block, _) => break block,
-                }
+        // Released together, last block first, so that eviction keeps the prefix whole.
+        let mut prefix = self.device.lookup(&pull.hashes[..pull.skip]);
+        let mut lent_bytes = Vec::new();
+        let mut index = pull.skip;
+        while let Some(&hash) = pull.hashes.get(index) {
+            let origin = match &prefill {
+                Some(prefill) => prefill.origin_of(index),
+                None => unknown_origin,
             };
-            let origin = match &progress {
-                Some(progress)
-                    if progress
-                        .borrow()
-                        .first_fresh
-                        .is_some_and(|first| index >= first) =>
-                {
-                    Origin::Fresh
-                }
-                // After its lease has ended, nobody knows whether a prefill computed this block.
-                None if pull.lease != 0 => Origin::Fresh,
-                _ => Origin::Reused,
-            };
-            match block {
-                Some(block) => sender
-                    .send_block(origin, *hash, &block)
-                    .await
-                    .map(|()| held.push(block))?,
-                None => sender.send(origin, *hash, &copy).await?,
+            if let Some(block) = self.device.get(hash) {
+                sender.send_block(origin, hash, &block).await?;
+                prefix.push(block);
+                index += 1;
+            } else if let Some(prefill) = &prefill
+                && prefill
+                    .progress
+                    .borrow()
+                    .copy_lent(index, hash, &mut lent_bytes)
+            {
+                sender.send(origin, hash, &lent_bytes).await?;
+                index += 1;
+            } else if let Some(prefill) = &mut prefill
+                && !prefill.has_ended
+            {
+                prefill.await_progress(&mut sender).await?;
+            } else {
+                return self.send_stored(sender, pull, index, unknown_origin).await;
             }
         }
         Ok(())
     }
 
-    /// Goes on from the host and the disk, without disturbing the device.
+    /// Goes on from the host and the disk at block `next`, without disturbing the device.
     async fn send_stored(
         &self,
         mut sender: Sender<TcpStream>,
         pull: &Pull,
         mut next: usize,
+        origin: Origin,
     ) -> Result<(), TransferError> {
-        let mut empty = BlockCache::scratch(SCRATCH_BYTES, self.0.device.block_bytes())?.into();
-        let origin = if pull.lease == 0 {
-            Origin::Reused
-        } else {
-            Origin::Fresh
-        };
+        let mut empty = BlockCache::scratch(SCRATCH_BYTES, self.device.block_bytes())?.into();
         while next < pull.hashes.len() {
+            let compute_time = self.block_compute_time();
             let loaded = self
-                .0
                 .tiers
-                .load(
-                    &pull.hashes,
-                    next,
-                    &mut empty,
-                    Level::Disk,
-                    self.recompute_time(),
-                )
+                .load(&pull.hashes, next, &mut empty, Level::Disk, compute_time)
                 .await;
             if loaded.is_empty() {
                 return sender.end().await;
@@ -159,30 +172,47 @@ impl Store {
     }
 }
 
-/// Returns when there may be news, and says whether the lease still runs.
-async fn await_more(
-    sender: &mut Sender<TcpStream>,
-    progress: &mut watch::Receiver<Progress>,
-) -> Result<bool, TransferError> {
-    match timeout(KEEP_ALIVE, progress.changed()).await {
-        Ok(changed) => Ok(changed.is_ok()),
-        Err(_) => sender.keep_alive().await.map(|()| true),
+impl FollowedPrefill {
+    fn origin_of(&self, index: usize) -> Origin {
+        match self.progress.borrow().reused {
+            Some(reused) if index >= reused.0 => Origin::Fresh,
+            _ => Origin::Reused,
+        }
+    }
+
+    /// Returns when there may be news. If there is none for a while, it tells the other worker that
+    /// this one is still working.
+    async fn await_progress(
+        &mut self,
+        sender: &mut Sender<TcpStream>,
+    ) -> Result<(), TransferError> {
+        match timeout(KEEP_ALIVE, self.progress.changed()).await {
+            Ok(changed) => self.has_ended = changed.is_err(),
+            Err(_) => sender.keep_alive().await?,
+        }
+        Ok(())
     }
 }
 
 async fn send_note(
     mut sender: Sender<TcpStream>,
-    progress: Option<watch::Receiver<Progress>>,
+    prefill: Option<FollowedPrefill>,
 ) -> Result<(), TransferError> {
-    let Some(mut progress) = progress else {
+    let Some(mut prefill) = prefill else {
         return sender.end().await;
     };
-    loop {
-        let note = progress.borrow().note.clone();
+    while !prefill.has_ended {
+        let note = prefill.progress.borrow().note.clone();
         if let Some(note) = note {
             return sender.send_note(note.as_bytes()).await;
-        } else if !await_more(&mut sender, &mut progress).await? {
-            return sender.end().await;
         }
+        prefill.await_progress(&mut sender).await?;
+    }
+    sender.end().await
+}
+
+async fn until_stalled(stall_detector: &StallDetector) {
+    while !stall_detector.is_stalled() {
+        sleep(KEEP_ALIVE).await;
     }
 }

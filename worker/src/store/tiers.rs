@@ -1,105 +1,86 @@
-//! Opens the tiers that a pool's spec asks for, and reports them to routers.
+//! Opens the tiers that a pool's spec asks for, and passes their events on.
 
 use anyhow::{Context, Result, ensure};
 use baton_blocks::tiers::{self, Config, Event, Level, Server, Tiers};
 use baton_crds::{ByteSize, KvCache};
-use baton_protocol::Identity;
-use baton_protocol::wire::{Load, Tier, TierStatus};
+use baton_protocol::wire::Tier;
+use baton_protocol::{Blocks, Identity};
 
-use crate::engine::Commands;
-use crate::publisher::Publisher;
+use crate::command::Commands;
+use crate::reporter::Reporter;
 
 #[derive(Clone, Copy)]
 pub struct BlockBytes {
     /// What a block counts for against a tier's size.
     pub counted: usize,
-    /// 0 for the Simulated engine.
+    /// What it really takes, which is 0 for the Simulated engine.
     pub stored: usize,
 }
 
 impl BlockBytes {
-    /// How many blocks the setting `field` holds.
-    pub fn capacity(self, field: &str, size: ByteSize) -> Result<usize> {
-        self.require_one(field, size, size.0 as usize / self.counted)
+    /// For an engine whose blocks are real.
+    pub fn real(bytes: usize) -> Self {
+        Self {
+            counted: bytes,
+            stored: bytes,
+        }
     }
 
-    fn require_one(self, field: &str, size: ByteSize, blocks: usize) -> Result<usize> {
+    /// How many blocks the setting `field` holds. It is an error if that is none.
+    pub fn capacity(self, field: &str, size: ByteSize) -> Result<Blocks> {
+        let blocks = Blocks(size.0 as usize / self.counted);
+        self.require_one(field, size, blocks)?;
+        Ok(blocks)
+    }
+
+    fn require_one(self, field: &str, size: ByteSize, blocks: Blocks) -> Result<()> {
         ensure!(
-            blocks > 0,
+            blocks.0 > 0,
             "{field} is {size}, but one block of this model takes {}",
             ByteSize(self.counted as u64)
         );
-        Ok(blocks)
+        Ok(())
     }
 }
 
 pub fn config(
     cache: &KvCache,
-    pool_password: Option<&str>,
+    shared_pool_password: Option<&str>,
     identity: Identity,
     bytes: BlockBytes,
 ) -> Result<Config> {
-    let disk = cache.disk.as_ref().map(|disk| {
-        let capacity = tiers::disk_capacity(disk.size.0, bytes.counted);
+    let mut config = Config {
+        identity,
+        block_bytes: bytes.stored,
+        gpu: None,
+        host_blocks: None,
+        disk: None,
+        pool: None,
+    };
+    if let Some(size) = cache.host {
+        config.host_blocks = Some(bytes.capacity("kvCache.host", size)?.0);
+    }
+    if let Some(disk) = &cache.disk {
         let folder = disk
             .path
             .clone()
             .context("kvCache.disk needs a path, unless the operator or `baton up` gives it one")?;
-        anyhow::Ok((
-            folder,
-            bytes.require_one("kvCache.disk.size", disk.size, capacity)?,
-        ))
-    });
-    Ok(Config {
-        identity,
-        block_bytes: bytes.stored,
-        gpu: None,
-        host_blocks: cache
-            .host
-            .map(|size| bytes.capacity("kvCache.host", size))
-            .transpose()?,
-        disk: disk.transpose()?,
-        pool: cache
-            .pool
-            .as_ref()
-            .map(|pool| Server::new(&pool.url, pool_password))
-            .transpose()?,
-    })
-}
-
-pub fn start(
-    config: Config,
-    block_size: usize,
-    publisher: &Publisher,
-    engine: &Commands,
-) -> Result<Tiers> {
-    let (heard, engine) = (publisher.clone(), engine.clone());
-    let tiers = Tiers::start(config, move |event| match event {
-        Event::Changed(Level::Host, change) => heard.record(Tier::Host, change),
-        Event::Changed(_, change) => heard.record(Tier::Disk, change),
-        Event::Offloaded => heard.count(|totals| totals.offloaded_blocks += 1),
-        Event::Rejected => heard.count(|totals| totals.rejected_blocks += 1),
-        Event::Released => engine.wake(),
-    })?;
-    let reported = tiers.clone();
-    publisher.before_publishing(move |load| report(&reported, block_size, load));
-    Ok(tiers)
-}
-
-fn report(tiers: &Tiers, block_size: usize, load: &mut Load) {
-    load.tiers.clear();
-    for status in tiers.statuses() {
-        let token_seconds = status.block_seconds / block_size as f64;
-        load.tiers.push(TierStatus {
-            name: status.level.name().into(),
-            capacity_blocks: status.capacity as u64,
-            problem: status.problem.unwrap_or_default(),
-        });
-        let rates = load.rates.get_or_insert_default();
-        match status.level {
-            Level::Host => rates.host_token_seconds = token_seconds,
-            Level::Disk => rates.disk_token_seconds = token_seconds,
-            Level::SharedPool => {}
-        }
+        let capacity = tiers::disk_capacity(disk.size.0, bytes.counted);
+        bytes.require_one("kvCache.disk.size", disk.size, Blocks(capacity))?;
+        config.disk = Some((folder, capacity));
     }
+    if let Some(shared_pool) = &cache.pool {
+        config.pool = Some(Server::new(&shared_pool.url, shared_pool_password)?);
+    }
+    Ok(config)
+}
+
+pub fn start(config: Config, reporter: Reporter, engine: Commands) -> Result<Tiers> {
+    Tiers::start(config, move |event| match event {
+        Event::Changed(Level::Host, change) => reporter.record(Tier::Host, change),
+        Event::Changed(_, change) => reporter.record(Tier::Disk, change),
+        Event::Offloaded => reporter.count_offloaded_block(),
+        Event::Rejected => reporter.count_rejected_block(),
+        Event::Released => engine.wake(),
+    })
 }

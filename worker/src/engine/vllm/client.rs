@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use baton_protocol::wire::{Decode, Finish, Logprobs, Output};
+use baton_protocol::wire::{Finish, Logprobs, Output};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::arguments::SERVED_NAME;
+use crate::request::Decode;
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 
@@ -58,8 +59,7 @@ pub fn completion_body(
     salt: Option<&str>,
     kv_transfer_params: Value,
 ) -> Value {
-    let sampling = decode.sampling.clone().unwrap_or_default();
-    let or_one = |value: f32| if value > 0.0 { value } else { 1.0 };
+    let sampling = &decode.sampling;
     let mut body = json!({
         "model": SERVED_NAME, "prompt": prompt, "max_tokens": decode.max_tokens, "stream": true, "return_token_ids": true,
         "ignore_eos": true, "stop_token_ids": decode.end_tokens, "cache_salt": salt, "kv_transfer_params": kv_transfer_params,
@@ -69,14 +69,17 @@ pub fn completion_body(
         // It takes a signed seed, and reads -1 as none.
         "seed": sampling.seed & i64::MAX.cast_unsigned(),
         "presence_penalty": sampling.presence_penalty, "frequency_penalty": sampling.frequency_penalty,
-        "repetition_penalty": or_one(sampling.repetition_penalty),
+        "repetition_penalty": sampling.repetition_penalty,
         "logprobs": decode.logprobs, "return_tokens_as_token_ids": true,
     });
     if !sampling.logit_bias.is_empty() {
-        body["logit_bias"] = json!(sampling.logit_bias);
+        let biases = sampling.logit_bias.iter();
+        body["logit_bias"] = biases
+            .map(|entry| (entry.token.to_string(), entry.bias))
+            .collect();
     }
-    if !decode.json_schema.is_empty() {
-        body["structured_outputs"] = json!({"json": decode.json_schema});
+    if let Some(schema) = &decode.json_schema {
+        body["structured_outputs"] = json!({"json": schema});
     }
     body
 }

@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use baton_protocol::wire::{Load, Totals, routing_group};
+use baton_protocol::Ticket;
+use baton_protocol::wire::{Load, Rates, Totals, routing_group};
 use hashbrown::HashMap;
 
 use super::Engine;
@@ -26,9 +27,12 @@ pub struct Active {
 
 #[derive(Default)]
 pub struct Accounts {
-    pub active: HashMap<u64, Active>,
+    pub active: HashMap<Ticket, Active>,
     pub requests: u64,
     pub metrics: Metrics,
+    pub rates: Rates,
+    /// Why Baton cannot move its blocks, or empty.
+    pub block_problem: String,
     /// What the warm-up left in vLLM's counters.
     pub baseline: Metrics,
     /// When vLLM computed a block that it has yet to report, and how many reports there had been before.
@@ -37,7 +41,7 @@ pub struct Accounts {
 
 impl Engine {
     /// Changes the accounts, and tells routers.
-    pub(super) fn account(&self, accepted: Option<u64>, edit: impl FnOnce(&mut Accounts)) {
+    pub(super) fn account(&self, accepted: Option<Ticket>, edit: impl FnOnce(&mut Accounts)) {
         let (groups, stored_events) = {
             let mirror = self.mirror.lock();
             (mirror.groups.clone(), mirror.stored_events)
@@ -50,25 +54,25 @@ impl Engine {
         let is_silent = accounts
             .unreported
             .is_some_and(|(since, _)| since.elapsed() > EVENT_PATIENCE);
-        self.publisher.report(accepted, |load| {
-            accounts.report(load);
-            load.routing_problem = match routing_group(&groups) {
-                _ if is_silent => {
-                    "vLLM computes blocks but sends no KV events; is prefix caching off?".into()
-                }
-                None if groups.iter().all(|group| group.kind == "unknown") => {
-                    "vLLM has not revealed its cache groups".into()
-                }
-                None => "the model has no full-attention or MLA cache group".into(),
-                Some(_) => String::new(),
-            };
-            load.cache_groups = groups;
-        });
+        let mut load = Load::default();
+        accounts.report(&mut load);
+        load.routing_problem = match routing_group(&groups) {
+            _ if is_silent => {
+                "vLLM computes blocks but sends no KV events; is prefix caching off?".into()
+            }
+            None if groups.iter().all(|group| group.kind == "unknown") => {
+                "vLLM has not revealed its cache groups".into()
+            }
+            None => "the model has no full-attention or MLA cache group".into(),
+            Some(_) => String::new(),
+        };
+        load.cache_groups = groups;
+        self.reporter.set_engine_load(load, accepted.as_slice());
         self.has_work.notify_one();
     }
 
     /// The request is about to be sent, and is expected to reuse `tokens`.
-    pub(super) fn note_sending(&self, ticket: u64, tokens: usize) {
+    pub(super) fn note_sending(&self, ticket: Ticket, tokens: usize) {
         self.account(None, |accounts| {
             if let Some(active) = accounts.active.get_mut(&ticket) {
                 active.is_with_vllm = true;
@@ -78,7 +82,7 @@ impl Engine {
     }
 
     /// `expects_event` is set if the request has computed a whole block.
-    pub(super) fn note_first_token(&self, ticket: u64, expects_event: Option<(Instant, u64)>) {
+    pub(super) fn note_first_token(&self, ticket: Ticket, expects_event: Option<(Instant, u64)>) {
         self.account(None, |accounts| {
             accounts
                 .active
@@ -89,27 +93,26 @@ impl Engine {
         });
     }
 
-    pub(super) fn note_finish(&self, ticket: u64, output_tokens: usize) {
+    pub(super) fn note_finish(&self, ticket: Ticket, output_tokens: usize) {
         self.account(None, |accounts| {
             if accounts
                 .active
                 .remove(&ticket)
                 .is_some_and(|active| active.generates)
             {
-                self.publisher.with_rates(|rates| {
-                    rates.mean_output_tokens +=
-                        (output_tokens as f64 - rates.mean_output_tokens) / 32.0
-                });
+                let rates = &mut accounts.rates;
+                rates.mean_output_tokens +=
+                    (output_tokens as f64 - rates.mean_output_tokens) / 32.0;
             }
         });
     }
 
     pub(super) async fn read_metrics(&self) -> anyhow::Result<Metrics> {
         let metrics = Metrics::parse(&self.client.get("/metrics").await?);
-        let before = self.accounts.lock().metrics;
-        self.publisher
-            .with_rates(|rates| metrics.learn(&before, rates));
-        self.account(None, |accounts| accounts.metrics = metrics);
+        self.account(None, |accounts| {
+            metrics.learn(&accounts.metrics, &mut accounts.rates);
+            accounts.metrics = metrics;
+        });
         Ok(metrics)
     }
 
@@ -166,6 +169,8 @@ impl Accounts {
             (metrics.usage * metrics.blocks).round() as u64,
             metrics.blocks as u64,
         );
+        load.rates = Some(self.rates);
+        load.block_problem = self.block_problem.clone();
         let totals = load.totals.get_or_insert_default();
         *totals = Totals {
             requests: self.requests,

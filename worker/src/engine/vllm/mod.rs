@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_blocks::outside::OutsideCache;
-use baton_protocol::wire::start::Work;
+use baton_protocol::Ticket;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
@@ -36,10 +36,10 @@ use self::connector::Connector;
 use self::events::{Follower, Mirror};
 use self::load::{Accounts, Active};
 pub use self::start::start;
-use super::Command;
+use crate::command::Command;
 use crate::outputs::Outputs;
-use crate::publisher::Publisher;
-use crate::scheduler::Request;
+use crate::reporter::Reporter;
+use crate::request::{Request, Work};
 use crate::stall_detector::StallDetector;
 use crate::store::Store;
 
@@ -59,7 +59,7 @@ struct Engine {
     block_size: usize,
     uses_nixl: bool,
     store: Store,
-    publisher: Publisher,
+    reporter: Reporter,
     outputs: Outputs,
     stall_detector: StallDetector,
     cleared: watch::Sender<()>,
@@ -67,7 +67,7 @@ struct Engine {
 }
 
 /// Takes a request off the accounts, however it ends.
-struct Listed(Arc<Engine>, u64);
+struct Listed(Arc<Engine>, Ticket);
 
 impl Drop for Listed {
     fn drop(&mut self) {
@@ -90,7 +90,7 @@ impl Engine {
 
     async fn obey(self: &Arc<Self>, mut inbox: mpsc::Receiver<Command>) {
         // Each with whether it is a prefill.
-        let mut jobs: HashMap<u64, (AbortHandle, bool)> = HashMap::new();
+        let mut jobs: HashMap<Ticket, (AbortHandle, bool)> = HashMap::new();
         let mut tasks = JoinSet::new();
         loop {
             let command = tokio::select! {
@@ -124,7 +124,7 @@ impl Engine {
                         drop(done.send(if device { engine.reset().await } else { Ok(()) }))
                     });
                 }
-                Some(Command::Fetched(_) | Command::Wake) => {}
+                Some(Command::Fetched(..) | Command::Wake) => {}
                 None => return,
             }
         }
@@ -134,7 +134,7 @@ impl Engine {
         let (ticket, prompt_tokens) = (request.ticket, request.prompt.len());
         let (generates, is_handed_over) = match &request.work {
             Work::Decode(decode) => (true, decode.prefill.is_some()),
-            Work::Prefill(_) => (false, false),
+            Work::Prefill { .. } => (false, false),
         };
         let cached = self.mirror.lock().count_prefix(&request.hashes) * self.block_size;
         let uncached_tokens = if is_handed_over {

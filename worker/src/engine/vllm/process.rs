@@ -10,7 +10,7 @@ use baton_crds::WorkerPoolSpec;
 use tokio::process::{Child, Command};
 
 use super::arguments;
-use crate::engine::GpuShare;
+use crate::engine::gpus::GpuShare;
 
 pub const CONNECTOR_SOCKET: &str = "connector";
 

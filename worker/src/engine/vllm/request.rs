@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use baton_blocks::{BlockCache, BlockSource};
-use baton_protocol::wire::start::Work;
-use baton_protocol::wire::{Decode, Finish, Output, Reuse, Source};
+use baton_protocol::Blocks;
+use baton_protocol::wire::{Finish, Output, Reuse, Source};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -15,7 +15,8 @@ use super::Engine;
 use super::cache::Pinned;
 use super::client::{Invalid, completion_body};
 use super::connector::{Load, Notice, Notices, Pin};
-use crate::scheduler::{Fetch, Request};
+use crate::fetch::Fetch;
+use crate::request::{Decode, Request, Work};
 
 /// The connector's word on a request leaves vLLM before the tokens do, but travels another way.
 const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
@@ -51,9 +52,7 @@ impl Job {
     pub async fn run(mut self) {
         let ticket = self.request.ticket;
         match (self.complete().await, &self.request.work) {
-            (Ok(()), Work::Prefill(prefill)) => {
-                tokio::time::sleep(Duration::from_millis(prefill.lease_millis.into())).await
-            }
+            (Ok(()), Work::Prefill { lease_duration }) => tokio::time::sleep(*lease_duration).await,
             (Ok(()), Work::Decode(_)) => {}
             (Err(error), _) => {
                 let output = if error.is::<Invalid>() {
@@ -63,7 +62,7 @@ impl Job {
                 };
                 self.engine
                     .outputs
-                    .deliver([output(ticket, format!("{error:#}"))]);
+                    .deliver([output(ticket.0, format!("{error:#}"))]);
             }
         }
     }
@@ -75,7 +74,7 @@ impl Job {
     fn prefill_source(&self) -> Option<&Source> {
         match &self.request.work {
             Work::Decode(decode) => decode.prefill.as_ref(),
-            Work::Prefill(_) => None,
+            Work::Prefill { .. } => None,
         }
     }
 
@@ -83,13 +82,13 @@ impl Job {
         let (engine, ticket) = (self.engine.clone(), self.request.ticket);
         let decode = match &self.request.work {
             Work::Decode(decode) => decode.clone(),
-            Work::Prefill(_) => Decode {
+            Work::Prefill { .. } => Decode {
                 max_tokens: 1,
                 ..Decode::default()
             },
         };
         ensure!(
-            decode.resumed_tokens == 0 || decode.json_schema.is_empty(),
+            decode.resumed_tokens == 0 || decode.json_schema.is_none(),
             "vLLM cannot take over an answer that has a schema"
         );
         let (salt, stored_events) = {
@@ -125,7 +124,7 @@ impl Job {
                 output.reuse = Some(reuse);
             }
             output_tokens += output.tokens.len();
-            output.ticket = ticket;
+            output.ticket = ticket.0;
             if output.finish() == Finish::None {
                 engine.outputs.deliver([output]);
                 continue;
@@ -133,7 +132,7 @@ impl Job {
             if let Some(lease) = &self.request.lease {
                 lease.leave_note(completion.kv_transfer_params.as_ref().map(Value::to_string));
                 output = Output {
-                    ticket,
+                    ticket: ticket.0,
                     reuse: output.reuse,
                     finish: Finish::Prefilled.into(),
                     ..Output::default()
@@ -161,8 +160,9 @@ impl Job {
             Some(_) if self.prefill_source().is_some() && !engine.uses_nixl => hashes.len(),
             Some(_) => engine
                 .store
-                .reach(hashes, on_device)
+                .reach(hashes, Blocks(on_device))
                 .await
+                .0
                 .max(from_peer.min(hashes.len())),
         };
         let mut params = json!({});
@@ -221,10 +221,9 @@ impl Job {
                     tracing::warn!(%error, "computing the blocks that could not be loaded");
                 }
                 let reused = self.reuse.unwrap_or_default().total() as usize;
-                self.request
-                    .lease
-                    .iter()
-                    .for_each(|lease| lease.computing_from(reused / self.engine.block_size));
+                self.request.lease.iter().for_each(|lease| {
+                    lease.computing_from(Blocks(reused / self.engine.block_size))
+                });
             }
             Notice::Computed(pin) => self.save(pin),
             Notice::Finished => self.has_finished = true,
@@ -244,7 +243,7 @@ impl Job {
             load.filled += 1;
             Ok(())
         });
-        let mut fetch = Fetch::unscheduled(hashes.to_vec(), found, scratch, Some(write));
+        let mut fetch = Fetch::new(hashes.to_vec(), Blocks(found), scratch.into()).with_sink(write);
         (fetch.peer, fetch.prefill) = (self.request.peer.take(), self.prefill_source().cloned());
         tokio::select! {
             biased;

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use baton_blocks::BlockCache;
 use baton_cuda::Gpu;
-use baton_protocol::BlockHash;
-use baton_protocol::wire::{CacheIdentity, Decode, Finish, Tier, routing_group};
+use baton_protocol::wire::{CacheIdentity, Finish, Tier, routing_group};
+use baton_protocol::{BlockHash, BlockSize, Ticket};
 use parking_lot::Mutex;
 use tokio::net::UnixListener;
 use tokio::task::spawn_blocking;
@@ -18,8 +18,9 @@ use super::connector::{Connector, Introduction};
 use super::events::Mirror;
 use super::process::{self, CONNECTOR_SOCKET, Home};
 use super::{Engine, arguments, cache};
-use crate::engine::native_gpu::describe;
-use crate::engine::{Description, Running, Setup, TRANSFER_BYTES_A_SECOND};
+use crate::engine::gpus::describe;
+use crate::engine::setup::{Description, Running, Setup, guess_transfer_token_seconds};
+use crate::request::Decode;
 use crate::scheduler::FIRST_OUTPUT_GUESS;
 use crate::store::tiers::BlockBytes;
 
@@ -68,8 +69,8 @@ async fn prepare(
     client: Client,
     connector: Arc<Connector>,
 ) -> Result<(Arc<Engine>, Description)> {
-    let (spec, folder, publisher) = (setup.spec, setup.folder.to_owned(), setup.publisher.clone());
-    let vocab_size = crate::engine::ModelConfig::read(&folder)?.size("vocab_size")?;
+    let (spec, folder, reporter) = (setup.spec, setup.folder.to_owned(), setup.reporter.clone());
+    let vocab_size = crate::engine::model_config::ModelConfig::read(&folder)?.size("vocab_size")?;
     let weights_digest = spawn_blocking(move || digest_weights(&folder))
         .await?
         .context("cannot read the weights")?;
@@ -122,12 +123,12 @@ async fn prepare(
             layout,
         },
         cache_groups: groups.clone(),
-        block_size,
+        block_size: BlockSize::new(block_size).context("its block size is 0")?,
         vocab_size,
         max_tokens,
         lends_blocks: cache.is_some()
             && (spec.kv_cache.host.is_some() || spec.kv_cache.disk.is_some()),
-        guides_by_itself: true,
+        follows_schemas: true,
         devices: (0..spec.gpus.into())
             .filter_map(|gpu| setup.gpu_share.facts(gpu))
             .map(describe)
@@ -141,7 +142,7 @@ async fn prepare(
         .first()
         .filter(|_| spec.gpus == 1 && cache.is_some())
         .map(|gpu| Gpu::with_uuid(&gpu.uuid));
-    let store = setup.store(
+    let store = setup.open_store(
         &description,
         device,
         gpu.transpose()?,
@@ -150,8 +151,7 @@ async fn prepare(
             stored: bytes,
         }),
     )?;
-    publisher.report([], |load| load.block_problem = block_problem);
-    let heard = publisher.clone();
+    let heard = reporter.clone();
     let mirror = Mirror::new(
         groups,
         BlockHash::root(&weights_digest, &Default::default()),
@@ -168,7 +168,7 @@ async fn prepare(
         block_size,
         uses_nixl,
         store,
-        publisher,
+        reporter,
         outputs: setup.outputs.clone(),
         stall_detector: setup.commands.stall_detector.clone(),
         cleared: Default::default(),
@@ -178,10 +178,14 @@ async fn prepare(
         .warm_up(WARM_UP_TOKENS.min(max_tokens / 2).max(1))
         .await
         .context("vLLM failed its first request")?;
-    engine.publisher.with_rates(|rates| {
-        rates.transfer_token_seconds =
-            (block_bytes.unwrap_or(0) / block_size) as f64 / TRANSFER_BYTES_A_SECOND;
-        rates.mean_output_tokens = FIRST_OUTPUT_GUESS;
+    let transfer_token_seconds =
+        guess_transfer_token_seconds(block_bytes.unwrap_or(0), description.block_size);
+    engine
+        .reporter
+        .set_transfer_token_seconds(transfer_token_seconds);
+    engine.account(None, |accounts| {
+        accounts.block_problem = block_problem;
+        accounts.rates.mean_output_tokens = FIRST_OUTPUT_GUESS;
     });
     Ok((engine, description))
 }
@@ -190,14 +194,16 @@ impl Engine {
     /// Gives routers rates from the start, and shows whether events come. The first request only pays for compiling.
     async fn warm_up(&self, prompt_tokens: usize) -> Result<()> {
         for (length, max_tokens) in [(1, 2), (prompt_tokens, 4)] {
-            self.publisher
-                .with_rates(|rates| (rates.step_seconds, rates.token_seconds) = (0.0, 0.0));
+            self.account(None, |accounts| {
+                accounts.rates.step_seconds = 0.0;
+                accounts.rates.token_seconds = 0.0;
+            });
             self.warm_up_once(length, max_tokens).await?;
             let metrics = self.read_metrics().await?;
             self.account(None, |accounts| accounts.baseline = metrics);
         }
         self.note_first_token(
-            0,
+            Ticket(0),
             (prompt_tokens > self.block_size).then(|| (Instant::now(), 0)),
         );
         Ok(())

@@ -1,0 +1,129 @@
+//! Baton's own engine, on the CPU.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use baton_blocks::{BlockCache, OpenBlock, SealedBlock};
+use baton_crds::WorkerPoolSpec;
+use baton_model::{Checkpoint, Config, CpuModel, Isa, KvLayout, SequenceChunk};
+use baton_protocol::wire::CacheIdentity;
+use baton_protocol::{BlockSize, Tokens};
+
+use super::executor::{DEFAULT_CACHE_IN_RAM, Executor, LoadedModel};
+use super::picking::{self, Pick};
+use crate::engine::gpus::GpuShare;
+use crate::engine::setup::{block_size_of, guess_transfer_token_seconds};
+use crate::scheduler::{Sequence, StepShape, StepTime};
+use crate::stall_detector::StallDetector;
+use crate::store::tiers::BlockBytes;
+
+/// The kernels reach their full speed well below this, and running decodes wait for one chunk.
+const CHUNK_TOKENS: Tokens = Tokens(128);
+/// A first guess, until real steps have been measured.
+const CONTEXT_THAT_DOUBLES_A_STEP: f64 = 10_000.0;
+/// Timed at the start, for a first rate.
+const TRIAL_PROMPT: [u32; 48] = [0; 48];
+
+struct CpuExecutor {
+    model: CpuModel,
+    layout: KvLayout,
+    vocab_size: usize,
+    block_size: BlockSize,
+}
+
+pub fn load(spec: &WorkerPoolSpec, folder: &Path, _: GpuShare) -> Result<LoadedModel> {
+    let config = Config::read(folder)?;
+    let block_size = block_size_of(spec)?;
+    let layout = KvLayout::new(&config, block_size.get())?;
+    let threads = match spec.engine.threads {
+        Some(threads) => usize::from(threads),
+        None => std::thread::available_parallelism().map_or(1, usize::from),
+    };
+    let vocab_size = config.vocab_size;
+    let context_length = Tokens(config.context_length);
+    let isa = Isa::best();
+    tracing::debug!(folder = %folder.display(), %isa, threads, "loading the model");
+    let model = CpuModel::load(Checkpoint::open(folder)?, config, isa, threads)?;
+    Ok(LoadedModel {
+        weights_digest: model.digest(),
+        cache_identity: CacheIdentity {
+            dtype: KvLayout::DTYPE.into(),
+            layout: layout.name(),
+        },
+        vocab_size,
+        context_length,
+        block_bytes: BlockBytes::real(layout.block_bytes()),
+        chunk_tokens: CHUNK_TOKENS,
+        default_cache: DEFAULT_CACHE_IN_RAM,
+        gpu: None,
+        devices: Vec::new(),
+        transfer_token_seconds: guess_transfer_token_seconds(layout.block_bytes(), block_size),
+        executor: Box::new(CpuExecutor {
+            model,
+            layout,
+            vocab_size,
+            block_size,
+        }),
+    })
+}
+
+impl CpuExecutor {
+    /// Returns the seconds that a forward pass over `tokens` takes.
+    fn time_forward_pass(&mut self, tokens: &[u32], blocks: &mut [OpenBlock]) -> f64 {
+        let chunk = SequenceChunk {
+            tokens,
+            position: 0,
+            sealed: Vec::new(),
+            open: blocks.iter_mut().map(OpenBlock::bytes_mut).collect(),
+            wants_logits: true,
+        };
+        let started = Instant::now();
+        self.model.forward(self.layout, &mut [chunk], &|| {});
+        started.elapsed().as_secs_f64()
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn prepare(&mut self, _: &BlockCache) -> Result<StepTime> {
+        let count = self.block_size.blocks_to_hold(Tokens(TRIAL_PROMPT.len()));
+        let scratch = BlockCache::new(count.0, self.layout.block_bytes(), |_| {})?;
+        let mut blocks = scratch.allocate(count.0).expect("the cache is new");
+        // The first pass only warms up.
+        self.time_forward_pass(&TRIAL_PROMPT[..1], &mut blocks);
+        let step = self.time_forward_pass(&TRIAL_PROMPT[..1], &mut blocks);
+        let prompt = self.time_forward_pass(&TRIAL_PROMPT, &mut blocks);
+        Ok(StepTime {
+            step,
+            token: prompt / TRIAL_PROMPT.len() as f64,
+            context_token: step / CONTEXT_THAT_DOUBLES_A_STEP,
+        })
+    }
+
+    fn execute(
+        &mut self,
+        mut batch: Vec<&mut Sequence>,
+        _: StepShape,
+        stall_detector: &StallDetector,
+    ) -> Result<Vec<Pick>> {
+        let mut chunks = Vec::with_capacity(batch.len());
+        for sequence in &mut batch {
+            chunks.push(SequenceChunk {
+                wants_logits: sequence.sampling().is_some(),
+                tokens: &sequence.tokens[sequence.computed..][..sequence.scheduled],
+                position: sequence.computed,
+                sealed: sequence.sealed.iter().map(SealedBlock::bytes).collect(),
+                open: sequence.open.iter_mut().map(OpenBlock::bytes_mut).collect(),
+            });
+        }
+        let mut logits = self
+            .model
+            .forward(self.layout, &mut chunks, &|| stall_detector.beat());
+        batch.retain(|sequence| sequence.sampling().is_some());
+        let rows = logits.chunks_exact_mut(self.vocab_size);
+        let picks = batch.into_iter().zip(rows);
+        Ok(picks
+            .map(|(sequence, row)| picking::pick(sequence, row))
+            .collect())
+    }
+}

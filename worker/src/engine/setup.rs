@@ -1,0 +1,104 @@
+//! What every engine is started with, and what it gives back.
+
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use baton_blocks::BlockCache;
+use baton_blocks::tiers::Tiers;
+use baton_crds::WorkerPoolSpec;
+use baton_cuda::Gpu;
+use baton_protocol::wire::{CacheGroup, CacheIdentity, Device};
+use baton_protocol::{BlockSize, FleetToken, Identity};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::gpus::GpuShare;
+use crate::command::{Command, Commands};
+use crate::outputs::Outputs;
+use crate::reporter::Reporter;
+use crate::store::Store;
+use crate::store::tiers::{self, BlockBytes};
+
+/// A first guess, until a transfer has been measured.
+const TRANSFER_BYTES_PER_SECOND: f64 = 1e9;
+
+pub struct Setup<'a> {
+    pub spec: &'a WorkerPoolSpec,
+    /// The model's files.
+    pub folder: &'a Path,
+    /// Where other workers reach this one.
+    pub host: IpAddr,
+    pub gpu_share: GpuShare,
+    pub shared_pool_password: Option<&'a str>,
+    pub token: &'a FleetToken,
+    pub reporter: &'a Reporter,
+    pub outputs: &'a Outputs,
+    pub commands: &'a Commands,
+    pub inbox: mpsc::Receiver<Command>,
+}
+
+/// What an engine is like. It does not change while the engine runs.
+#[derive(Clone)]
+pub struct Description {
+    pub weights_digest: [u8; 32],
+    pub cache_identity: CacheIdentity,
+    pub cache_groups: Vec<CacheGroup>,
+    /// Of the blocks that are stored and sent.
+    pub block_size: BlockSize,
+    pub vocab_size: usize,
+    /// Prompt and output together.
+    pub max_tokens: usize,
+    /// Whether peers can pull what it has cached.
+    pub lends_blocks: bool,
+    /// Whether it follows a JSON schema without a [`crate::schema::SchemaConstraint`].
+    pub follows_schemas: bool,
+    pub devices: Vec<Device>,
+}
+
+pub struct Running {
+    pub description: Description,
+    pub store: Store,
+    /// It ends only if the engine fails.
+    pub handle: JoinHandle<Result<()>>,
+}
+
+impl Setup<'_> {
+    /// Opens the lower tiers. Without `block_bytes` the engine's blocks cannot be copied, so it gets
+    /// none.
+    pub(super) fn open_store(
+        &self,
+        description: &Description,
+        device: BlockCache,
+        gpu: Option<Arc<Gpu>>,
+        block_bytes: Option<BlockBytes>,
+    ) -> Result<Store> {
+        let identity = Identity::new(&description.weights_digest, &description.cache_identity);
+        let mut lower_tiers = Tiers::default();
+        if let Some(bytes) = block_bytes {
+            let password = self.shared_pool_password;
+            let mut config = tiers::config(&self.spec.kv_cache, password, identity, bytes)?;
+            config.gpu = gpu;
+            lower_tiers = tiers::start(config, self.reporter.clone(), self.commands.clone())?;
+        }
+        Ok(Store::new(
+            device,
+            lower_tiers,
+            description.block_size,
+            identity,
+            self.token.clone(),
+            self.reporter.clone(),
+        ))
+    }
+}
+
+/// The spec's `kvCache.blockSize`.
+pub(super) fn block_size_of(spec: &WorkerPoolSpec) -> Result<BlockSize> {
+    BlockSize::new(spec.kv_cache.block_size as usize).context("kvCache.blockSize must not be 0")
+}
+
+/// How long one token's KV is expected to take from another worker, before any has come.
+pub(super) fn guess_transfer_token_seconds(block_bytes: usize, block_size: BlockSize) -> f64 {
+    (block_bytes / block_size.get()) as f64 / TRANSFER_BYTES_PER_SECOND
+}

@@ -1,0 +1,144 @@
+//! Where the parts of a worker leave news for the publisher.
+//!
+//! Its lock only guards plain values: no other code runs, and no other lock is taken, while it is
+//! held. So it is safe to call from anywhere, even under a cache's lock.
+
+use std::sync::Arc;
+
+use baton_blocks::Change;
+use baton_protocol::wire::{Load, Tier};
+use baton_protocol::{RecentEvictions, Ticket};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+const EVICTIONS_KEPT: usize = 1 << 18;
+
+#[derive(Clone)]
+pub struct Reporter(Arc<Mailbox>);
+
+struct Mailbox {
+    report: Mutex<Report>,
+    has_news: Notify,
+    evictions: RecentEvictions,
+}
+
+/// What the publisher collects. The lists hold only what is new since it last did, a few
+/// milliseconds ago.
+#[derive(Default)]
+pub struct Report {
+    pub block_changes: Vec<(Tier, Change)>,
+    /// Tickets that `engine_load` counts for the first time.
+    pub accepted: Vec<Ticket>,
+    pub engine_load: Load,
+    pub block_totals: BlockTotals,
+    pub transfer_token_seconds: f64,
+    pub is_draining: bool,
+}
+
+/// What the store counts.
+#[derive(Clone, Copy, Default)]
+pub struct BlockTotals {
+    pub received: u64,
+    pub offloaded: u64,
+    pub rejected: u64,
+}
+
+impl Default for Reporter {
+    fn default() -> Self {
+        Self(Arc::new(Mailbox {
+            report: Mutex::default(),
+            has_news: Notify::new(),
+            evictions: RecentEvictions::new(EVICTIONS_KEPT),
+        }))
+    }
+}
+
+impl Reporter {
+    pub fn record(&self, tier: Tier, change: Change) {
+        if let Change::Removed(hash) = change {
+            self.0.evictions.record(hash);
+        }
+        self.0.report.lock().block_changes.push((tier, change));
+        self.0.has_news.notify_one();
+    }
+
+    /// Replaces the engine's part of the load, which from now on counts the `accepted` tickets. The
+    /// publisher adds the tiers, the block totals, the transfer rate, `draining` and `stalled`.
+    pub fn set_engine_load(&self, load: Load, accepted: &[Ticket]) {
+        let mut report = self.0.report.lock();
+        let is_news = !accepted.is_empty() || differs_for_placement(&report.engine_load, &load);
+        report.engine_load = load;
+        report.accepted.extend(accepted);
+        drop(report);
+        if is_news {
+            self.0.has_news.notify_one();
+        }
+    }
+
+    pub fn count_received_block(&self) {
+        self.0.report.lock().block_totals.received += 1;
+        self.0.has_news.notify_one();
+    }
+
+    pub fn count_offloaded_block(&self) {
+        self.0.report.lock().block_totals.offloaded += 1;
+        self.0.has_news.notify_one();
+    }
+
+    pub fn count_rejected_block(&self) {
+        self.0.report.lock().block_totals.rejected += 1;
+        self.0.has_news.notify_one();
+    }
+
+    /// How long the engine takes to compute a token, as it last reported.
+    pub fn token_seconds(&self) -> f64 {
+        let rates = self.0.report.lock().engine_load.rates;
+        rates.unwrap_or_default().token_seconds
+    }
+
+    /// How long one token's KV takes to come from another worker.
+    pub fn transfer_token_seconds(&self) -> f64 {
+        self.0.report.lock().transfer_token_seconds
+    }
+
+    pub fn set_transfer_token_seconds(&self, seconds: f64) {
+        self.0.report.lock().transfer_token_seconds = seconds;
+    }
+
+    pub fn begin_draining(&self) {
+        self.0.report.lock().is_draining = true;
+        self.0.has_news.notify_one();
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.0.report.lock().is_draining
+    }
+
+    pub fn evictions(&self) -> &RecentEvictions {
+        &self.0.evictions
+    }
+
+    /// For the publisher: returns when there is something that routers should hear at once.
+    pub async fn news(&self) {
+        self.0.has_news.notified().await;
+    }
+
+    /// For the publisher: takes the lists, and copies the rest.
+    pub fn collect(&self) -> Report {
+        let mut report = self.0.report.lock();
+        Report {
+            block_changes: std::mem::take(&mut report.block_changes),
+            accepted: std::mem::take(&mut report.accepted),
+            engine_load: report.engine_load.clone(),
+            ..*report
+        }
+    }
+}
+
+/// Figures that move with every step are left out. They go with the next message, and cause none.
+fn differs_for_placement(before: &Load, after: &Load) -> bool {
+    before.running != after.running
+        || before.waiting != after.waiting
+        || before.queued_prefill_tokens != after.queued_prefill_tokens
+        || before.held_blocks != after.held_blocks
+}

@@ -1,0 +1,134 @@
+//! A request, as the service hands it to an engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_protocol::wire::Source;
+use baton_protocol::{BlockHash, BlockSize, Ticket};
+
+use crate::lease::Lease;
+use crate::schema::SchemaConstraint;
+
+pub struct Request {
+    pub ticket: Ticket,
+    /// Empty when the router has no API keys.
+    pub tenant: String,
+    pub prompt: Vec<u32>,
+    /// The parent of the prompt's first block.
+    pub root: BlockHash,
+    /// One for each of the prompt's complete blocks.
+    pub hashes: Vec<BlockHash>,
+    pub work: Work,
+    /// A worker that holds more of the prompt than this one.
+    pub peer: Option<Source>,
+    /// For a prefill: how its decode worker follows it.
+    pub lease: Option<Lease>,
+    /// The compiled [`Decode::json_schema`], unless the engine follows schemas by itself.
+    pub constraint: Option<Box<SchemaConstraint>>,
+}
+
+#[derive(Clone)]
+pub enum Work {
+    /// Compute the prompt, and hold its blocks until they are pulled or `lease_duration` is over.
+    Prefill { lease_duration: Duration },
+    /// Compute or fetch the prompt, and generate an answer.
+    Decode(Decode),
+}
+
+#[derive(Clone, Default)]
+pub struct Decode {
+    pub max_tokens: u32,
+    pub sampling: Sampling,
+    pub end_tokens: Vec<u32>,
+    /// The worker that is computing the prompt. Whatever does not arrive from it is computed here.
+    pub prefill: Option<Source>,
+    /// Asks for each token's log-probability, and for those of this many of the likeliest.
+    pub logprobs: Option<u32>,
+    pub json_schema: Option<Arc<str>>,
+    /// After a takeover: how many of the prompt's last tokens are this answer's first.
+    pub resumed_tokens: u32,
+}
+
+/// The fields mean what they do in `worker.proto`.
+#[derive(Clone)]
+pub struct Sampling {
+    pub temperature: f32,
+    pub top_p: f32,
+    pub top_k: u32,
+    pub min_p: f32,
+    pub seed: u64,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// 1 is none.
+    pub repetition_penalty: f32,
+    /// In order of token.
+    pub logit_bias: Arc<[LogitBias]>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct LogitBias {
+    pub token: u32,
+    pub bias: f32,
+}
+
+/// Greedy, with no penalty or bias.
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            seed: 0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Arc::default(),
+        }
+    }
+}
+
+impl Request {
+    /// A request with no tenant, peer, lease or schema.
+    pub fn new(
+        ticket: Ticket,
+        prompt: Vec<u32>,
+        root: BlockHash,
+        block_size: BlockSize,
+        work: Work,
+    ) -> Self {
+        Self {
+            ticket,
+            tenant: String::new(),
+            hashes: root.chain(&prompt, block_size.get()),
+            prompt,
+            root,
+            work,
+            peer: None,
+            lease: None,
+            constraint: None,
+        }
+    }
+}
+
+impl Work {
+    pub fn as_decode(&self) -> Option<&Decode> {
+        match self {
+            Self::Decode(decode) => Some(decode),
+            Self::Prefill { .. } => None,
+        }
+    }
+
+    /// The worker that is computing the prompt for this one, if there is any.
+    pub fn prefill_source(&self) -> Option<&Source> {
+        self.as_decode()?.prefill.as_ref()
+    }
+
+    /// From here on, the prompt is computed by this worker.
+    pub fn take_prefill_source(&mut self) -> Option<Source> {
+        match self {
+            Self::Decode(decode) => decode.prefill.take(),
+            Self::Prefill { .. } => None,
+        }
+    }
+}

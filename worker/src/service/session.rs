@@ -1,0 +1,145 @@
+//! One router's stream of commands: starts and cancels its requests.
+
+use std::sync::Arc;
+
+use baton_protocol::wire::{self, Output, Role, command::Action};
+use baton_protocol::{BlockHash, Blocks, Ticket};
+use tonic::Streaming;
+
+use super::work;
+use crate::command::{Command, Commands};
+use crate::engine::Description;
+use crate::outputs::{Destination, Outbox, Outputs};
+use crate::reporter::Reporter;
+use crate::request::{Request, Work};
+use crate::schema::SchemaCompiler;
+use crate::store::Store;
+
+/// What all routers' sessions share.
+pub struct Sessions {
+    pub role: Role,
+    pub engine: Description,
+    pub text_files: Arc<wire::TextFiles>,
+    pub schemas: SchemaCompiler,
+    pub reporter: Reporter,
+    pub store: Store,
+    pub outputs: Outputs,
+    pub commands: Commands,
+}
+
+impl Sessions {
+    /// Returns when the stream has ended, and the requests that it left have been cancelled.
+    pub async fn run(self: Arc<Self>, mut stream: Streaming<wire::Command>, outbox: Arc<Outbox>) {
+        while let Ok(Some(command)) = stream.message().await {
+            let ticket = Ticket(command.ticket);
+            match command.action {
+                Some(Action::Start(start)) => self.start(ticket, start, &outbox).await,
+                Some(Action::Cancel(_)) => {
+                    self.outputs.close(ticket);
+                    self.commands.send(Command::Cancel(ticket)).await;
+                }
+                None => {}
+            }
+        }
+        for ticket in self.outputs.close_all(&outbox) {
+            self.commands.send(Command::Cancel(ticket)).await;
+        }
+    }
+
+    async fn start(self: &Arc<Self>, ticket: Ticket, start: wire::Start, outbox: &Arc<Outbox>) {
+        match self.accept(ticket, start, outbox) {
+            // Compiling a schema must not hold up the router's other requests.
+            Ok(request) if self.needs_constraint(&request) => {
+                tokio::spawn(self.clone().submit_with_constraint(request));
+            }
+            Ok(request) => self.commands.send(Command::Submit(Box::new(request))).await,
+            Err(cause) => {
+                let output = if self.reporter.is_draining() {
+                    Output::leaving(ticket.0)
+                } else {
+                    Output::refusal(ticket.0, cause)
+                };
+                outbox.push(output);
+                outbox.flush();
+            }
+        }
+    }
+
+    /// Checks the request and opens the way for its outputs. An error says why it is refused.
+    fn accept(
+        &self,
+        ticket: Ticket,
+        start: wire::Start,
+        outbox: &Arc<Outbox>,
+    ) -> Result<Request, String> {
+        if self.reporter.is_draining() {
+            return Err("the worker is shutting down".into());
+        }
+        let work = start.work.ok_or("the request has no work")?;
+        work::check(&start.prompt, &work, self.role, &self.engine)?;
+        let work = work::from_wire(work);
+        let is_prefill = matches!(work, Work::Prefill { .. });
+
+        let stage = if is_prefill { "prefill" } else { "decode" };
+        let span = tracing::info_span!("request", request_id = start.request_id, otel.name = stage);
+        baton_protocol::trace::join(&span, &start.trace_parent);
+        tracing::debug!(parent: &span, prompt_tokens = start.prompt.len(), "accepted");
+
+        let scope = start.scope.unwrap_or_default();
+        let root = BlockHash::root(&self.engine.weights_digest, &scope);
+        let block_size = self.engine.block_size;
+        let mut request = Request::new(ticket, start.prompt, root, block_size, work);
+        request.tenant = scope.tenant;
+        request.peer = start.peer;
+
+        let evicted = Blocks(self.reporter.evictions().known_prefix(&request.hashes));
+        self.store.note_prompt(&request.hashes);
+        let destination = Destination {
+            outbox: outbox.clone(),
+            span,
+            evicted_prefix: block_size.tokens_in(evicted),
+        };
+        self.outputs.open(ticket, destination)?;
+        if is_prefill {
+            request.lease = Some(self.store.leases().open(ticket));
+        }
+        Ok(request)
+    }
+
+    fn needs_constraint(&self, request: &Request) -> bool {
+        let decode = request.work.as_decode();
+        !self.engine.follows_schemas && decode.is_some_and(|decode| decode.json_schema.is_some())
+    }
+
+    async fn submit_with_constraint(self: Arc<Self>, request: Request) {
+        let ticket = request.ticket;
+        match self.clone().add_constraint(request).await {
+            Ok(request) => self.commands.send(Command::Submit(Box::new(request))).await,
+            Err(error) => self
+                .outputs
+                .deliver([Output::invalid(ticket.0, format!("{error:#}"))]),
+        }
+        // A cancellation may have overtaken the request meanwhile.
+        if !self.outputs.is_open(ticket) {
+            self.commands.send(Command::Cancel(ticket)).await;
+        }
+    }
+
+    async fn add_constraint(self: Arc<Self>, mut request: Request) -> anyhow::Result<Request> {
+        let compile = move || {
+            if let Work::Decode(decode) = &request.work
+                && let Some(schema) = &decode.json_schema
+            {
+                let answer_start = request.prompt.len() - decode.resumed_tokens as usize;
+                let answered = &request.prompt[answer_start..];
+                let tokenizer = &self.text_files.tokenizer_json;
+                let constraint =
+                    self.schemas
+                        .compile(tokenizer, schema, &decode.end_tokens, answered)?;
+                request.constraint = Some(Box::new(constraint));
+            }
+            Ok(request)
+        };
+        tokio::task::spawn_blocking(compile).await?
+    }
+}
