@@ -20,6 +20,7 @@ mod server;
 mod text;
 
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +28,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use baton_crds::RouterSpec;
 use baton_protocol::FleetToken;
+use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
@@ -64,32 +66,17 @@ struct App {
     heavy_work: Arc<Semaphore>,
 }
 
-pub struct Router {
-    app: Arc<App>,
-    listener: TcpListener,
-    admin_listener: TcpListener,
-}
-
-impl Router {
-    pub async fn start(options: Options) -> Result<Self> {
-        let bind = async |address| {
-            TcpListener::bind(address)
-                .await
-                .with_context(|| format!("cannot listen on {address}"))
-        };
-        let (listener, admin_listener) = (
-            bind(options.listen).await?,
-            bind(options.admin_listen).await?,
-        );
-        let keys = match options.spec.api_keys_secret_ref {
-            Some(_) => {
-                Some(api::ApiKeys::follow(options.api_keys.context(
-                    "apiKeysSecretRef is set, but --api-keys is not",
-                )?)?)
-            }
-            None => None,
-        };
-        let app = App {
+impl App {
+    fn start(options: Options) -> Result<Self> {
+        let mut keys = None;
+        if options.spec.api_keys_secret_ref.is_some() {
+            let folder = options
+                .api_keys
+                .context("apiKeysSecretRef is set, but --api-keys is not")?;
+            keys = Some(api::ApiKeys::follow(folder)?);
+        }
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Ok(Self {
             replica: options.replica,
             fleet: fleet::Fleet::start(
                 options.membership,
@@ -102,16 +89,26 @@ impl Router {
             metrics: metrics::Metrics::default(),
             admission: admission::Admission::default(),
             worker_wait: Duration::from_secs(options.spec.wait_for_worker_seconds.into()),
-            heavy_work: Arc::new(Semaphore::new(
-                std::thread::available_parallelism()
-                    .map_or(1, |cores| cores.get() - 1)
-                    .max(1),
-            )),
-        };
-        Ok(Self {
-            app: Arc::new(app),
-            listener,
-            admin_listener,
+            heavy_work: Arc::new(Semaphore::new((cores - 1).max(1))),
+        })
+    }
+}
+
+pub struct Router {
+    app: Arc<App>,
+    listener: TcpListener,
+    admin_listener: TcpListener,
+}
+
+impl Router {
+    /// Boxed, so that its code is compiled in this crate and not in the binary's.
+    pub fn start(options: Options) -> LocalBoxFuture<'static, Result<Self>> {
+        Box::pin(async move {
+            Ok(Self {
+                listener: bind(options.listen).await?,
+                admin_listener: bind(options.admin_listen).await?,
+                app: Arc::new(App::start(options)?),
+            })
         })
     }
 
@@ -123,19 +120,43 @@ impl Router {
         ])
     }
 
-    /// Serves until `shutdown`, and then for up to `drain_limit`, until the streams under way have finished.
-    pub async fn serve(self, shutdown: impl Future<Output = ()>, drain_limit: Duration) {
-        let stopping = CancellationToken::new();
-        let deadline = async {
-            shutdown.await;
-            stopping.cancel();
-            tokio::time::sleep(drain_limit).await;
-            tracing::warn!("stopping with streams under way");
-        };
-        tokio::select! {
-            () = server::serve(self.listener, api::routes(self.app.clone()), stopping.cancelled()) => {}
-            () = server::serve(self.admin_listener, admin::routes(self.app), std::future::pending()) => {}
-            () = deadline => {}
-        }
+    /// Serves until `shutdown`, and then for up to `drain_limit`, until the streams under way have
+    /// finished.
+    pub fn serve<'a>(
+        self,
+        shutdown: impl Future<Output = ()> + 'a,
+        drain_limit: Duration,
+    ) -> LocalBoxFuture<'a, ()> {
+        self.serve_boxed(Box::pin(shutdown), drain_limit)
     }
+
+    /// Boxed and not generic, for the same reason as [`Self::start`].
+    fn serve_boxed(
+        self,
+        shutdown: LocalBoxFuture<'_, ()>,
+        drain_limit: Duration,
+    ) -> LocalBoxFuture<'_, ()> {
+        Box::pin(async move {
+            let stopping = CancellationToken::new();
+            let deadline = async {
+                shutdown.await;
+                stopping.cancel();
+                tokio::time::sleep(drain_limit).await;
+                tracing::warn!("stopping with streams under way");
+            };
+            let api_routes = api::routes(self.app.clone());
+            let admin_routes = admin::routes(self.app);
+            tokio::select! {
+                () = server::serve(self.listener, api_routes, stopping.cancelled()) => {}
+                () = server::serve(self.admin_listener, admin_routes, std::future::pending()) => {}
+                () = deadline => {}
+            }
+        })
+    }
+}
+
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))
 }

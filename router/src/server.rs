@@ -17,7 +17,8 @@ pub async fn serve(
     routes: axum::Router,
     shutdown: impl Future<Output = ()>,
 ) {
-    let (connections, mut http) = (GracefulShutdown::new(), http1::Builder::new());
+    let connections = GracefulShutdown::new();
+    let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(HEADER_LIMIT);
     let accept = async {
