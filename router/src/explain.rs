@@ -22,6 +22,13 @@ pub(crate) struct Decision {
     pub took: Duration,
 }
 
+impl Decision {
+    /// Prompt tokens that the chosen plan does not expect to compute.
+    pub fn expected_reuse(&self) -> u32 {
+        self.considered[0].expected_reuse
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Considered {
     pub decode: String,
@@ -68,7 +75,7 @@ impl Outcomes {
             explained += stretch;
             stretch
         };
-        let lost_on_the_way = up_to(decision.considered[0].expected_reuse);
+        let lost_on_the_way = up_to(decision.expected_reuse());
         let passed_over = up_to(decision.longest_held);
         let evicted = lost_on_the_way + up_to(decision.evicted_prefix.max(first.evicted_prefix));
         Self {

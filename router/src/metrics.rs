@@ -33,6 +33,21 @@ pub struct StreamMetrics {
     last: Option<Instant>,
 }
 
+#[derive(Clone, Copy)]
+pub enum TakeoverCause {
+    Failed,
+    Leaving,
+}
+
+impl TakeoverCause {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Failed => "failed",
+            Self::Leaving => "leaving",
+        }
+    }
+}
+
 fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
@@ -58,7 +73,7 @@ impl Default for Metrics {
         let mut counter = |name, help| add(&mut registry, name, help, Family::default());
         let responses = counter(
             "responses",
-            "Responses to completion requests, by HTTP status",
+            "Responses to completion requests, by HTTP status or that of the error in their stream",
         );
         let prompt_tokens = counter(
             "prompt_tokens",
@@ -115,12 +130,9 @@ impl Metrics {
         }
     }
 
-    pub fn count_takeover(&self, model: &str, has_failed: bool) {
+    pub fn count_takeover(&self, model: &str, cause: TakeoverCause) {
         self.takeovers
-            .get_or_create(&labels([
-                ("model", model),
-                ("cause", if has_failed { "failed" } else { "leaving" }),
-            ]))
+            .get_or_create(&labels([("model", model), ("cause", cause.label())]))
             .inc();
     }
 
@@ -145,9 +157,9 @@ impl Metrics {
             self.prompt_tokens
                 .get_or_create_owned(&labels([("model", model), ("outcome", outcome)]));
         }
-        for cause in ["failed", "leaving"] {
+        for cause in [TakeoverCause::Failed, TakeoverCause::Leaving] {
             self.takeovers
-                .get_or_create_owned(&labels([("model", model), ("cause", cause)]));
+                .get_or_create_owned(&labels([("model", model), ("cause", cause.label())]));
         }
     }
 }
@@ -173,7 +185,7 @@ pub(crate) fn render(app: &App) -> String {
     );
     for model in app.fleet.models().keys() {
         app.metrics.declare(model);
-        let found = app.admission.line(model).demand();
+        let found = app.admission.queue(model).demand();
         queued
             .get_or_create(&labels([("model", model)]))
             .set(found.queued as i64);
@@ -221,6 +233,10 @@ fn add_workers(registry: &mut Registry, topology: &Value) {
         (
             "preemptions",
             "Requests that gave up their blocks to others",
+        ),
+        (
+            "abandoned_leases",
+            "Leases that a worker gave up because nothing made progress",
         ),
     ] {
         let family = add(

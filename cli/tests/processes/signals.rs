@@ -40,6 +40,8 @@ async fn every_metric_that_the_chart_the_examples_or_the_manual_name_exists() {
     }
     for (metric, value) in [
         ("baton_output_tokens_total", 500.0),
+        ("baton_responses_total{code=\"200\"}", 1.0),
+        ("baton_worker_abandoned_leases_total", 0.0),
         ("baton_time_to_first_token_seconds_count", 1.0),
         ("baton_worker_received_blocks_total{pool=\"decode\"", 3.0),
         (

@@ -7,23 +7,21 @@ use std::time::Instant;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use baton_protocol::wire::{CacheScope, Decode};
-use futures::future::try_join_all;
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::StreamExt;
 use tracing::{Instrument, Span};
 
-use super::answer::{Answer, Choice, Piece, Usage, write_event};
+use super::answer::{Answer, Piece, Usage, write_event};
+use super::choices::{Choices, Pieces, StartedChoices};
 use super::prompt::{self, Encoded};
 use super::request::{Request, Route};
 use super::{ApiError, authenticate, body, unknown_model};
 use crate::App;
 use crate::admission::Pass;
-use crate::fleet::{Absent, Order, PinnedRevision};
-use crate::generation::{Generation, Opening, Unserved, WORKER_POLL};
+use crate::fleet::{Absent, PinnedRevision, SharedOrder};
+use crate::generation::{CrashRecord, Opening, WORKER_POLL};
 
 /// Larger bodies are parsed and tokenised on another thread, so that they delay no stream.
 const INLINE_BYTES: usize = 4096;
-
-type Pieces = BoxStream<'static, Result<Piece, Unserved>>;
 
 pub async fn complete(app: Arc<App>, route: Route, http: axum::extract::Request) -> Response {
     let request_id = crate::explain::new_request_id(&app.replica);
@@ -33,13 +31,48 @@ pub async fn complete(app: Arc<App>, route: Route, http: axum::extract::Request)
         .get("traceparent")
         .and_then(|header| header.to_str().ok());
     baton_protocol::trace::join(&span, parent.unwrap_or_default());
-    let mut response = respond(&app, route, &request_id, http)
+    let outcome = respond(&app, route, &request_id, http)
         .instrument(span)
-        .await
-        .into_response();
+        .await;
+    let mut response = outcome.unwrap_or_else(|error| {
+        app.metrics.count_response(error.status);
+        error.into_response()
+    });
     set_header(&mut response, "x-request-id", &request_id);
-    app.metrics.count_response(response.status());
     response
+}
+
+/// Counts a stream when it ends, since an error in it does not show in its status.
+struct StreamOutcome {
+    app: Arc<App>,
+    status: StatusCode,
+}
+
+impl StreamOutcome {
+    fn count_at_end(app: Arc<App>, pieces: Pieces) -> Pieces {
+        let mut outcome = Self {
+            app,
+            status: StatusCode::OK,
+        };
+        pieces
+            .map(move |piece| {
+                if let Err(unserved) = &piece {
+                    outcome.note_error(&ApiError::from(unserved.clone()));
+                }
+                piece
+            })
+            .boxed()
+    }
+
+    fn note_error(&mut self, error: &ApiError) {
+        self.status = error.status;
+    }
+}
+
+impl Drop for StreamOutcome {
+    fn drop(&mut self) {
+        self.app.metrics.count_response(self.status);
+    }
 }
 
 struct Exchange<'a> {
@@ -54,7 +87,7 @@ struct Exchange<'a> {
 /// Every choice has its first token by now, so an error has had its status.
 struct Started {
     answer: Answer,
-    choices: Vec<(Opening, Pieces)>,
+    choices: StartedChoices,
     pass: Pass,
 }
 
@@ -66,11 +99,9 @@ async fn respond(
 ) -> Result<Response, ApiError> {
     let tenant = authenticate(app, http.headers())?;
     let body = Arc::new(body::read(http.into_body()).await?);
-    let (is_large, arrived, parsed) = (
-        body.bytes.len() > INLINE_BYTES,
-        Instant::now(),
-        body.clone(),
-    );
+    let is_large = body.bytes.len() > INLINE_BYTES;
+    let arrived = Instant::now();
+    let parsed = body.clone();
     let request =
         Arc::new(compute(app, is_large, move || Request::parse(route, &parsed.bytes)).await?);
     app.fleet.first_sync().await;
@@ -88,24 +119,24 @@ async fn respond(
         pass,
     } = exchange.start().await?;
 
-    let (openings, pieces): (Vec<_>, Vec<_>) = choices.into_iter().unzip();
-    let pieces = match <[Pieces; 1]>::try_from(pieces) {
-        Ok([only]) => only,
-        Err(several) => stream::select_all(several).boxed(),
+    let StartedChoices { openings, pieces } = choices;
+    let mut response = if exchange.request.stream {
+        let pieces = StreamOutcome::count_at_end(app.clone(), pieces);
+        event_stream(answer, pieces, openings.len(), pass)
+    } else {
+        let response = whole_body(answer, pieces, openings.len()).await?;
+        app.metrics.count_response(response.status());
+        response
     };
-    let mut response = match exchange.request.stream {
-        true => event_stream(answer, pieces, openings.len(), pass),
-        false => whole_body(answer, pieces, openings.len()).await?,
-    };
-    set_header(
-        &mut response,
-        "x-baton-decode-worker",
-        &openings[0].decode_worker,
-    );
-    openings[0]
-        .prefill_worker
-        .iter()
-        .for_each(|worker| set_header(&mut response, "x-baton-prefill-worker", worker));
+    let Opening {
+        decode_worker,
+        prefill_worker,
+        ..
+    } = &openings[0];
+    set_header(&mut response, "x-baton-decode-worker", decode_worker);
+    if let Some(prefill_worker) = prefill_worker {
+        set_header(&mut response, "x-baton-prefill-worker", prefill_worker);
+    }
     Ok(response)
 }
 
@@ -118,7 +149,11 @@ async fn compute<T: Send + 'static>(
         return work();
     }
     let turn = app.heavy_work.clone().acquire_owned().await;
-    let outcome = tokio::task::spawn_blocking(move || (work(), turn).0).await;
+    let outcome = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    })
+    .await;
     outcome.unwrap_or_else(|_| {
         Err(ApiError::new(
             StatusCode::INTERNAL_SERVER_ERROR,
@@ -129,27 +164,32 @@ async fn compute<T: Send + 'static>(
 
 impl Exchange<'_> {
     async fn start(&self) -> Result<Started, ApiError> {
-        let (mut pinned, mut may_pin_again) = (self.pin().await?, true);
+        let mut pinned = self.pin().await?;
         let mut prompts = self.encode(&pinned).await?;
-        let line = self.app.admission.line(&self.request.model);
-        let mut pass = line
-            .enter(&self.tenant, self.request.choices(), pinned.workers)
-            .await
-            .map_err(ApiError::overloaded)?;
-        let choices: Vec<_> = loop {
-            let starts = prompts
-                .iter()
-                .enumerate()
-                .map(|(index, prompt)| self.start_choices(&pinned, index, prompt));
-            let outcome = try_join_all(starts).await;
-            let is_unplaced = outcome
-                .as_ref()
-                .is_err_and(|error| error.status == StatusCode::SERVICE_UNAVAILABLE);
+        let queue = self.app.admission.queue(&self.request.model);
+        let mut pass = queue.enter(&self.tenant, self.request.choices());
+        let crashes = Arc::<CrashRecord>::default();
+        let mut may_pin_again = true;
+        let choices = loop {
+            let choices = Choices {
+                app: self.app,
+                request: &self.request,
+                prompts: &prompts,
+                order: Arc::new(self.shared_order(&pinned)?),
+                pass: &pass,
+                crashes: &crashes,
+            };
+            let error = match choices.start().await {
+                Ok(started) => break started,
+                Err(error) => error,
+            };
             // A rollout may have replaced the revision since the request was pinned to it.
-            if !(is_unplaced && may_pin_again && self.app.fleet.has_replaced(&pinned.revision)) {
-                break outcome?.into_iter().flatten().collect();
+            let is_replaced = error.is_no_worker() && self.app.fleet.has_replaced(&pinned.revision);
+            if !(is_replaced && may_pin_again) {
+                return Err(error);
             }
-            (pinned, may_pin_again) = (self.pin().await?, false);
+            may_pin_again = false;
+            pinned = self.pin().await?;
             prompts = self.encode(&pinned).await?;
         };
         pass.note_started();
@@ -157,11 +197,10 @@ impl Exchange<'_> {
             .metrics
             .first_token(&self.request.model, self.arrived.elapsed());
 
-        let (request, mut usage) = (&self.request, Usage::default());
-        for (prompt, (opening, _)) in prompts
-            .iter()
-            .zip(choices.iter().step_by(request.n as usize))
-        {
+        let request = &self.request;
+        let mut usage = Usage::default();
+        let first_of_each_prompt = choices.openings.iter().step_by(request.n as usize);
+        for (prompt, opening) in prompts.iter().zip(first_of_each_prompt) {
             usage.count_prompt(prompt.tokens.len(), opening.cached_tokens as usize);
         }
         let answer = Answer {
@@ -194,18 +233,19 @@ impl Exchange<'_> {
 
     /// Waits for a worker for as long as the Router says, and counts as demand meanwhile.
     async fn pin(&self) -> Result<PinnedRevision, ApiError> {
-        let (model, mut waiting) = (&self.request.model, None);
+        let model = &self.request.model;
+        let mut waiting = None;
         loop {
             match self.app.fleet.pin(model) {
                 Ok(pinned) => return Ok(pinned),
                 Err(Absent::UnknownModel) => return Err(unknown_model(self.app, model)),
                 Err(Absent::NoWorker(reason)) => {
-                    let line = self.app.admission.line(model);
+                    let queue = self.app.admission.queue(model);
                     if self.arrived.elapsed() >= self.app.worker_wait {
-                        line.note_unserved();
+                        queue.note_unserved();
                         return Err(ApiError::unavailable(reason));
                     } else if waiting.is_none() {
-                        waiting = Some(line.await_worker().map_err(ApiError::overloaded)?);
+                        waiting = Some(queue.await_worker().map_err(ApiError::overloaded)?);
                     }
                     tokio::time::sleep(WORKER_POLL).await;
                 }
@@ -221,90 +261,37 @@ impl Exchange<'_> {
         .await
     }
 
-    /// The first goes ahead, so that the others find its prompt cached.
-    async fn start_choices(
-        &self,
-        pinned: &PinnedRevision,
-        index: usize,
-        prompt: &Encoded,
-    ) -> Result<Vec<(Opening, Pieces)>, ApiError> {
-        let start = |nth| {
-            self.start_choice(
-                pinned,
-                index * self.request.n as usize + nth as usize,
-                nth,
-                prompt,
-            )
-        };
-        let mut choices = vec![start(0).await?];
-        choices.extend(try_join_all((1..self.request.n).map(start)).await?);
-        Ok(choices)
-    }
-
-    async fn start_choice(
-        &self,
-        pinned: &PinnedRevision,
-        index: usize,
-        nth: u32,
-        prompt: &Encoded,
-    ) -> Result<(Opening, Pieces), ApiError> {
-        let (request, revision) = (&self.request, &pinned.revision);
+    fn shared_order(&self, pinned: &PinnedRevision) -> Result<SharedOrder, ApiError> {
+        let request = &self.request;
+        let revision = &pinned.revision;
+        let mut end_tokens = request.stop_token_ids.clone();
         // After a schema's last character, only an end token can follow.
-        let ends_itself = !request.ignore_eos || !request.guidance.schema.is_empty();
-        let end_tokens = request
-            .stop_token_ids
-            .iter()
-            .chain(revision.text.end_tokens.iter().filter(|_| ends_itself));
-        let decode = Decode {
-            max_tokens: prompt.max_tokens,
-            sampling: Some(request.sampling.resolve(
-                &revision.text.defaults,
-                revision.vocab_size,
-                nth,
-            )?),
-            end_tokens: end_tokens
-                .copied()
-                .filter(|token| *token < revision.vocab_size)
-                .collect(),
-            logprobs: request.logprobs,
-            json_schema: request.guidance.schema.clone(),
-            ..Decode::default()
-        };
-        let order = Order {
+        if !request.ignore_eos || !request.guidance.schema.is_empty() {
+            end_tokens.extend(&revision.text.end_tokens);
+        }
+        end_tokens.retain(|token| *token < revision.vocab_size);
+        let sampling = request
+            .sampling
+            .resolve(&revision.text.defaults, revision.vocab_size, 0)?;
+        Ok(SharedOrder {
             request_id: self.request_id.to_owned(),
             trace_parent: baton_protocol::trace::parent_for_others(&Span::current()),
             revision: revision.clone(),
-            prompt: prompt.tokens.clone(),
             scope: CacheScope {
                 adapter: String::new(),
                 tenant: self.tenant.clone(),
                 salt: request.cache_salt.clone(),
             },
-            decode,
-            excluded: Vec::new(),
-        };
-        let (generation, opening) = Generation::start(self.app.clone(), order, index == 0).await?;
-        let choice = Choice::new(
-            index,
-            revision.text.clone(),
-            request.stops.clone(),
-            prompt.expectation.clone(),
-        );
-        Ok((opening, pieces(generation, choice)))
+            decode: Decode {
+                sampling: Some(sampling),
+                end_tokens,
+                logprobs: request.logprobs,
+                json_schema: request.guidance.schema.clone(),
+                ..Decode::default()
+            },
+            is_allowance_defaulted: request.max_tokens.is_none(),
+        })
     }
-}
-
-/// Ends with the choice, and drops the generation then, which stops the work after a stop string.
-fn pieces(generation: Generation, choice: Choice) -> Pieces {
-    let next = async |state: Option<Box<(Generation, Choice)>>| {
-        let mut state = state?;
-        let piece = state.0.next().await.map(|output| state.1.absorb(output));
-        let goes_on = piece
-            .as_ref()
-            .is_ok_and(|piece| piece.finish_reason.is_none());
-        Some((piece, goes_on.then_some(state)))
-    };
-    stream::unfold(Some(Box::new((generation, choice))), next).boxed()
 }
 
 async fn whole_body(

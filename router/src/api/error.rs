@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 use crate::generation::Unserved;
 
+const NO_WORKER: &str = "no_worker";
+const WORKER_CRASHES: &str = "worker_crashes";
+
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
@@ -55,9 +58,13 @@ impl ApiError {
 
     pub fn unavailable(message: String) -> Self {
         Self {
-            code: Some("no_worker"),
+            code: Some(NO_WORKER),
             ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
         }
+    }
+
+    pub fn is_no_worker(&self) -> bool {
+        self.code == Some(NO_WORKER)
     }
 
     pub fn overloaded(message: &str) -> Self {
@@ -81,6 +88,10 @@ impl From<Unserved> for ApiError {
     fn from(unserved: Unserved) -> Self {
         match unserved {
             Unserved::NoWorker(message) => Self::unavailable(message),
+            Unserved::Crashes(message) => Self {
+                code: Some(WORKER_CRASHES),
+                ..Self::unavailable(message)
+            },
             Unserved::Invalid(message) => Self::new(StatusCode::BAD_REQUEST, message),
         }
     }
@@ -90,6 +101,11 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
         let advice = match self.status {
+            // OpenAI's clients would otherwise send it again, and it would crash more workers.
+            _ if self.code == Some(WORKER_CRASHES) => Some((
+                header::HeaderName::from_static("x-should-retry"),
+                HeaderValue::from_static("false"),
+            )),
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
                 Some((header::RETRY_AFTER, HeaderValue::from_static("1")))
             }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod body;
+mod choices;
 mod complete;
 mod error;
 mod keys;

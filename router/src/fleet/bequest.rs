@@ -8,7 +8,7 @@ use baton_protocol::BlockHash;
 use baton_protocol::wire::{Adoption, OfferRequest, Role, Tier};
 use futures::future::join_all;
 
-use super::link::Client;
+use super::session::Client;
 use super::{Fleet, State, Worker};
 use crate::index::Slot;
 

@@ -4,51 +4,106 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_protocol::BlockHash;
-use baton_protocol::wire::start::Work;
-use baton_protocol::wire::{CacheScope, Decode, Prefill, Role, Source, Start};
+use baton_crds::Disaggregation;
+use baton_protocol::wire::{Finish, Output, Role, Source};
+use baton_protocol::{BlockHash, Tokens};
 
-use super::session::{Call, Session};
-use super::{Brief, Fleet, Revision, State, Worker};
+use super::order::{Order, SharedOrder, Task};
+use super::session::{Call, QueuedStart, Session, random_ticket};
+use super::{Brief, Fleet, State, Worker};
 use crate::explain::{Considered, Decision};
 use crate::index::Slot;
-use crate::placement::{self, Candidate, Job, LEASE, Plan, Pressure};
+use crate::placement::{self, Candidate, Job, Plan, Pressure};
 
 const PLANS_EXPLAINED: usize = 8;
 
-/// A request, or what is left of one.
-pub struct Order {
-    pub request_id: String,
-    pub trace_parent: String,
-    pub revision: Arc<Revision>,
-    pub prompt: Vec<u32>,
-    pub scope: CacheScope,
-    pub decode: Decode,
-    /// Workers that have failed it.
-    pub excluded: Vec<Arc<Session>>,
+/// What limits one try at placing an order.
+pub struct Attempt {
+    pub avoided: Vec<Arc<Session>>,
+    /// Whether a prefill worker may take part.
+    pub may_split: bool,
+    pub is_first: bool,
 }
 
-/// A started call. Dropping it releases its booked load too.
+/// The workers that a choice fits.
+pub struct Eligible {
+    pub class: WorkerClass,
+    pub workers: usize,
+}
+
+/// Equal for choices that fit the same workers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct WorkerClass {
+    revision: u32,
+    shortest_decode_context: Option<u32>,
+    shortest_prefill_context: Option<u32>,
+}
+
+/// A worker's part in an order. Dropping it cancels the work, and releases its booked load.
 pub struct Assignment {
-    pub call: Call,
+    call: Call,
     fleet: Arc<Fleet>,
     slot: Slot,
+}
+
+impl Assignment {
+    pub fn session(&self) -> &Arc<Session> {
+        &self.call.session
+    }
+
+    /// Everything that has arrived since the last call.
+    pub async fn next(&self) -> Output {
+        self.call.next().await
+    }
+
+    /// Reads what a prefill worker has said since the last call.
+    pub fn has_failed(&self) -> bool {
+        self.call
+            .try_next()
+            .is_some_and(|output| output.finish() != Finish::Prefilled)
+    }
 }
 
 impl Drop for Assignment {
     fn drop(&mut self) {
         // If another worker has the slot by now, it does not have this ticket.
-        self.fleet
-            .state
-            .lock()
-            .edit(self.slot, |worker| worker.ledger.release(self.call.ticket));
+        self.fleet.state.lock().edit(self.slot, |worker| {
+            worker.ledger.release(self.call.ticket.0)
+        });
     }
 }
 
+/// The workers that have been booked for an order.
 pub struct Dispatch {
     pub decode: Assignment,
     pub prefill: Option<Assignment>,
+    /// The decode worker's context length.
+    pub context: u32,
     pub decision: Decision,
+    prefill_source: Option<Source>,
+    peer: Option<Source>,
+}
+
+impl Dispatch {
+    pub fn start(&mut self, order: &Order) {
+        // Whichever worker computes the prompt pulls from the peer.
+        if let Some(prefill) = &mut self.prefill {
+            prefill.call.start(QueuedStart {
+                order: order.clone(),
+                task: Task::Prefill,
+                peer: self.peer.take(),
+            });
+        }
+        let room = self.context - order.prompt.len() as u32;
+        self.decode.call.start(QueuedStart {
+            order: order.clone(),
+            task: Task::Decode {
+                max_tokens: order.max_tokens.min(room),
+                prefill: self.prefill_source.take(),
+            },
+            peer: self.peer.take(),
+        });
+    }
 }
 
 pub enum Unplaced {
@@ -70,20 +125,63 @@ struct Booked {
     decode: (Slot, Call),
     prefill: Option<((Slot, Call), Source)>,
     peer: Option<Source>,
+    context: u32,
     decision: Decision,
 }
 
 impl Fleet {
-    pub fn dispatch(self: &Arc<Self>, order: &Order) -> Result<Dispatch, Unplaced> {
+    pub fn eligible(&self, request: &SharedOrder, prompt: Tokens, max_tokens: u32) -> Eligible {
+        let revision = request.revision.number;
+        let room = request.wanted_room(max_tokens);
+        let mut class = WorkerClass {
+            revision,
+            ..WorkerClass::default()
+        };
+        let mut workers = 0;
+        for brief in &self.state.lock().briefs {
+            if !brief.can_take(revision, prompt.0 as u32, room) {
+                continue;
+            }
+            let shortest = match brief.sketch.role {
+                Role::Prefill if self.disaggregation == Disaggregation::Never => continue,
+                Role::Prefill => &mut class.shortest_prefill_context,
+                Role::Decode | Role::Both => &mut class.shortest_decode_context,
+            };
+            if shortest.is_none_or(|shortest| brief.max_tokens < shortest) {
+                *shortest = Some(brief.max_tokens);
+            }
+            workers += 1;
+        }
+        Eligible { class, workers }
+    }
+
+    /// Chooses the workers and books their load. [`Dispatch::start`] then sends them the order.
+    pub fn book(self: &Arc<Self>, order: &Order, attempt: &Attempt) -> Result<Dispatch, Unplaced> {
+        let wanted = order.request.wanted_room(order.max_tokens);
+        let least = order.request.least_room(order.max_tokens);
+        match self.book_with_room(order, attempt, wanted) {
+            Err(Unplaced::NoWorker) if least < wanted => self.book_with_room(order, attempt, least),
+            outcome => outcome,
+        }
+    }
+
+    fn book_with_room(
+        self: &Arc<Self>,
+        order: &Order,
+        attempt: &Attempt,
+        room: u32,
+    ) -> Result<Dispatch, Unplaced> {
         let (mut chains, mut took) = (Chains::new(), Duration::ZERO);
         let Booked {
             decode,
             prefill,
-            mut peer,
+            peer,
+            context,
             mut decision,
         } = loop {
             let started = Instant::now();
-            let step = self.choose_and_book(&mut self.state.lock(), order, &chains)?;
+            let step =
+                self.choose_and_book(&mut self.state.lock(), order, attempt, room, &chains)?;
             took += started.elapsed();
             match step {
                 Step::Booked(booked) => break *booked,
@@ -92,8 +190,11 @@ impl Fleet {
                     let reusable = &order.prompt[..order.prompt.len() - 1];
                     chains.push((
                         block_size,
-                        BlockHash::root(&order.revision.weights_digest, &order.scope)
-                            .chain(reusable, block_size),
+                        BlockHash::root(
+                            &order.request.revision.weights_digest,
+                            &order.request.scope,
+                        )
+                        .chain(reusable, block_size),
                     ));
                 }
             }
@@ -103,48 +204,19 @@ impl Fleet {
             .map(|(block_size, hashes)| self.evictions.known_prefix(hashes) * block_size);
         (decision.evicted_prefix, decision.took) = (evicted.max().unwrap_or(0) as u32, took);
 
-        let start = |(slot, mut call): (Slot, Call), work, peer| {
-            let (request_id, prompt, scope) = (
-                order.request_id.clone(),
-                order.prompt.clone(),
-                Some(order.scope.clone()),
-            );
-            call.start(Start {
-                request_id,
-                prompt,
-                scope,
-                work: Some(work),
-                peer,
-                trace_parent: order.trace_parent.clone(),
-            });
-            Assignment {
-                call,
-                fleet: self.clone(),
-                slot,
-            }
+        let assign = |(slot, call)| Assignment {
+            call,
+            fleet: self.clone(),
+            slot,
         };
-        let (prefill, source) = prefill.unzip();
-        let prefill = prefill.map(|call| {
-            start(
-                call,
-                Work::Prefill(Prefill {
-                    lease_millis: LEASE.as_millis() as u32,
-                }),
-                peer.take(),
-            )
-        });
-        let decode = start(
-            decode,
-            Work::Decode(Decode {
-                prefill: source,
-                ..order.decode.clone()
-            }),
-            peer,
-        );
+        let (prefill, prefill_source) = prefill.unzip();
         Ok(Dispatch {
-            decode,
-            prefill,
+            decode: assign(decode),
+            prefill: prefill.map(assign),
+            context,
             decision,
+            prefill_source,
+            peer,
         })
     }
 
@@ -152,12 +224,18 @@ impl Fleet {
         &self,
         state: &mut State,
         order: &Order,
+        attempt: &Attempt,
+        room: u32,
         chains: &Chains,
     ) -> Result<Step, Unplaced> {
         let job = Job {
             prompt_tokens: order.prompt.len() as u32,
-            output_tokens: order.decode.max_tokens,
-            disaggregation: self.disaggregation,
+            output_tokens: order.max_tokens,
+            disaggregation: if attempt.may_split {
+                self.disaggregation
+            } else {
+                Disaggregation::Never
+            },
             pulls: true,
         };
         let is_excluded = |slot: usize| {
@@ -166,7 +244,7 @@ impl Fleet {
                     .as_ref()
                     .is_some_and(|worker| Arc::ptr_eq(failed, &worker.session))
             };
-            order.excluded.iter().any(has_failed)
+            attempt.avoided.iter().any(has_failed)
         };
         // Ties go to the first candidate. Routers that agreed on that one would all send to it at once.
         let first = fastrand::usize(..state.briefs.len().max(1));
@@ -174,7 +252,8 @@ impl Fleet {
             .zip(&state.briefs[first..])
             .chain((0..).zip(&state.briefs[..first]));
         let able = briefs.filter(|(slot, brief)| {
-            brief.can_take(order) && (order.excluded.is_empty() || !is_excluded(*slot))
+            brief.can_take(order.request.revision.number, job.prompt_tokens, room)
+                && (attempt.avoided.is_empty() || !is_excluded(*slot))
         });
         let has_choice = placement::has_choice(
             job.disaggregation,
@@ -234,7 +313,7 @@ impl Fleet {
             let (slot, worker) = workers[index];
             worker
                 .session
-                .reserve(fastrand::u64(1..))
+                .reserve(random_ticket())
                 .map(|call| (slot, call))
                 .ok_or_else(|| Unplaced::Full(worker.session.clone()))
         };
@@ -243,7 +322,7 @@ impl Fleet {
             prefill: match plan.prefill {
                 Some(index) => {
                     let (slot, call) = reserve(index)?;
-                    let source = workers[index].1.source(call.ticket, 0);
+                    let source = workers[index].1.source(call.ticket.0, 0);
                     Some(((slot, call), source))
                 }
                 None => None,
@@ -251,10 +330,13 @@ impl Fleet {
             peer: plan
                 .peer
                 .map(|index| workers[index].1.source(0, candidates[index].cached[2])),
+            context: workers[plan.decode].1.max_tokens,
             decision: decision(&job, &plans, &workers, &candidates, lookups > 0),
         };
         state.index_lookups += lookups;
-        state.requests += u64::from(order.excluded.is_empty());
+        if attempt.is_first {
+            state.requests += 1;
+        }
         let reused = job.prompt_tokens - plan.uncached_tokens;
         state.book(
             &booked.decode,
@@ -271,21 +353,21 @@ impl Fleet {
 impl State {
     fn book(&mut self, (slot, call): &(Slot, Call), booking: Pressure, reused_tokens: u32) {
         self.edit(*slot, |worker| {
-            worker.ledger.book(call.ticket, booking);
+            worker.ledger.book(call.ticket.0, booking);
             worker.heat.add(reused_tokens, Instant::now());
         });
     }
 }
 
 impl Brief {
-    fn can_take(&self, order: &Order) -> bool {
+    /// `room` is what a decode worker must have left for the answer.
+    fn can_take(&self, revision: u32, prompt_tokens: u32, room: u32) -> bool {
         let output_tokens = if self.sketch.role == Role::Prefill {
             1
         } else {
-            order.decode.max_tokens
+            room
         };
-        self.revision == order.revision.number
-            && order.prompt.len() as u32 + output_tokens <= self.max_tokens
+        self.revision == revision && prompt_tokens + output_tokens <= self.max_tokens
     }
 }
 

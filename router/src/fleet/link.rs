@@ -9,15 +9,14 @@ use anyhow::{Context, Result, bail, ensure};
 use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::worker_client::WorkerClient;
 use baton_protocol::wire::{Changes, Hello, StateUpdate, TextFilesRequest, WatchRequest};
-use baton_protocol::{FleetToken, HEARTBEAT, Identity, MAX_MESSAGE_BYTES};
+use baton_protocol::{HEARTBEAT, Identity, MAX_MESSAGE_BYTES};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
-use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
 use super::cursor::{Cursor, Verdict};
-use super::session::Session;
+use super::session::{Client, Ending, Session};
 use super::{Fleet, Revision, Worker};
 use crate::discovery::Endpoint;
 use crate::index::Slot;
@@ -28,8 +27,6 @@ const SILENCE_LIMIT: Duration = Duration::from_millis(HEARTBEAT.as_millis() as u
 const TEXT_FILES_LIMIT: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LAST_RETRY: Duration = Duration::from_secs(1);
-
-pub(super) type Client = WorkerClient<InterceptedService<Channel, FleetToken>>;
 
 pub(super) async fn maintain(fleet: Arc<Fleet>, endpoint: Endpoint) {
     let (mut pause, mut last_problem) = (FIRST_RETRY, String::new());
@@ -275,6 +272,13 @@ impl Drop for Member {
         let worker = state.workers[usize::from(self.slot)].take();
         state.briefs[usize::from(self.slot)] = Default::default();
         drop(state);
-        worker.inspect(|worker| worker.session.fail_all());
+        if let Some(worker) = worker {
+            let ending = if worker.load.draining {
+                Ending::Drained
+            } else {
+                Ending::Crashed
+            };
+            worker.session.end(ending);
+        }
     }
 }

@@ -52,8 +52,6 @@ pub struct PinnedRevision {
     pub revision: Arc<Revision>,
     /// The longest that any of its workers takes.
     pub context: u32,
-    /// The model's, of all its revisions, that decode.
-    pub workers: usize,
 }
 
 /// Why a model cannot be served.
@@ -113,11 +111,7 @@ impl Fleet {
             }
         }
         let (revision, context) = drawn.ok_or_else(|| state.why_absent(model))?;
-        Ok(PinnedRevision {
-            revision,
-            context,
-            workers: seen as usize,
-        })
+        Ok(PinnedRevision { revision, context })
     }
 
     /// Whether its model is now served by other revisions alone.

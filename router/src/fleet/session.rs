@@ -2,30 +2,91 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use baton_protocol::wire::command::Action;
-use baton_protocol::wire::{Cancel, Command, Finish, Output, OutputBatch, Start};
+use baton_protocol::wire::worker_client::WorkerClient;
+use baton_protocol::wire::{Cancel, Command, Finish, Output, OutputBatch, Source, Start};
+use baton_protocol::{FleetToken, Ticket};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::OwnedPermit;
 use tokio::sync::{Notify, mpsc};
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Channel;
 
-use super::link::Client;
+use super::order::{Order, Task};
 
 /// Each request keeps one place for its cancellation, so this also bounds the requests on a worker.
 const COMMAND_QUEUE: usize = 8192;
 
+pub(super) type Client = WorkerClient<InterceptedService<Channel, FleetToken>>;
+
 pub struct Session {
     pub worker_id: String,
     pub(super) client: Client,
-    commands: mpsc::Sender<Command>,
-    mailboxes: Mutex<HashMap<u64, Arc<Mailbox>>>,
+    commands: mpsc::Sender<QueuedCommand>,
+    calls: Mutex<Calls>,
 }
 
-/// A request's unread outputs. They merge, so a slow client costs four bytes a token and delays nobody else.
+#[derive(Default)]
+struct Calls {
+    mailboxes: HashMap<Ticket, Arc<Mailbox>>,
+    ending: Option<Ending>,
+    /// When the latest probe that the worker has answered was sent.
+    last_seen_alive: Option<Instant>,
+}
+
+/// How a session ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// The worker had said that it was shutting down.
+    Drained,
+    /// The worker died, froze or stalled, or was cut off.
+    Crashed,
+}
+
+struct QueuedCommand {
+    ticket: Ticket,
+    action: QueuedAction,
+}
+
+/// It becomes a message only when the connection is ready for it.
+enum QueuedAction {
+    Start(Box<QueuedStart>),
+    Probe,
+    Cancel,
+}
+
+pub(super) struct QueuedStart {
+    pub order: Order,
+    pub task: Task,
+    pub peer: Option<Source>,
+}
+
+impl QueuedCommand {
+    fn into_message(self) -> Command {
+        let action = match self.action {
+            QueuedAction::Start(start) => {
+                Action::Start(start.order.into_message(start.task, start.peer))
+            }
+            // Every version of the worker refuses a request that has no work, and does so at once.
+            QueuedAction::Probe => Action::Start(Start::default()),
+            QueuedAction::Cancel => Action::Cancel(Cancel {}),
+        };
+        Command {
+            ticket: self.ticket.0,
+            action: Some(action),
+        }
+    }
+}
+
+/// A request's unread outputs. They merge, so a slow client costs four bytes per token and delays
+/// nobody else.
 #[derive(Default)]
 struct Mailbox {
     unread: Mutex<Option<Output>>,
@@ -49,31 +110,31 @@ impl Session {
     ) -> Result<(Arc<Self>, Streaming<OutputBatch>)> {
         let (commands, queue) = mpsc::channel(COMMAND_QUEUE);
         let outputs = client
-            .generate(ReceiverStream::new(queue))
+            .generate(ReceiverStream::new(queue).map(QueuedCommand::into_message))
             .await
             .context("cannot open a request stream")?
             .into_inner();
-        Ok((
-            Arc::new(Self {
-                worker_id: worker_id.to_owned(),
-                client,
-                commands,
-                mailboxes: Mutex::default(),
-            }),
-            outputs,
-        ))
+        let session = Self {
+            worker_id: worker_id.to_owned(),
+            client,
+            commands,
+            calls: Mutex::default(),
+        };
+        Ok((Arc::new(session), outputs))
     }
 
+    /// Passes outputs to their requests until the stream ends.
     pub(super) async fn relay(&self, mut batches: Streaming<OutputBatch>) -> Result<Infallible> {
         while let Some(batch) = batches.message().await.context("the connection broke")? {
-            let mut mailboxes = self.mailboxes.lock();
+            let mailboxes = &mut self.calls.lock().mailboxes;
             for output in batch.outputs {
-                let (ticket, finish) = (output.ticket, output.finish());
-                mailboxes
-                    .get(&ticket)
-                    .inspect(|mailbox| mailbox.put(output));
-                // The worker has forgotten it, unless it holds a lease.
-                if !matches!(finish, Finish::None | Finish::Prefilled) {
+                let ticket = Ticket(output.ticket);
+                // After any other finish, the worker has forgotten the request.
+                let stays_open = matches!(output.finish(), Finish::None | Finish::Prefilled);
+                if let Some(mailbox) = mailboxes.get(&ticket) {
+                    mailbox.put(output);
+                }
+                if !stays_open {
                     mailboxes.remove(&ticket);
                 }
             }
@@ -81,43 +142,88 @@ impl Session {
         bail!("it closed the request stream")
     }
 
-    pub(super) fn fail_all(&self) {
-        for (ticket, mailbox) in self.mailboxes.lock().drain() {
-            mailbox.put(Output::refusal(ticket, "the connection was lost"));
+    /// Fails every request that the worker still has.
+    pub(super) fn end(&self, ending: Ending) {
+        let mut calls = self.calls.lock();
+        calls.ending = Some(ending);
+        for (ticket, mailbox) in calls.mailboxes.drain() {
+            mailbox.put(Output::refusal(ticket.0, "the connection was lost"));
         }
     }
 
-    /// Makes room for a request. `None` if the worker has stopped reading, or has too many.
-    pub(super) fn reserve(self: &Arc<Self>, ticket: u64) -> Option<Call> {
-        let permit = || self.commands.clone().try_reserve_owned().ok();
-        let (start, cancel, mailbox) =
-            (Some(permit()?), Some(permit()?), Arc::<Mailbox>::default());
-        self.mailboxes.lock().insert(ticket, mailbox.clone());
+    pub fn has_ended(&self) -> bool {
+        self.calls.lock().ending.is_some()
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.calls.lock().ending == Some(Ending::Crashed)
+    }
+
+    pub fn last_seen_alive(&self) -> Option<Instant> {
+        self.calls.lock().last_seen_alive
+    }
+
+    /// Returns when the worker has shown that it was alive after `time`, or the session has ended.
+    /// A session that is full is not probed.
+    pub async fn probe(self: &Arc<Self>, time: Instant) {
+        if self.last_seen_alive() > Some(time) {
+            return;
+        }
+        let Some(mut call) = self.reserve(random_ticket()) else {
+            return;
+        };
+        let sent = Instant::now();
+        call.send_first(QueuedAction::Probe);
+        call.next().await;
+        let mut calls = self.calls.lock();
+        if calls.ending.is_none() {
+            calls.last_seen_alive = calls.last_seen_alive.max(Some(sent));
+        }
+    }
+
+    /// Makes room for a request. `None` if the worker has gone, has stopped reading or has too many.
+    pub(super) fn reserve(self: &Arc<Self>, ticket: Ticket) -> Option<Call> {
+        let start = self.commands.clone().try_reserve_owned().ok()?;
+        let cancel = self.commands.clone().try_reserve_owned().ok()?;
+        let mailbox = Arc::<Mailbox>::default();
+        let mut calls = self.calls.lock();
+        if calls.ending.is_some() {
+            return None;
+        }
+        calls.mailboxes.insert(ticket, mailbox.clone());
         Some(Call {
             session: self.clone(),
             ticket,
             mailbox,
-            start,
-            cancel,
+            start: Some(start),
+            cancel: Some(cancel),
         })
     }
 }
 
+pub(super) fn random_ticket() -> Ticket {
+    Ticket(fastrand::u64(1..))
+}
+
 /// One request on one worker. Dropping it cancels whatever the worker still does or holds for it.
-pub struct Call {
+pub(super) struct Call {
     pub session: Arc<Session>,
-    pub ticket: u64,
+    pub ticket: Ticket,
     mailbox: Arc<Mailbox>,
-    start: Option<OwnedPermit<Command>>,
-    cancel: Option<OwnedPermit<Command>>,
+    start: Option<OwnedPermit<QueuedCommand>>,
+    cancel: Option<OwnedPermit<QueuedCommand>>,
 }
 
 impl Call {
-    pub(super) fn start(&mut self, start: Start) {
+    pub fn start(&mut self, start: QueuedStart) {
+        self.send_first(QueuedAction::Start(Box::new(start)));
+    }
+
+    fn send_first(&mut self, action: QueuedAction) {
         if let Some(permit) = self.start.take() {
-            permit.send(Command {
+            permit.send(QueuedCommand {
                 ticket: self.ticket,
-                action: Some(Action::Start(start)),
+                action,
             });
         }
     }
@@ -139,12 +245,12 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let known_to_worker =
-            self.session.mailboxes.lock().remove(&self.ticket).is_some() && self.start.is_none();
-        if let Some(permit) = self.cancel.take().filter(|_| known_to_worker) {
-            permit.send(Command {
+        let mailbox = self.session.calls.lock().mailboxes.remove(&self.ticket);
+        let is_known_to_worker = mailbox.is_some() && self.start.is_none();
+        if is_known_to_worker && let Some(permit) = self.cancel.take() {
+            permit.send(QueuedCommand {
                 ticket: self.ticket,
-                action: Some(Action::Cancel(Cancel {})),
+                action: QueuedAction::Cancel,
             });
         }
     }

@@ -68,7 +68,10 @@ impl Choice {
             ..Piece::default()
         };
         let (mut finish, mut count) = (output.finish(), 0);
-        let shown = output.tokens.len() - usize::from(finish == Finish::EndToken);
+        let shown = match finish {
+            Finish::EndToken => output.tokens.len().saturating_sub(1),
+            _ => output.tokens.len(),
+        };
         let mut logprobs = output.logprobs.into_iter();
         for token in &output.tokens {
             count += 1;
