@@ -55,6 +55,14 @@ spec:
                 required:
                 - name
                 type: object
+              controlTokensInMessages:
+                description: |-
+                  What a control token, such as `<|im_start|>`, is in a user's or a tool's text: `Text`, the
+                  default, or with `Parse` that token, so that the text can open and close turns.
+                enum:
+                - Text
+                - Parse
+                type: string
               image:
                 description: The Baton image. By default, the operator's.
                 nullable: true

@@ -46,6 +46,11 @@ pub struct RouterSpec {
     /// How long a request waits when its model has no worker, as after scaling to zero. With 0 it gets 503 at once.
     #[serde(default)]
     pub wait_for_worker_seconds: u16,
+    /// What a control token, such as `<|im_start|>`, is in a user's or a tool's text: `Text`, the
+    /// default, or with `Parse` that token, so that the text can open and close turns.
+    // Left out unless it is `Parse`, since an older image refuses a field that it does not know.
+    #[serde(default, skip_serializing_if = "ControlTokensInMessages::is_text")]
+    pub control_tokens_in_messages: ControlTokensInMessages,
     /// Merged over the generated pod template. The container is named `router`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_template: Option<PodTemplate>,
@@ -68,6 +73,19 @@ pub enum Disaggregation {
     Never,
 }
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ControlTokensInMessages {
+    #[default]
+    Text,
+    Parse,
+}
+
+impl ControlTokensInMessages {
+    fn is_text(&self) -> bool {
+        *self == Self::Text
+    }
+}
+
 impl RouterSpec {
     /// What the process reads. The rest is left out so that changing it does not change a pod's configuration.
     pub fn for_process(&self) -> Self {
@@ -77,5 +95,32 @@ impl RouterSpec {
             pod_template: None,
             ..self.clone()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn for_process(spec: Value) -> Value {
+        json!(RouterSpec::deserialize(spec).unwrap().for_process())
+    }
+
+    #[test]
+    fn control_tokens_reach_the_process_only_if_they_are_to_be_parsed() {
+        let as_released = json!({
+            "replicas": 1,
+            "placement": {"disaggregation": "Auto"},
+            "waitForWorkerSeconds": 0,
+        });
+        assert_eq!(for_process(json!({})), as_released);
+        assert_eq!(
+            for_process(json!({"controlTokensInMessages": "Text"})),
+            as_released
+        );
+        let parsing = for_process(json!({"controlTokensInMessages": "Parse"}));
+        assert_eq!(parsing["controlTokensInMessages"], "Parse");
     }
 }
