@@ -62,6 +62,7 @@ struct App {
     metrics: metrics::Metrics,
     admission: admission::Admission,
     worker_wait: Duration,
+    control_tokens: baton_crds::ControlTokensInMessages,
     /// Turns at parsing and tokenising large bodies, so that they leave cores to the streams.
     heavy_work: Arc<Semaphore>,
 }
@@ -87,6 +88,7 @@ impl App {
             admin_token: (!options.open_admin).then_some(options.token),
             explanations: explain::Archive::default(),
             metrics: metrics::Metrics::default(),
+            control_tokens: options.spec.control_tokens_in_messages,
             admission: admission::Admission::default(),
             worker_wait: Duration::from_secs(options.spec.wait_for_worker_seconds.into()),
             heavy_work: Arc::new(Semaphore::new((cores - 1).max(1))),

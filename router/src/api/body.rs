@@ -19,9 +19,6 @@ const SHARED_BYTES: usize = 256 << 20;
 const SMALL_BYTES: usize = 256 << 10;
 const PATIENCE: Duration = Duration::from_secs(20);
 const SLOWEST_BYTES_A_SECOND: f64 = 8192.0;
-const MAX_DEPTH: usize = 64;
-/// Each costs far more memory than the two bytes that it may take to write.
-const MAX_VALUES: usize = 500_000;
 
 static MEMORY: Semaphore = Semaphore::const_new(SHARED_BYTES);
 
@@ -76,55 +73,6 @@ pub async fn read(body: Body) -> Result<Bytes, ApiError> {
     kept
 }
 
-/// Refuses JSON that would take much memory or stack to hold. The token ids of `prompt` are cheap, and do not count.
-pub fn check_shape(json: &[u8]) -> Result<(), ApiError> {
-    let (mut depth, mut values, mut in_prompt, mut at) = (0, 0, false, 0);
-    while let Some(byte) = json.get(at) {
-        match byte {
-            b'"' => {
-                in_prompt = if depth == 1 {
-                    json[at..].starts_with(b"\"prompt\"")
-                } else {
-                    in_prompt
-                };
-                values += usize::from(in_prompt);
-                at = closing_quote(json, at);
-            }
-            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
-            b']' | b'}' => depth -= usize::from(depth > 0),
-            b',' if depth == 1 || !in_prompt => values += 1,
-            _ => {}
-        }
-        let excess = match () {
-            () if depth > MAX_DEPTH => format!("is nested more than {MAX_DEPTH} deep"),
-            () if values > MAX_VALUES => format!("has more than {MAX_VALUES} values"),
-            () => {
-                at += 1;
-                continue;
-            }
-        };
-        return Err(ApiError::new(
-            StatusCode::BAD_REQUEST,
-            format!("The body {excess}."),
-        ));
-    }
-    Ok(())
-}
-
-fn closing_quote(json: &[u8], opening: usize) -> usize {
-    let mut at = opening + 1;
-    while let Some(found) = json
-        .get(at..)
-        .and_then(|rest| memchr::memchr2(b'"', b'\\', rest))
-    {
-        if json[at + found] == b'"' {
-            return at + found;
-        }
-        at += found + 2;
-    }
-    json.len()
-}
-
 #[cfg(test)]
 mod tests {
     use futures::stream;
@@ -149,28 +97,5 @@ mod tests {
         assert_eq!(status_of_sending(2, 1 << 20, 30 * second).await, 408);
         assert_eq!(status_of_sending(17, 1 << 20, second).await, 413);
         assert_eq!(MEMORY.available_permits(), SHARED_BYTES);
-    }
-
-    #[test]
-    fn only_structure_counts_against_the_shape() {
-        let list = |field: &str, item: &str| {
-            format!(
-                r#"{{"{field}": [{}{item}]}}"#,
-                format!("{item},").repeat(MAX_VALUES)
-            )
-        };
-        assert!(check_shape(list("prompt", "1").as_bytes()).is_ok());
-        assert!(
-            check_shape(format!(r#"{{"a": "\\", "b": "\"{}"}}"#, "[".repeat(99)).as_bytes())
-                .is_ok()
-        );
-        for json in [
-            list("other", "1"),
-            list("prompt", "\"\""),
-            list("prompt", "[]"),
-            "[".repeat(65),
-        ] {
-            assert!(check_shape(json.as_bytes()).is_err());
-        }
     }
 }

@@ -255,8 +255,9 @@ impl Exchange<'_> {
 
     async fn encode(&self, pinned: &PinnedRevision) -> Result<Vec<Encoded>, ApiError> {
         let (request, pinned, tenant) = (self.request.clone(), pinned.clone(), self.tenant.clone());
+        let control_tokens = self.app.control_tokens;
         compute(self.app, self.is_large, move || {
-            prompt::encode_all(&request, &pinned, &tenant)
+            prompt::encode_all(&request, &pinned, &tenant, control_tokens)
         })
         .await
     }

@@ -1,5 +1,8 @@
 //! Errors in OpenAI's shape.
 
+use std::fmt::Display;
+use std::io::Write;
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -18,11 +21,13 @@ pub struct ApiError {
     pub code: Option<&'static str>,
 }
 
+const MAX_MESSAGE_BYTES: usize = 4096;
+
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self {
             status,
-            message: message.into(),
+            message: shortened(message.into()),
             param: None,
             code: None,
         }
@@ -30,7 +35,7 @@ impl ApiError {
 
     pub fn invalid(param: &str, message: impl Into<String>) -> Self {
         Self {
-            param: Some(param.to_owned()),
+            param: Some(shortened(param)),
             ..Self::new(StatusCode::BAD_REQUEST, message)
         }
     }
@@ -82,6 +87,19 @@ impl ApiError {
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
+}
+
+/// A message may quote the request, and so be as long as a body or longer.
+pub fn shortened(text: impl Display) -> String {
+    let mut bytes = [0; MAX_MESSAGE_BYTES];
+    let mut free = &mut bytes[..];
+    let is_whole = write!(free, "{text}").is_ok();
+    let length = MAX_MESSAGE_BYTES - free.len();
+    let mut text = String::from_utf8_lossy(&bytes[..length]).into_owned();
+    if !is_whole {
+        text.push('…');
+    }
+    text
 }
 
 impl From<Unserved> for ApiError {

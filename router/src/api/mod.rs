@@ -1,5 +1,6 @@
 //! The serving port: OpenAI's API.
 
+mod allowance;
 mod answer;
 mod body;
 mod choices;
@@ -8,6 +9,7 @@ mod error;
 mod keys;
 mod prompt;
 mod request;
+mod shape;
 
 use std::sync::Arc;
 

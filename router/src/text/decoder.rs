@@ -1,8 +1,67 @@
-//! Assembles text from tokens' bytes. The result does not depend on where the tokens' boundaries fall.
+//! Assembles text from tokens' bytes, and ends it at a stop string. The result does not depend on
+//! where the tokens' boundaries fall.
 
-#[derive(Default)]
+use std::sync::Arc;
+
+/// What ends a choice's text. It is compiled once per request, and its choices share it.
+#[derive(Clone)]
+pub struct Stops {
+    strings: Arc<[StopString]>,
+    /// A choice ends, as it does at its last token, once its text has this many bytes.
+    pub max_text_bytes: usize,
+}
+
+impl Stops {
+    pub fn new(strings: Vec<String>, max_text_bytes: usize) -> Self {
+        let strings = strings.into_iter().filter(|string| !string.is_empty());
+        Self {
+            strings: strings.map(StopString::new).collect(),
+            max_text_bytes,
+        }
+    }
+}
+
+/// A Knuth-Morris-Pratt matcher, so that a byte of text costs the same however long the string is.
+struct StopString {
+    bytes: Vec<u8>,
+    /// `fallbacks[n]` is how many bytes still match when a match of `n` bytes cannot go on.
+    fallbacks: Vec<usize>,
+}
+
+impl StopString {
+    fn new(string: String) -> Self {
+        let mut stop = Self {
+            bytes: string.into_bytes(),
+            fallbacks: vec![0, 0],
+        };
+        let mut matched = 0;
+        for index in 1..stop.bytes.len() {
+            matched = stop.advance(matched, stop.bytes[index]);
+            stop.fallbacks.push(matched);
+        }
+        stop
+    }
+
+    /// How many of its bytes match after `byte`, if `matched` did before it.
+    fn advance(&self, mut matched: usize, byte: u8) -> usize {
+        loop {
+            #[cfg(test)]
+            tests::COMPARISONS.set(tests::COMPARISONS.get() + 1);
+            if self.bytes[matched] == byte {
+                return matched + 1;
+            }
+            if matched == 0 {
+                return 0;
+            }
+            matched = self.fallbacks[matched];
+        }
+    }
+}
+
 pub struct TextDecoder {
-    stops: Vec<String>,
+    stops: Arc<[StopString]>,
+    /// Per stop string, how many of its bytes the text ends with.
+    matched: Vec<usize>,
     /// The start of a character whose other bytes have not come.
     partial: Vec<u8>,
     /// Text that may be the start of a stop string.
@@ -10,53 +69,29 @@ pub struct TextDecoder {
 }
 
 impl TextDecoder {
-    pub fn new(mut stops: Vec<String>) -> Self {
-        stops.retain(|stop| !stop.is_empty());
+    pub fn new(stops: &Stops) -> Self {
         Self {
-            stops,
-            ..Self::default()
+            stops: stops.strings.clone(),
+            matched: vec![0; stops.strings.len()],
+            partial: Vec::new(),
+            held: String::new(),
         }
     }
 
-    /// Appends the text that is now certain to `text`. Returns true if a stop string has ended the answer.
+    /// Appends the text that is now certain to `text`. Returns true if a stop string has ended the
+    /// answer, after which only [`Self::finish`] may be called.
     pub fn push(&mut self, bytes: &[u8], text: &mut String) -> bool {
-        self.partial.extend_from_slice(bytes);
-        let mut unfinished = 0;
-        let mut chunks = self.partial.utf8_chunks().peekable();
-        while let Some(chunk) = chunks.next() {
-            self.held.push_str(chunk.valid());
-            match std::str::from_utf8(chunk.invalid()) {
-                Ok(_) => {}
-                Err(error) if error.error_len().is_none() && chunks.peek().is_none() => {
-                    unfinished = chunk.invalid().len()
-                }
-                Err(_) => self.held.push(char::REPLACEMENT_CHARACTER),
-            }
-        }
-        self.partial.drain(..self.partial.len() - unfinished);
-
-        // The stop string that ends first wins, as it would if the text came a character at a time.
-        let matches = self.stops.iter().filter_map(|stop| {
-            self.held
-                .find(stop)
-                .map(|start| (start + stop.len(), start))
-        });
-        if let Some((_, start)) = matches.min() {
+        let searched = self.held.len();
+        self.hold_whole_characters(bytes);
+        if let Some(start) = self.find_stop(searched) {
             text.push_str(&self.held[..start]);
-            *self = Self::default();
+            self.held.clear();
+            self.partial.clear();
             return true;
         }
-        let mut starts = self.held.char_indices().map(|(start, _)| start);
-        let doubtful = starts.find(|start| {
-            self.stops
-                .iter()
-                .any(|stop| stop.starts_with(&self.held[*start..]))
-        });
-        text.push_str(
-            self.held
-                .drain(..doubtful.unwrap_or(self.held.len()))
-                .as_str(),
-        );
+        let doubtful = self.matched.iter().copied().max().unwrap_or(0);
+        let certain = self.held.len() - doubtful;
+        text.push_str(self.held.drain(..certain).as_str());
         false
     }
 
@@ -65,44 +100,142 @@ impl TextDecoder {
         text.push_str(&std::mem::take(&mut self.held));
         text.push_str(&String::from_utf8_lossy(&std::mem::take(&mut self.partial)));
     }
+
+    fn hold_whole_characters(&mut self, bytes: &[u8]) {
+        self.partial.extend_from_slice(bytes);
+        let mut unfinished = 0;
+        let mut chunks = self.partial.utf8_chunks().peekable();
+        while let Some(chunk) = chunks.next() {
+            self.held.push_str(chunk.valid());
+            match std::str::from_utf8(chunk.invalid()) {
+                Ok(_) => {}
+                Err(error) if error.error_len().is_none() && chunks.peek().is_none() => {
+                    unfinished = chunk.invalid().len();
+                }
+                Err(_) => self.held.push(char::REPLACEMENT_CHARACTER),
+            }
+        }
+        self.partial.drain(..self.partial.len() - unfinished);
+    }
+
+    /// Where a stop string starts in the held text, of which `searched` bytes have been seen
+    /// before. The one that ends first wins, as it would if the text came a character at a time.
+    fn find_stop(&mut self, searched: usize) -> Option<usize> {
+        if self.stops.is_empty() {
+            return None;
+        }
+        for (index, &byte) in self.held.as_bytes().iter().enumerate().skip(searched) {
+            let mut longest_found = None;
+            for (stop, matched) in self.stops.iter().zip(&mut self.matched) {
+                *matched = stop.advance(*matched, byte);
+                if *matched == stop.bytes.len() {
+                    longest_found = longest_found.max(Some(*matched));
+                }
+            }
+            if let Some(length) = longest_found {
+                return Some(index + 1 - length);
+            }
+        }
+        None
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
+
+    thread_local! {
+        pub static COMPARISONS: Cell<usize> = const { Cell::new(0) };
+    }
+
+    #[derive(Debug, PartialEq)]
+    enum Decoded {
+        Whole(String),
+        Stopped(String),
+    }
+
+    fn compile(strings: &[impl ToString]) -> Stops {
+        Stops::new(strings.iter().map(ToString::to_string).collect(), 1 << 20)
+    }
+
+    fn decode<'a>(stops: &Stops, pieces: impl IntoIterator<Item = &'a [u8]>) -> Decoded {
+        let mut decoder = TextDecoder::new(stops);
+        let mut text = String::new();
+        for piece in pieces {
+            if decoder.push(piece, &mut text) {
+                decoder.finish(&mut text);
+                return Decoded::Stopped(text);
+            }
+        }
+        decoder.finish(&mut text);
+        Decoded::Whole(text)
+    }
+
+    fn assert_every_split_gives(bytes: &[u8], stops: &[&str], expected: Decoded) {
+        let stops = compile(stops);
+        // Bit `n` says whether there is a cut after byte `n`.
+        for cuts in 0..1u32 << (bytes.len() - 1) {
+            let mut position = 0;
+            let pieces = bytes.split_inclusive(|_| {
+                let is_cut = cuts & (1 << position) != 0;
+                position += 1;
+                is_cut
+            });
+            assert_eq!(decode(&stops, pieces), expected, "cuts {cuts:b}");
+        }
+    }
 
     #[test]
     fn every_way_of_splitting_gives_the_same_text() {
-        let cases: [(&[u8], &[&str], &str, bool); 6] = [
-            ("a🙂é".as_bytes(), &[], "a🙂é", false),
-            (
-                b"a\xf0\x9fb\xff\xf0\x9f",
-                &[],
-                "a\u{fffd}b\u{fffd}\u{fffd}",
-                false,
-            ),
-            (b"aaab then", &["aab"], "a", true),
-            (b"the EN", &["END", ""], "the EN", false),
-            (b"xabcd", &["abcd", "bc"], "xa", true),
-            ("é🙂🙃!".as_bytes(), &["🙃"], "é🙂", true),
-        ];
-        for (bytes, stops, expected, stops_early) in cases {
-            for cuts in 0..1u32 << (bytes.len() - 1) {
-                let mut decoder =
-                    TextDecoder::new(stops.iter().map(|stop| stop.to_string()).collect());
-                let (mut text, mut position) = (String::new(), 0);
-                let mut pieces = bytes.split_inclusive(|_| {
-                    position += 1;
-                    cuts >> (position - 1) & 1 == 1
-                });
-                let stopped = pieces.any(|piece| decoder.push(piece, &mut text));
-                decoder.finish(&mut text);
-                assert_eq!(
-                    (text.as_str(), stopped),
-                    (expected, stops_early),
-                    "cuts {cuts:b}"
-                );
-            }
+        let whole = |text: &str| Decoded::Whole(text.into());
+        let stopped = |text: &str| Decoded::Stopped(text.into());
+        assert_every_split_gives("a🙂é".as_bytes(), &[], whole("a🙂é"));
+        assert_every_split_gives(
+            b"a\xf0\x9fb\xff\xf0\x9f",
+            &[],
+            whole("a\u{fffd}b\u{fffd}\u{fffd}"),
+        );
+        assert_every_split_gives(b"aaab then", &["aab"], stopped("a"));
+        assert_every_split_gives(b"the EN", &["END", ""], whole("the EN"));
+        assert_every_split_gives(b"xabcd", &["abcd", "bc"], stopped("xa"));
+        assert_every_split_gives("é🙂🙃!".as_bytes(), &["🙃"], stopped("é🙂"));
+    }
+
+    #[test]
+    fn random_stop_strings_are_found_where_a_naive_search_finds_them() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut word = |lengths: std::ops::Range<usize>| -> String {
+            (0..random.usize(lengths))
+                .map(|_| random.choice(['a', 'é', 'è']).unwrap())
+                .collect()
+        };
+        for _ in 0..5000 {
+            let strings = [word(1..7), word(3..7), word(3..7)];
+            let text = word(0..30);
+            let first_to_end = strings
+                .iter()
+                .filter_map(|stop| text.find(stop).map(|start| start..start + stop.len()))
+                .min_by_key(|found| (found.end, found.start));
+            let expected = match first_to_end {
+                Some(found) => Decoded::Stopped(text[..found.start].into()),
+                None => Decoded::Whole(text.clone()),
+            };
+            let decoded = decode(&compile(&strings), text.as_bytes().chunks(3));
+            assert_eq!(decoded, expected, "{strings:?} in {text}");
+        }
+    }
+
+    #[test]
+    fn a_byte_costs_two_comparisons_per_stop_string_whatever_their_length() {
+        let text = "a".repeat(4000);
+        for length in [4, 1024] {
+            let stops = compile(&vec!["a".repeat(length - 1) + "b"; 64]);
+            COMPARISONS.set(0);
+            let decoded = decode(&stops, text.as_bytes().chunks(4));
+            assert_eq!(decoded, Decoded::Whole(text.clone()));
+            assert!(COMPARISONS.get() <= 2 * 64 * text.len());
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Turns messages into token ids and ids into text, with the files that a worker supplied.
 
+mod control_tokens;
 mod decoder;
 mod encoder;
 mod reply;
@@ -15,17 +16,19 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-pub use self::decoder::TextDecoder;
-pub use self::encoder::{Encoder, Unencoded};
+use self::control_tokens::ControlTokens;
+pub use self::decoder::{Stops, TextDecoder};
+pub use self::encoder::{Budget, EncodeError, Encoder};
 pub use self::reply::{Call, CallFormat, Expectation, Reasoning, Reply, ReplyReader, Tools};
 pub use self::template::ChatTemplate;
-use self::vocabulary::Vocabulary;
+use self::vocabulary::{Vocabulary, configured_token};
 
 pub struct TextModel {
     pub encoder: Encoder,
     pub vocabulary: Vocabulary,
     /// If it cannot be used, why not. Completions work without it.
     pub template: Result<ChatTemplate, String>,
+    pub control_tokens: ControlTokens,
     pub end_tokens: Vec<u32>,
     /// Whether it may open an answer with reasoning.
     pub reasons: bool,
@@ -68,7 +71,7 @@ impl TextModel {
             })
             .filter_map(|id| id.as_u64()?.try_into().ok())
             .chain(
-                token_text(&tokenizer_config["eos_token"])
+                configured_token(&tokenizer_config["eos_token"])
                     .and_then(|token| tokenizer.token_to_id(token)),
             )
             .collect();
@@ -76,7 +79,9 @@ impl TextModel {
         end_tokens.dedup();
         let vocabulary = Vocabulary::new(&tokenizer);
         let template = ChatTemplate::new(&files.chat_template_jinja, &tokenizer_config);
+        let sample_chat = template.as_ref().map_or("", |found| &found.sample_chat);
         Ok(Self {
+            control_tokens: ControlTokens::new(&tokenizer, sample_chat)?,
             reasons: tokenizer.token_to_id("<think>").is_some()
                 || template
                     .as_ref()
@@ -88,11 +93,6 @@ impl TextModel {
             defaults: SamplingDefaults::deserialize(generation_config).unwrap_or_default(),
         })
     }
-}
-
-/// `tokenizer_config.json` gives a special token as a string or as an object.
-fn token_text(token: &Value) -> Option<&str> {
-    token.as_str().or(token["content"].as_str())
 }
 
 /// Loads each set of files once, and keeps it for as long as a worker or a request uses it.

@@ -8,7 +8,7 @@ pub struct Vocabulary {
     /// Token `n` is `bytes[offsets[n]..offsets[n + 1]]`.
     offsets: Vec<u32>,
     /// The most bytes of text that one token covers.
-    pub longest: usize,
+    pub longest_token: usize,
 }
 
 impl Vocabulary {
@@ -21,8 +21,11 @@ impl Vocabulary {
         let is_byte_level = decoders
             .iter()
             .any(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_)));
-        let byte_level =
-            is_byte_level.then(|| byte_letters().zip(0..=u8::MAX).collect::<HashMap<_, _>>());
+        let byte_level = is_byte_level.then(|| {
+            byte_level_alphabet()
+                .zip(0..=u8::MAX)
+                .collect::<HashMap<_, _>>()
+        });
         let byte_fallback = decoders
             .iter()
             .any(|decoder| matches!(decoder, DecoderWrapper::ByteFallback(_)));
@@ -36,7 +39,7 @@ impl Vocabulary {
         let mut vocabulary = Self {
             bytes: Vec::new(),
             offsets: vec![0],
-            longest: 1,
+            longest_token: 1,
         };
         for id in 0..size {
             let name = tokenizer.id_to_token(id).unwrap_or_default();
@@ -53,7 +56,7 @@ impl Vocabulary {
                 (_, _, Some(byte)) if byte_fallback => vec![byte],
                 _ => text_after_itself(tokenizer, id).into_bytes(),
             };
-            vocabulary.longest = vocabulary.longest.max(if bytes.is_empty() {
+            vocabulary.longest_token = vocabulary.longest_token.max(if bytes.is_empty() {
                 name.len()
             } else {
                 bytes.len()
@@ -73,6 +76,11 @@ impl Vocabulary {
     }
 }
 
+/// `tokenizer_config.json` gives a special token as a string or as an object.
+pub fn configured_token(token: &serde_json::Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
+}
+
 /// Decoders drop the space before a text's first word, so a token is decoded in second place.
 fn text_after_itself(tokenizer: &Tokenizer, id: u32) -> String {
     let [once, twice] =
@@ -81,7 +89,7 @@ fn text_after_itself(tokenizer: &Tokenizer, id: u32) -> String {
 }
 
 /// Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
-pub fn byte_letters() -> impl Iterator<Item = char> {
+pub fn byte_level_alphabet() -> impl Iterator<Item = char> {
     let mut substitutes = '\u{100}'..;
     (0..=u8::MAX).map(move |byte| match byte {
         b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_protocol::wire::{Finish, Logprobs, Output};
 
-use crate::text::{Expectation, Reply, ReplyReader, TextDecoder, TextModel};
+use crate::text::{Expectation, Reply, ReplyReader, Stops, TextDecoder, TextModel};
 
 /// What a choice has gained. An unstreamed answer is the sum of the pieces that a stream would have sent.
 #[derive(Debug, Default, PartialEq)]
@@ -37,6 +37,8 @@ pub struct Choice {
     reader: ReplyReader,
     has_begun: bool,
     characters: usize,
+    /// How much more text it may have.
+    bytes_left: usize,
     text: String,
 }
 
@@ -44,10 +46,10 @@ impl Choice {
     pub fn new(
         index: usize,
         model: Arc<TextModel>,
-        stops: Vec<String>,
+        stops: Stops,
         expectation: Expectation,
     ) -> Self {
-        let (decoder, reader) = (TextDecoder::new(stops), ReplyReader::new(&expectation));
+        let (decoder, reader) = (TextDecoder::new(&stops), ReplyReader::new(&expectation));
         Self {
             index,
             model,
@@ -56,6 +58,7 @@ impl Choice {
             reader,
             has_begun: false,
             characters: 0,
+            bytes_left: stops.max_text_bytes,
             text: String::new(),
         }
     }
@@ -82,6 +85,10 @@ impl Choice {
                 finish = Finish::EndToken;
                 break;
             }
+            if self.bytes_left == 0 {
+                finish = Finish::Length;
+                break;
+            }
         }
         output.tokens.truncate(count);
         piece.tokens = output.tokens;
@@ -106,12 +113,13 @@ impl Choice {
         let bytes = self.model.vocabulary.bytes(token);
         let marker = bytes
             .is_empty()
-            .then(|| self.model.encoder.name(token))
+            .then(|| self.model.encoder.token_name(token))
             .flatten();
         let bytes = marker
             .as_deref()
             .filter(|name| self.expectation.needs(name))
             .map_or(bytes, str::as_bytes);
+        self.bytes_left = self.bytes_left.saturating_sub(bytes.len());
         self.characters += bytes
             .iter()
             .filter(|byte| !(0x80..0xc0).contains(*byte))
@@ -173,8 +181,12 @@ mod tests {
         };
         let tokens = Vec::from_iter(0..words.len() as u32);
         for cuts in 0..1u32 << (words.len() - 1) {
-            let mut choice =
-                Choice::new(0, model.clone(), vec!["STOP".into()], expectation.clone());
+            let mut choice = Choice::new(
+                0,
+                model.clone(),
+                Stops::new(vec!["STOP".into()], 1000),
+                expectation.clone(),
+            );
             let (mut batches, mut whole) = (
                 tokens.split_inclusive(|token| cuts >> token & 1 == 1),
                 Piece::default(),

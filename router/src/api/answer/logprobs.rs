@@ -1,7 +1,11 @@
-//! Log-probabilities, in the two shapes that OpenAI has for them.
+//! Log-probabilities, in the two shapes that OpenAI has for them. They are written straight from
+//! the tokens, since as JSON values they would take hundreds of bytes each.
+
+use std::borrow::Cow;
 
 use baton_protocol::wire::Logprobs;
-use serde_json::{Map, Value, json};
+use serde::ser::{SerializeMap, SerializeStruct};
+use serde::{Serialize, Serializer};
 
 use super::Piece;
 use crate::api::request::Route;
@@ -10,49 +14,148 @@ use crate::text::TextModel;
 /// OpenAI's value for a token that cannot occur. JSON has no infinity.
 const IMPOSSIBLE: f32 = -9999.0;
 
-/// With the `count` likeliest tokens at each position.
-pub fn describe(route: Route, piece: &Piece, count: usize, model: &TextModel) -> Value {
-    let bytes = |token: u32| match model.vocabulary.bytes(token) {
-        [] => model.encoder.name(token).unwrap_or_default().into_bytes(),
-        bytes => bytes.to_vec(),
-    };
-    let likeliest = |found: &Logprobs| -> Vec<(u32, f32)> {
-        found
-            .top_tokens
-            .iter()
-            .copied()
-            .zip(found.top_values.iter().copied())
-            .take(count)
-            .collect()
-    };
-    let positions = piece
-        .tokens
-        .iter()
-        .zip(&piece.logprobs)
-        .map(|(token, (found, _))| ((*token, found.chosen), likeliest(found)));
-    if route == Route::Chat {
-        let entry = |(token, value): (u32, f32)| json!({"token": String::from_utf8_lossy(&bytes(token)), "logprob": value.max(IMPOSSIBLE), "bytes": bytes(token)});
-        let content = positions.map(|(chosen, top)| {
-            let mut described = entry(chosen);
-            described["top_logprobs"] = top.into_iter().map(entry).collect();
-            described
-        });
-        return json!({"content": content.collect::<Value>(), "refusal": null});
+/// Those of one piece of a choice.
+pub struct LogprobsJson<'a> {
+    pub route: Route,
+    pub piece: &'a Piece,
+    /// How many of the likeliest tokens to give at each position.
+    pub likeliest: usize,
+    pub model: &'a TextModel,
+}
+
+struct Candidate<'a> {
+    bytes: Cow<'a, [u8]>,
+    logprob: f64,
+}
+
+struct Position<'a> {
+    chosen: Candidate<'a>,
+    likeliest: Vec<Candidate<'a>>,
+}
+
+impl<'a> LogprobsJson<'a> {
+    fn candidate(&self, token: u32, logprob: f32) -> Candidate<'a> {
+        let bytes = match self.model.vocabulary.bytes(token) {
+            [] => {
+                let name = self.model.encoder.token_name(token).unwrap_or_default();
+                Cow::Owned(name.into_bytes())
+            }
+            bytes => Cow::Borrowed(bytes),
+        };
+        Candidate {
+            bytes,
+            logprob: logprob.max(IMPOSSIBLE).into(),
+        }
     }
-    // Here tokens are keys, so parts of characters must stay apart.
-    let name = |token| {
-        String::from_utf8(bytes(token))
-            .unwrap_or_else(|part| format!("bytes:{}", part.as_bytes().escape_ascii()))
-    };
-    let entry = |(token, value): (u32, f32)| (name(token), json!(value.max(IMPOSSIBLE)));
-    let (tokens, values): (Vec<_>, Vec<_>) =
-        positions.clone().map(|(chosen, _)| entry(chosen)).unzip();
-    let top = positions.map(|(chosen, top)| {
-        top.into_iter()
-            .chain([chosen])
-            .map(entry)
-            .collect::<Map<_, _>>()
-    });
-    let offsets = piece.logprobs.iter().map(|(_, offset)| *offset);
-    json!({"tokens": tokens, "token_logprobs": values, "top_logprobs": top.collect::<Value>(), "text_offset": offsets.collect::<Value>()})
+
+    fn scored_tokens(&self) -> impl Iterator<Item = (u32, &'a Logprobs)> {
+        let logprobs = self.piece.logprobs.iter().map(|(logprobs, _)| logprobs);
+        self.piece.tokens.iter().copied().zip(logprobs)
+    }
+
+    fn chosen(&self) -> impl Iterator<Item = Candidate<'a>> {
+        self.scored_tokens()
+            .map(|(token, logprobs)| self.candidate(token, logprobs.chosen))
+    }
+
+    fn positions(&self) -> impl Iterator<Item = Position<'a>> {
+        self.scored_tokens().map(|(token, logprobs)| {
+            let top = logprobs.top_tokens.iter().zip(&logprobs.top_values);
+            Position {
+                chosen: self.candidate(token, logprobs.chosen),
+                likeliest: top
+                    .take(self.likeliest)
+                    .map(|(token, logprob)| self.candidate(*token, *logprob))
+                    .collect(),
+            }
+        })
+    }
+}
+
+impl Serialize for LogprobsJson<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        match self.route {
+            Route::Chat => {
+                object.serialize_entry("content", &List(|| self.positions().map(ChatPosition)))?;
+                object.serialize_entry("refusal", &())?;
+            }
+            Route::Completion => {
+                let names = || self.chosen().map(|chosen| chosen.name().into_owned());
+                let logprobs = || self.chosen().map(|chosen| chosen.logprob);
+                let top = || self.positions().map(CompletionPosition);
+                let offsets = || self.piece.logprobs.iter().map(|(_, offset)| offset);
+                object.serialize_entry("tokens", &List(names))?;
+                object.serialize_entry("token_logprobs", &List(logprobs))?;
+                object.serialize_entry("top_logprobs", &List(top))?;
+                object.serialize_entry("text_offset", &List(offsets))?;
+            }
+        }
+        object.end()
+    }
+}
+
+/// A JSON list whose items are made as it is written.
+struct List<F>(F);
+
+impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for List<F> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0())
+    }
+}
+
+impl Candidate<'_> {
+    fn write_chat_fields<S: SerializeStruct>(&self, object: &mut S) -> Result<(), S::Error> {
+        object.serialize_field("token", &String::from_utf8_lossy(&self.bytes))?;
+        object.serialize_field("logprob", &self.logprob)?;
+        object.serialize_field("bytes", &self.bytes)
+    }
+
+    /// In a completion tokens are keys, so parts of characters must stay apart.
+    fn name(&self) -> Cow<'_, str> {
+        match std::str::from_utf8(&self.bytes) {
+            Ok(text) => text.into(),
+            Err(_) => format!("bytes:{}", self.bytes.escape_ascii()).into(),
+        }
+    }
+}
+
+/// As one of a chat's `top_logprobs`.
+impl Serialize for Candidate<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_struct("Candidate", 3)?;
+        self.write_chat_fields(&mut object)?;
+        object.end()
+    }
+}
+
+struct ChatPosition<'a>(Position<'a>);
+
+impl Serialize for ChatPosition<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Position { chosen, likeliest } = &self.0;
+        let mut object = serializer.serialize_struct("ChatPosition", 4)?;
+        chosen.write_chat_fields(&mut object)?;
+        object.serialize_field("top_logprobs", likeliest)?;
+        object.end()
+    }
+}
+
+/// The likeliest tokens and the chosen one, by name.
+struct CompletionPosition<'a>(Position<'a>);
+
+impl Serialize for CompletionPosition<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Position { chosen, likeliest } = &self.0;
+        let mut distinct: Vec<&Candidate> = Vec::with_capacity(likeliest.len() + 1);
+        for candidate in likeliest.iter().chain([chosen]) {
+            let is_same = |known: &&mut &Candidate| known.bytes == candidate.bytes;
+            match distinct.iter_mut().find(is_same) {
+                Some(known) => *known = candidate,
+                None => distinct.push(candidate),
+            }
+        }
+        let entries = distinct.iter();
+        serializer.collect_map(entries.map(|candidate| (candidate.name(), candidate.logprob)))
+    }
 }

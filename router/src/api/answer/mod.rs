@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use self::choice::{Choice, Piece};
+use self::logprobs::LogprobsJson;
 use super::request::Route;
 use crate::fleet::Revision;
 use crate::text::Call;
@@ -74,7 +75,7 @@ struct Written<'a> {
     index: usize,
     #[serde(flatten)]
     content: Content<'a>,
-    logprobs: Option<Value>,
+    logprobs: Option<LogprobsJson<'a>>,
     finish_reason: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<&'a [u32]>,
@@ -199,8 +200,11 @@ impl Answer {
                 (Route::Chat, false) => Content::Message(message),
                 (Route::Completion, _) => Content::Text(&reply.content),
             },
-            logprobs: self.logprobs.map(|count| {
-                logprobs::describe(self.route, piece, count as usize, &self.revision.text)
+            logprobs: self.logprobs.map(|likeliest| LogprobsJson {
+                route: self.route,
+                piece,
+                likeliest: likeliest as usize,
+                model: &self.revision.text,
             }),
             finish_reason: piece.finish_reason,
             token_ids: self.prompt_token_ids.is_some().then_some(&piece.tokens),

@@ -3,10 +3,16 @@
 use serde_json::{Map, Value};
 
 use super::{ApiError, Body, require};
+use crate::api::shape::{Excess, Shape};
 
 const MAX_MESSAGES: usize = 10_000;
+/// Of a call's `arguments` in the body: in a function, a call, a message and their two lists.
+const ARGUMENTS_DEPTH: usize = 6;
 
-pub(super) fn template_variables(body: &mut Body) -> Result<Map<String, Value>, ApiError> {
+pub(super) fn template_variables(
+    body: &mut Body,
+    shape: &mut Shape,
+) -> Result<Map<String, Value>, ApiError> {
     let messages = body.messages.take().unwrap_or_default();
     require(!messages.is_empty(), "messages", || {
         "must be a list of at least one message".into()
@@ -42,7 +48,7 @@ pub(super) fn template_variables(body: &mut Body) -> Result<Map<String, Value>, 
                 messages
                     .into_iter()
                     .enumerate()
-                    .map(message)
+                    .map(|(index, fields)| message(index, fields, shape))
                     .collect::<Result<_, _>>()?,
             ),
         ),
@@ -53,7 +59,11 @@ pub(super) fn template_variables(body: &mut Body) -> Result<Map<String, Value>, 
 }
 
 /// A known role, content as one string, and the arguments of calls as objects.
-fn message((index, mut message): (usize, Map<String, Value>)) -> Result<Value, ApiError> {
+fn message(
+    index: usize,
+    mut message: Map<String, Value>,
+    shape: &mut Shape,
+) -> Result<Value, ApiError> {
     let invalid = |field: &str, problem: &str| {
         let param = format!("messages[{index}].{field}");
         ApiError::invalid(&param, format!("`{param}` {problem}."))
@@ -107,15 +117,34 @@ fn message((index, mut message): (usize, Map<String, Value>)) -> Result<Value, A
                 .filter(|function| function["name"].is_string());
             let function = function
                 .ok_or_else(|| invalid("tool_calls", "has a call without `function.name`"))?;
-            let written = function["arguments"]
-                .as_str()
-                .map(|text| if text.trim().is_empty() { "{}" } else { text });
-            let is_tame = |text: &&str| super::super::body::check_shape(text.as_bytes()).is_ok();
-            // Arguments that a model got wrong are passed on as they are.
-            if let Some(Ok(arguments)) = written.filter(is_tame).map(serde_json::from_str) {
-                function["arguments"] = arguments;
-            }
+            parse_arguments(function, shape).map_err(|excess| {
+                invalid(
+                    "tool_calls",
+                    &format!("has `arguments` with which the request {excess}"),
+                )
+            })?;
         }
     }
     Ok(message.into())
+}
+
+/// Templates expect an object where the API has a string of JSON.
+fn parse_arguments(function: &mut Value, shape: &mut Shape) -> Result<(), Excess> {
+    let Some(written) = function["arguments"].as_str() else {
+        return Ok(());
+    };
+    let json = if written.trim().is_empty() {
+        "{}"
+    } else {
+        written
+    };
+    // Arguments that a model got wrong are passed on as they are.
+    if serde_json::from_str::<serde::de::IgnoredAny>(json).is_err() {
+        return Ok(());
+    }
+    shape.add_embedded(json, ARGUMENTS_DEPTH)?;
+    if let Ok(arguments) = serde_json::from_str(json) {
+        function["arguments"] = arguments;
+    }
+    Ok(())
 }

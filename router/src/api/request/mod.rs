@@ -15,6 +15,10 @@ use serde_json::{Map, Value, json};
 pub use self::sampling::SamplingChoices;
 pub use self::tools::Guidance;
 use super::ApiError;
+use super::allowance::MAX_ANSWER_BYTES;
+use super::error::shortened;
+use super::shape::Shape;
+use crate::text::Stops;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -30,6 +34,15 @@ pub enum Route {
     Completion,
 }
 
+impl Route {
+    pub fn prompt_field(self) -> &'static str {
+        match self {
+            Self::Chat => "messages",
+            Self::Completion => "prompt",
+        }
+    }
+}
+
 /// A request that is sound, as far as can be told without its model.
 pub struct Request {
     pub route: Route,
@@ -41,7 +54,7 @@ pub struct Request {
     pub sampling: SamplingChoices,
     pub guidance: Guidance,
     pub logprobs: Option<u32>,
-    pub stops: Vec<String>,
+    pub stops: Stops,
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     pub cache_salt: String,
@@ -102,11 +115,15 @@ struct StreamOptions {
 
 impl Request {
     pub fn parse(route: Route, bytes: &[u8]) -> Result<Self, ApiError> {
-        super::body::check_shape(bytes)?;
+        let mut shape = Shape::of_body(bytes, "prompt").map_err(|excess| {
+            ApiError::new(StatusCode::BAD_REQUEST, format!("The body {excess}."))
+        })?;
         let mut body = Body::parse(bytes)?;
         let guidance = Guidance::of(&body, route)?;
         let prompts = match route {
-            Route::Chat => vec![Prompt::Chat(messages::template_variables(&mut body)?)],
+            Route::Chat => vec![Prompt::Chat(messages::template_variables(
+                &mut body, &mut shape,
+            )?)],
             Route::Completion => completion_prompts(body.prompt)?,
         };
         let n = body.n.unwrap_or(1);
@@ -132,6 +149,7 @@ impl Request {
                 "`model` is required. GET /v1/models lists the choices.",
             )
         };
+        let max_text_bytes = MAX_ANSWER_BYTES / (prompts.len() * n as usize);
         Ok(Self {
             route,
             prompts,
@@ -142,7 +160,7 @@ impl Request {
             max_tokens: body.max_tokens()?,
             logprobs: body.logprobs()?,
             sampling: SamplingChoices::take(&mut body)?,
-            stops: stops(body.stop)?,
+            stops: Stops::new(stops(body.stop)?, max_text_bytes),
             model: body.model.ok_or_else(missing_model)?,
             ignore_eos: body.ignore_eos == Some(true),
             stream: body.stream == Some(true),
@@ -171,16 +189,20 @@ impl<'a> Body<'a> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         // Keeping track of the path costs time, so it is done only to explain a failure.
         let body: Self = serde_json::from_slice(bytes).map_err(|error| {
+            let is_data = error.is_data();
+            // It may quote a long string, and so may the second one.
+            let cause = shortened(&error);
+            drop(error);
             let again = serde_path_to_error::deserialize::<_, Body>(
                 &mut serde_json::Deserializer::from_slice(bytes),
             );
             match again.err().map(|error| error.path().to_string()) {
-                Some(field) if error.is_data() && field != "." => {
-                    ApiError::invalid(&field, format!("Invalid `{field}`: {error}."))
+                Some(field) if is_data && field != "." => {
+                    ApiError::invalid(&field, format!("Invalid `{field}`: {cause}."))
                 }
                 _ => ApiError::new(
                     StatusCode::BAD_REQUEST,
-                    format!("The body is not a JSON object: {error}."),
+                    format!("The body is not a JSON object: {cause}."),
                 ),
             }
         })?;
@@ -232,7 +254,11 @@ fn stops(stop: Option<Value>) -> Result<Vec<String>, ApiError> {
     let stops = match stop {
         None => Some(Vec::new()),
         Some(Value::String(stop)) => Some(vec![stop]),
-        Some(list) => serde_json::from_value::<Vec<String>>(list).ok(),
+        Some(Value::Array(items)) => items
+            .iter()
+            .map(|item| item.as_str().map(str::to_owned))
+            .collect(),
+        Some(_) => None,
     };
     let stops = stops.filter(|stops| {
         stops.len() <= MAX_STOPS && stops.iter().all(|stop| stop.len() <= MAX_STOP_BYTES)
@@ -276,36 +302,28 @@ fn changes_nothing(field: &str, value: &Value) -> bool {
 }
 
 fn completion_prompts(prompt: Option<&RawValue>) -> Result<Vec<Prompt>, ApiError> {
-    fn read<T: serde::de::DeserializeOwned>(json: &str) -> Option<T> {
-        serde_json::from_str(json).ok()
-    }
-    let json = prompt.map_or("", RawValue::get);
-    let one = read(json)
-        .map(Prompt::Text)
-        .or_else(|| read(json).map(Prompt::Tokens));
-    let texts = || {
-        Some(
-            read::<Vec<_>>(json)?
-                .into_iter()
-                .map(Prompt::Text)
-                .collect(),
+    read_prompts(prompt.map_or("", RawValue::get)).map_err(|_| {
+        ApiError::invalid(
+            "prompt",
+            "`prompt` must be a string, a list of token ids, or a list of either.",
         )
+    })
+}
+
+/// Tells the form from the first characters, so that a long prompt is read only once.
+fn read_prompts(json: &str) -> serde_json::Result<Vec<Prompt>> {
+    let Some(items) = json.strip_prefix('[') else {
+        return Ok(vec![Prompt::Text(serde_json::from_str(json)?)]);
     };
-    let lists = || {
-        Some(
-            read::<Vec<_>>(json)?
-                .into_iter()
-                .map(Prompt::Tokens)
-                .collect(),
-        )
-    };
-    one.map(|one| vec![one])
-        .or_else(texts)
-        .or_else(lists)
-        .ok_or_else(|| {
-            ApiError::invalid(
-                "prompt",
-                "`prompt` must be a string, a list of token ids, or a list of either.",
-            )
-        })
+    Ok(match items.trim_start().chars().next() {
+        Some('"') => {
+            let texts: Vec<String> = serde_json::from_str(json)?;
+            texts.into_iter().map(Prompt::Text).collect()
+        }
+        Some('[') => {
+            let lists: Vec<Vec<u32>> = serde_json::from_str(json)?;
+            lists.into_iter().map(Prompt::Tokens).collect()
+        }
+        _ => vec![Prompt::Tokens(serde_json::from_str(json)?)],
+    })
 }

@@ -46,6 +46,7 @@ impl Guidance {
                 // Either a call or the format, so that neither option silences the other.
                 None | Some((Some("auto"), _)) => match format {
                     Some(format) if !functions.is_empty() => {
+                        check_size(functions.iter().map(|(_, schema)| *schema), "tools")?;
                         let mut parts = Parts::default();
                         let either = [parts.add(&format), parts.calls(&functions, parallel)];
                         Some(parts.into_schema(json!({"anyOf": either})))
@@ -57,6 +58,7 @@ impl Guidance {
                     require(!functions.is_empty(), "tool_choice", || {
                         "asks for a function that `tools` does not have".into()
                     })?;
+                    check_size(functions.iter().map(|(_, schema)| *schema), "tools")?;
                     let mut parts = Parts::default();
                     let calls = parts.calls(&functions, parallel && name.is_none());
                     Some(parts.into_schema(calls))
@@ -74,9 +76,9 @@ impl Guidance {
         } else {
             "tools"
         };
-        require(schema.len() <= MAX_SCHEMA_BYTES, field, || {
-            format!("must have at most {} KiB of schema", MAX_SCHEMA_BYTES >> 10)
-        })?;
+        if schema.len() > MAX_SCHEMA_BYTES {
+            return Err(too_large(field));
+        }
         Ok(Self {
             schema,
             names: functions
@@ -101,6 +103,29 @@ impl Guidance {
         });
         Expectation { reasoning, calls }
     }
+}
+
+/// Refuses schemas that are too large together, before they are copied and combined.
+fn check_size<'a>(
+    schemas: impl IntoIterator<Item = &'a Value>,
+    field: &str,
+) -> Result<(), ApiError> {
+    let mut bytes = 0;
+    for schema in schemas {
+        bytes += schema.to_string().len();
+        if bytes > MAX_SCHEMA_BYTES {
+            return Err(too_large(field));
+        }
+    }
+    Ok(())
+}
+
+fn too_large(field: &str) -> ApiError {
+    let limit = MAX_SCHEMA_BYTES >> 10;
+    ApiError::invalid(
+        field,
+        format!("`{field}` must have at most {limit} KiB of schema."),
+    )
 }
 
 /// A tool's name, and the schema of its arguments or null.
@@ -136,6 +161,7 @@ fn response_schema(format: Option<&Value>) -> Result<Option<Value>, ApiError> {
                 "response_format.json_schema.schema",
                 || "must be a JSON schema".into(),
             )?;
+            check_size([schema], "response_format")?;
             Ok(Some(schema.clone()))
         }
         _ => Err(ApiError::unsupported(

@@ -1,4 +1,4 @@
-//! The ids of recent stretches of text. A conversation sends its history again with every turn.
+//! The ids of recent segments of text. A conversation sends its history again with every turn.
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 /// Of each of the two generations.
 const GENERATION_BYTES: usize = 8 << 20;
 const ENTRY_BYTES: usize = 96;
-/// Shorter stretches are encoded as fast as they are looked up.
+/// Shorter segments are encoded as fast as they are looked up.
 const SHORTEST: usize = 128;
 
 type Key = [u8; 32];
 
 #[derive(Default)]
-pub struct StretchCache(Mutex<Generations>);
+pub struct SegmentCache(Mutex<Generations>);
 
 /// When the young one is full the old one is dropped, so whatever was used lately stays.
 #[derive(Default)]
@@ -24,13 +24,13 @@ struct Generations {
     old: HashMap<Key, Arc<[u32]>>,
 }
 
-impl StretchCache {
-    /// `None` for a stretch that is not worth keeping. No text is kept.
-    pub fn key(tenant: &str, stretch: &str) -> Option<Key> {
-        (stretch.len() >= SHORTEST).then(|| {
+impl SegmentCache {
+    /// `None` for a segment that is not worth keeping. No text is kept.
+    pub fn key(tenant: &str, segment: &str) -> Option<Key> {
+        (segment.len() >= SHORTEST).then(|| {
             blake3::keyed_hash(
                 blake3::hash(tenant.as_bytes()).as_bytes(),
-                stretch.as_bytes(),
+                segment.as_bytes(),
             )
             .into()
         })
@@ -66,15 +66,15 @@ mod tests {
 
     #[test]
     fn what_is_used_stays_and_the_rest_goes() {
-        let cache = StretchCache::default();
+        let cache = SegmentCache::default();
         for filler in 0..=40 {
             cache.insert([filler; 32], vec![0; GENERATION_BYTES / 32].into());
             assert!(cache.get([0; 32]).is_some());
         }
         assert!(cache.get([1; 32]).is_none() && cache.get([40; 32]).is_some());
         assert_ne!(
-            StretchCache::key("a", &"x".repeat(200)),
-            StretchCache::key("b", &"x".repeat(200))
+            SegmentCache::key("a", &"x".repeat(200)),
+            SegmentCache::key("b", &"x".repeat(200))
         );
     }
 }

@@ -1,42 +1,53 @@
-//! Text to token ids, id for id as `tokenizers` gives them. A text is cut before each added token, and each stretch
-//! comes from the cache, from the fast path, or failing both from `tokenizers` itself.
+//! Text to token ids, id for id as `tokenizers` gives them. A text is cut into segments before each
+//! added token. A segment's ids come from the cache, from the fast path, or failing both from
+//! `tokenizers` itself.
 
+mod budget;
 mod cache;
-mod pieces;
+mod fallback;
+mod fast_path;
+mod pre_tokenizer;
 #[cfg(test)]
 mod tests;
-mod words;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Result, anyhow};
 use tokenizers::{AddedToken, Tokenizer};
 
-use self::cache::StretchCache;
-use self::words::Words;
+pub use self::budget::{Budget, EncodeError};
+use self::budget::{PromptIds, Work};
+use self::cache::SegmentCache;
+use self::fast_path::FastPath;
 use super::vocabulary::Vocabulary;
-
-/// A text with more bytes than this for each token that there is room for is unlikely to fit, and is tried in part.
-const AMPLE_BYTES_A_TOKEN: usize = 6;
-/// More than cutting a text short could add to its tokens.
-const CUT_ALLOWANCE: usize = 256;
-
-#[derive(Debug, PartialEq)]
-pub enum Unencoded {
-    /// It has at least this many tokens.
-    TooLong(usize),
-    Failed(String),
-}
 
 pub struct Encoder {
     tokenizer: Tokenizer,
-    /// The added tokens that are matched before normalising, as `tokenizers` matches them.
+    /// Finds the tokens of `added`, as `tokenizers` finds them.
     finder: AhoCorasick,
+    /// The added tokens that are matched before normalising, with their ids.
     added: Vec<(u32, AddedToken)>,
-    words: Option<Words>,
-    cache: StretchCache,
+    fast_path: Option<FastPath>,
+    cache: SegmentCache,
     longest_token: usize,
-    /// What the tokenizer puts before and after a text.
-    frame: [Vec<u32>; 2],
+    /// What the tokenizer puts before a text.
+    leading_ids: Vec<u32>,
+    /// What the tokenizer puts after a text.
+    trailing_ids: Vec<u32>,
+}
+
+/// The text from one added token up to the next.
+struct Segment<'a> {
+    text: &'a str,
+    /// The added token that it starts with. A text's first segment has none.
+    lead: Option<Lead>,
+    /// Whether it has no other added token, and none that takes the whitespace beside it.
+    is_plain: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Lead {
+    id: u32,
+    bytes: usize,
 }
 
 impl Encoder {
@@ -45,41 +56,55 @@ impl Encoder {
         // Whether such a token matches depends on its neighbours, so no cut is safe.
         let may_cut = added.iter().all(|(_, token)| !token.single_word);
         added.retain(|(_, token)| may_cut && !token.normalized && !token.content.is_empty());
-        let names = added.iter().map(|(_, token)| &token.content);
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(added.iter().map(|(_, token)| &token.content))?;
+        let fast_path = if may_cut {
+            FastPath::new(&tokenizer, vocabulary)
+        } else {
+            None
+        };
+
         let sample = tokenizer
             .encode("a", true)
             .map_err(|error| anyhow!(error))?;
-        let (ids, mask) = (sample.get_ids(), sample.get_special_tokens_mask());
-        let before = mask.iter().take_while(|special| **special == 1).count();
-        let after = mask[before..]
-            .iter()
-            .rev()
-            .take_while(|special| **special == 1)
-            .count();
+        let ids = sample.get_ids();
+        let mask = sample.get_special_tokens_mask();
+        let is_special = |flag: &&u32| **flag == 1;
+        let leading = mask.iter().take_while(is_special).count();
+        let trailing = mask[leading..].iter().rev().take_while(is_special).count();
         Ok(Self {
-            finder: AhoCorasick::builder()
-                .match_kind(MatchKind::LeftmostLongest)
-                .build(names)?,
-            words: may_cut
-                .then(|| Words::new(&tokenizer, vocabulary))
-                .flatten(),
-            cache: StretchCache::default(),
-            longest_token: vocabulary.longest,
-            frame: [ids[..before].to_vec(), ids[ids.len() - after..].to_vec()],
+            finder,
             added,
+            fast_path,
+            cache: SegmentCache::default(),
+            longest_token: vocabulary.longest_token,
+            leading_ids: ids[..leading].to_vec(),
+            trailing_ids: ids[ids.len() - trailing..].to_vec(),
             tokenizer,
         })
     }
 
-    /// Gives up early on a text of more than `limit` tokens. Tenants share no cached stretch, so that one cannot time
-    /// another's prompts.
-    pub fn encode(&self, text: &str, tenant: &str, limit: usize) -> Result<Vec<u32>, Unencoded> {
-        self.check_length(text.len(), limit)?;
-        let mut tokens = Tokens {
-            ids: Vec::with_capacity(limit.min(text.len() / 3)),
-            limit,
+    /// Gives up as soon as the text is known not to fit the budget. An added token that has `marker`
+    /// inside it is encoded as text, without the marker.
+    ///
+    /// Tenants share no cached segment, so that one cannot time another's prompts.
+    pub fn encode(
+        &self,
+        text: &str,
+        marker: Option<&str>,
+        tenant: &str,
+        budget: &mut Budget,
+    ) -> Result<Vec<u32>, EncodeError> {
+        let marker_bytes = marker.map_or(0, |marker| text.matches(marker).count() * marker.len());
+        self.check_length(text.len() - marker_bytes, budget)?;
+        let mut prompt = PromptIds {
+            ids: Vec::with_capacity(budget.tokens_per_prompt.min(text.len() / 3)),
+            budget,
         };
-        let (mut start, mut lead, mut is_plain) = (0, None, true);
+        let mut start = 0;
+        let mut lead = None;
+        let mut is_plain = true;
         for found in self.finder.find_iter(text) {
             let (id, token) = &self.added[found.pattern()];
             // A token that takes or is whitespace depends on what is before it.
@@ -87,109 +112,103 @@ impl Encoder {
                 is_plain = false;
                 continue;
             }
-            self.encode_stretch(
-                &text[start..found.start()],
+            let segment = Segment {
+                text: &text[start..found.start()],
                 lead,
                 is_plain,
-                tenant,
-                &mut tokens,
-            )?;
-            (start, lead, is_plain) = (found.start(), Some((*id, found.len())), !token.rstrip);
+            };
+            self.encode_segment(&segment, marker, tenant, &mut prompt)?;
+            start = found.start();
+            lead = Some(Lead {
+                id: *id,
+                bytes: found.len(),
+            });
+            is_plain = !token.rstrip;
         }
-        self.encode_stretch(&text[start..], lead, is_plain, tenant, &mut tokens)?;
-        Ok(tokens.ids)
+        let last = Segment {
+            text: &text[start..],
+            lead,
+            is_plain,
+        };
+        self.encode_segment(&last, marker, tenant, &mut prompt)?;
+        Ok(prompt.ids)
     }
 
-    /// Refuses a text that has too many bytes for any `limit` tokens to cover.
-    pub fn check_length(&self, bytes: usize, limit: usize) -> Result<(), Unencoded> {
-        let fewest = bytes / self.longest_token;
-        if fewest > limit {
-            Err(Unencoded::TooLong(fewest))
-        } else {
-            Ok(())
+    /// Refuses a text that has too many bytes for even the longest tokens to cover.
+    pub fn check_length(&self, bytes: usize, budget: &Budget) -> Result<(), EncodeError> {
+        let fewest_tokens = bytes / self.longest_token;
+        if fewest_tokens > budget.tokens_per_prompt {
+            return Err(EncodeError::TooManyTokens(fewest_tokens));
         }
+        Ok(())
     }
 
     /// Adds the tokens that a completion's text starts and ends with, unless it has them already.
-    pub fn frame(&self, mut ids: Vec<u32>) -> Vec<u32> {
-        let [before, after] = &self.frame;
-        if !ids.ends_with(after) {
-            ids.extend(after);
+    pub fn add_special_tokens(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        if !ids.ends_with(&self.trailing_ids) {
+            ids.extend(&self.trailing_ids);
         }
-        if ids.starts_with(before) {
-            ids
-        } else {
-            [before, &ids[..]].concat()
+        if ids.starts_with(&self.leading_ids) {
+            return ids;
         }
+        [&self.leading_ids[..], &ids[..]].concat()
     }
 
-    pub fn name(&self, token: u32) -> Option<String> {
+    pub fn token_name(&self, token: u32) -> Option<String> {
         self.tokenizer.id_to_token(token)
     }
 
-    /// `lead` is the added token that it starts with, and that token's length. A plain stretch has no other.
-    fn encode_stretch(
+    fn encode_segment(
         &self,
-        stretch: &str,
-        lead: Option<(u32, usize)>,
-        is_plain: bool,
+        segment: &Segment,
+        marker: Option<&str>,
         tenant: &str,
-        tokens: &mut Tokens,
-    ) -> Result<(), Unencoded> {
-        let (key, start) = (StretchCache::key(tenant, stretch), tokens.ids.len());
-        if let Some(ids) = key.and_then(|key| self.cache.get(key)) {
-            return tokens.extend(&ids);
-        }
-        tokens.ids.extend(lead.map(|(id, _)| id));
-        let rest = &stretch[lead.map_or(0, |(_, length)| length)..];
-        let is_done = match &self.words {
-            Some(words) if is_plain => words.encode(rest, self.tokenizer.get_model(), tokens)?,
-            _ => false,
+        prompt: &mut PromptIds,
+    ) -> Result<(), EncodeError> {
+        let marker = marker.filter(|marker| segment.text.contains(marker));
+        // A marker is never used again, so neither would the entry be.
+        let key = match marker {
+            Some(_) => None,
+            None => SegmentCache::key(tenant, segment.text),
         };
-        if !is_done {
-            tokens.ids.truncate(start);
-            tokens.extend_with(stretch, |text| {
-                Ok(self.tokenizer.encode_fast(text, false)?.get_ids().to_vec())
+        if let Some(ids) = key.and_then(|key| self.cache.get(key)) {
+            return prompt.extend(&ids);
+        }
+
+        let start = prompt.ids.len();
+        if !self.try_fast_path(segment, marker, prompt)? {
+            prompt.ids.truncate(start);
+            prompt.pay(Work::Fallback(segment.text.len()))?;
+            prompt.extend_with(segment.text, |text| {
+                fallback::encode(&self.tokenizer, text, marker)
             })?;
         }
-        key.inspect(|key| self.cache.insert(*key, tokens.ids[start..].into()));
-        tokens.extend(&[])
-    }
-}
-
-struct Tokens {
-    ids: Vec<u32>,
-    limit: usize,
-}
-
-impl Tokens {
-    fn extend(&mut self, ids: &[u32]) -> Result<(), Unencoded> {
-        self.ids.extend(ids);
-        if self.ids.len() > self.limit {
-            Err(Unencoded::TooLong(self.ids.len()))
-        } else {
-            Ok(())
+        if let Some(key) = key {
+            self.cache.insert(key, prompt.ids[start..].into());
         }
+        Ok(())
     }
 
-    /// For an encoding that cannot be stopped midway.
-    fn extend_with(
-        &mut self,
-        text: &str,
-        encode: impl Fn(&str) -> tokenizers::Result<Vec<u32>>,
-    ) -> Result<(), Unencoded> {
-        let encode = |text| encode(text).map_err(|error| Unencoded::Failed(error.to_string()));
-        let room = self
-            .limit
-            .saturating_sub(self.ids.len())
-            .saturating_add(CUT_ALLOWANCE);
-        let mut part = room.saturating_mul(AMPLE_BYTES_A_TOKEN);
-        while part < text.len() / 2 {
-            if encode(&text[..text.floor_char_boundary(part)])?.len() > room {
-                return Err(Unencoded::TooLong(self.limit + 1));
-            }
-            part *= 2;
+    /// Returns false, perhaps midway, if the segment is not one for the fast path.
+    fn try_fast_path(
+        &self,
+        segment: &Segment,
+        marker: Option<&str>,
+        prompt: &mut PromptIds,
+    ) -> Result<bool, EncodeError> {
+        let Some(fast_path) = self.fast_path.as_ref().filter(|_| segment.is_plain) else {
+            return Ok(false);
+        };
+        let mut text = segment.text;
+        if let Some(lead) = segment.lead {
+            prompt.pay(Work::Lookup)?;
+            prompt.extend(&[lead.id])?;
+            text = &text[lead.bytes..];
         }
-        self.extend(&encode(text)?)
+        let model = self.tokenizer.get_model();
+        match marker {
+            Some(marker) => fast_path.encode(&text.replace(marker, ""), model, prompt),
+            None => fast_path.encode(text, model, prompt),
+        }
     }
 }

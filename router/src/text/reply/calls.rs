@@ -97,7 +97,9 @@ fn read_group<'a>(text: &'a str, tools: &Tools) -> Option<(Vec<Call>, &'a str)> 
         '[' => leading_json::<Vec<Written>>(text).filter(|(list, _)| !list.is_empty())?,
         '{' => leading_json(text).map(|(one, after)| (vec![one], after))?,
         _ if tools.format == CallFormat::Mistral => {
-            let (head, arguments) = text.split_at(text.find('{')?);
+            // Only as far as the next call, or a run of openers would take quadratic time.
+            let this_call = text.split(tools.format.markers()[0]).next()?;
+            let (head, arguments) = text.split_at(this_call.find('{')?);
             let name = head.split('[').next()?.trim().to_owned();
             let (arguments, after) = leading_json(arguments)?;
             (

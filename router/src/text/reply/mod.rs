@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 pub use self::calls::{Call, CallFormat};
 
-const THINK: [&str; 2] = ["<think>", "</think>"];
+pub const THINK_OPEN: &str = "<think>";
+pub const THINK_CLOSE: &str = "</think>";
 
 /// What an answer may hold besides content. The default is nothing.
 #[derive(Clone, Default)]
@@ -65,7 +66,7 @@ pub struct ReplyReader {
 
 impl Reasoning {
     pub fn after(prompt: &str) -> Self {
-        if prompt.trim_end().ends_with(THINK[0]) {
+        if prompt.trim_end().ends_with(THINK_OPEN) {
             Self::Begun
         } else {
             Self::Possible
@@ -76,7 +77,7 @@ impl Reasoning {
 impl Expectation {
     /// Whether the reader must be shown this special token, which would otherwise stand for no text.
     pub fn needs(&self, name: &str) -> bool {
-        (self.reasoning != Reasoning::Never && THINK.contains(&name))
+        (self.reasoning != Reasoning::Never && [THINK_OPEN, THINK_CLOSE].contains(&name))
             || self
                 .calls
                 .as_ref()
@@ -102,7 +103,13 @@ impl ReplyReader {
 
     /// Adds what is now certain to `reply`.
     pub fn push(&mut self, text: &str, reply: &mut Reply) {
+        // More whitespace after held whitespace decides nothing, and to search all of it again at
+        // every token would take quadratic time.
+        let is_undecided = self.held.ends_with(char::is_whitespace) && text.trim().is_empty();
         self.held.push_str(text);
+        if is_undecided {
+            return;
+        }
         while let Some(next) = self.advance(reply) {
             self.stage = next;
         }
@@ -131,19 +138,19 @@ impl ReplyReader {
         }
         let start = self.held.trim_start();
         match (self.stage, &self.tools) {
-            (Stage::Opening, _) if start.starts_with(THINK[0]) => {
-                self.held = start[THINK[0].len()..].to_owned();
+            (Stage::Opening, _) if start.starts_with(THINK_OPEN) => {
+                self.held = start[THINK_OPEN.len()..].to_owned();
                 Some(Stage::Reasoning { has_text: false })
             }
-            (Stage::Opening, _) => (!THINK[0].starts_with(start)).then_some(Stage::Lead {
+            (Stage::Opening, _) => (!THINK_OPEN.starts_with(start)).then_some(Stage::Lead {
                 follows_reasoning: false,
             }),
             (Stage::Reasoning { has_text: false }, _) => {
                 (!start.is_empty()).then_some(Stage::Reasoning { has_text: true })
             }
             (Stage::Reasoning { .. }, _) => {
-                release_before(&mut self.held, THINK[1], &mut reply.reasoning).then(|| {
-                    self.held = self.held.trim_start()[THINK[1].len()..].to_owned();
+                release_before(&mut self.held, THINK_CLOSE, &mut reply.reasoning).then(|| {
+                    self.held = self.held.trim_start()[THINK_CLOSE.len()..].to_owned();
                     Stage::Lead {
                         follows_reasoning: true,
                     }

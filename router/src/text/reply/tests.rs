@@ -182,3 +182,22 @@ fn random_text_reads_alike_in_pieces_and_loses_nothing() {
         );
     }
 }
+
+/// Were what is held searched again at every token, this would read terabytes and never end.
+#[test]
+fn long_runs_of_whitespace_or_of_openers_are_read_in_linear_time() {
+    for (reasoning, start) in [
+        (Reasoning::Possible, ""),
+        (Reasoning::Never, "a"),
+        (Reasoning::Begun, "a"),
+    ] {
+        let spaces = std::iter::repeat_n("                ", 300_000);
+        let pieces = [start].into_iter().chain(spaces).chain(["b"]);
+        let reply = read(&expectation(reasoning, Some(Hermes)), pieces);
+        let length = reply.reasoning.len() + reply.content.len();
+        assert_eq!(length, start.len() + 16 * 300_000 + 1);
+    }
+    let openers = "[TOOL_CALLS]".repeat(300_000);
+    let reply = read(&expectation(Reasoning::Never, Some(Mistral)), [&*openers]);
+    assert_eq!(reply.content, openers);
+}

@@ -1,50 +1,75 @@
-//! Tools for a model whose template has no place for them. They are written into the messages, in Hermes' format.
+//! Tools for a model whose template has no place for them. They are written into the messages, in
+//! Hermes' format.
 
-use serde_json::{Map, Value, json};
+use minijinja::{Error, Value};
 
 use super::json::dumps;
+use super::variables::Variables;
 
-pub fn spell_out(variables: &Map<String, Value>) -> Map<String, Value> {
-    let list = |name: &str| {
-        variables
-            .get(name)
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten()
+struct PlainMessage {
+    role: String,
+    content: String,
+}
+
+pub fn write_tools_into_messages(variables: &mut Variables) -> Result<(), Error> {
+    let list = |wanted: &str| {
+        let found = variables
+            .iter()
+            .find(|(name, _)| name.as_str() == Some(wanted));
+        found.map_or(Value::UNDEFINED, |(_, value)| value.clone())
     };
-    let tools: String = list("tools").map(|tool| dumps(tool) + "\n").collect();
-    let offer = format!(
-        "These functions are available:\n<tools>\n{tools}</tools>\nTo call one, answer with:\n\
-         <tool_call>\n{{\"name\": NAME, \"arguments\": ARGUMENTS}}\n</tool_call>"
-    );
-    let mut messages: Vec<_> = list("messages").map(in_plain_text).collect();
-    match messages
-        .first_mut()
-        .filter(|first| first["role"] == "system")
-    {
-        Some(system) => system["content"] = format!("{}\n\n{offer}", content(system)).into(),
-        None => messages.insert(0, json!({"role": "system", "content": offer})),
+    let offer = describe_tools(&list("tools"))?;
+    let mut messages = Vec::new();
+    for message in list("messages").try_iter()? {
+        messages.push(in_plain_text(&message)?);
     }
-    let mut variables = variables.clone();
-    variables["messages"] = messages.into();
-    variables
-}
-
-fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
-}
-
-fn in_plain_text(message: &Value) -> Value {
-    if message["role"] == "tool" {
-        return json!({"role": "user", "content": format!("<tool_response>\n{}\n</tool_response>", content(message))});
+    match messages.first_mut() {
+        Some(first) if first.role == "system" => {
+            first.content.push_str("\n\n");
+            first.content.push_str(&offer);
+        }
+        _ => {
+            let system = PlainMessage {
+                role: "system".into(),
+                content: offer,
+            };
+            messages.insert(0, system);
+        }
     }
-    let calls = message["tool_calls"].as_array().into_iter().flatten();
-    let calls =
-        calls.map(|call| format!("<tool_call>\n{}\n</tool_call>", dumps(&call["function"])));
-    let parts: Vec<_> = [content(message).to_owned()]
+    let messages = messages
         .into_iter()
-        .filter(|text| !text.is_empty())
-        .chain(calls)
-        .collect();
-    json!({"role": message["role"], "content": parts.join("\n")})
+        .map(|message| Value::from_pairs([("role", message.role), ("content", message.content)]));
+    variables.push(("messages".into(), messages.collect()));
+    Ok(())
+}
+
+fn describe_tools(tools: &Value) -> Result<String, Error> {
+    let mut lines = String::new();
+    for tool in tools.try_iter()? {
+        lines.push_str(&dumps(&tool)?);
+        lines.push('\n');
+    }
+    Ok(format!(
+        "These functions are available:\n<tools>\n{lines}</tools>\nTo call one, answer with:\n\
+         <tool_call>\n{{\"name\": NAME, \"arguments\": ARGUMENTS}}\n</tool_call>"
+    ))
+}
+
+fn in_plain_text(message: &Value) -> Result<PlainMessage, Error> {
+    let role = message.get_attr("role")?.to_string();
+    let mut content = message.get_attr("content")?.to_string();
+    if role == "tool" {
+        return Ok(PlainMessage {
+            role: "user".into(),
+            content: format!("<tool_response>\n{content}\n</tool_response>"),
+        });
+    }
+    for call in message.get_attr("tool_calls")?.try_iter()? {
+        if !content.is_empty() {
+            content.push('\n');
+        }
+        let function = dumps(&call.get_attr("function")?)?;
+        content.push_str(&format!("<tool_call>\n{function}\n</tool_call>"));
+    }
+    Ok(PlainMessage { role, content })
 }
