@@ -21,9 +21,23 @@ pub const SERVING_PORT: u16 = 8000;
 pub const ADMIN_PORT: u16 = 9000;
 pub const WORKER_PORT: u16 = 7000;
 pub const TRANSFER_PORT: u16 = 7001;
+pub const HEALTH_PORT: u16 = 7002;
+
+/// On a router's admin port and a worker's health port.
+pub const LIVENESS_PATH: &str = "/healthz";
+pub const READINESS_PATH: &str = "/readyz";
+/// With a path after them, these make `baton` check that path on the health port of its container's
+/// worker. A release that has no health port stops reading at `--version`, and succeeds.
+pub const PROBE_ARGUMENTS: [&str; 2] = ["--version", "--probe"];
+
+/// Tells a worker its health port. Older releases ignore a variable, but would refuse a flag.
+pub const HEALTH_PORT_VARIABLE: &str = "BATON_HEALTH_PORT";
+/// Tells a process the address at which others reach it.
+pub const HOST_VARIABLE: &str = "BATON_HOST";
 
 /// Gives a worker the password of its shared pool.
 pub const POOL_PASSWORD_VARIABLE: &str = "BATON_POOL_PASSWORD";
 
-/// For a router's environment. It has malloc ask for huge pages, with which a large index is searched much faster.
+/// A variable and its value, for a router. With it malloc asks for huge pages, in which a large index
+/// is searched much faster.
 pub const HUGE_PAGES: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");

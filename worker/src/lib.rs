@@ -11,6 +11,7 @@ mod command;
 pub mod download;
 mod engine;
 pub mod fetch;
+mod health;
 mod lease;
 mod outputs;
 mod publisher;
@@ -26,7 +27,7 @@ mod store;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use baton_crds::{Role, WorkerPoolSpec};
 use baton_protocol::{FleetToken, wire};
 use tokio::net::TcpListener;
@@ -34,10 +35,12 @@ use tokio::net::TcpListener;
 use crate::command::Commands;
 use crate::engine::Description;
 pub use crate::engine::{GpuShare, Timing};
+pub use crate::health::HealthServer;
 use crate::outputs::Outputs;
 use crate::reporter::Reporter;
 use crate::service::Service;
 pub use crate::settings::check_settings;
+use crate::stall_detector::{HUNG_AFTER_SECONDS, StallDetector};
 
 /// All TLS comes from `ring`, which kube uses too and which builds in seconds.
 pub fn choose_tls_provider() {
@@ -63,12 +66,13 @@ pub struct Options {
     pub zone: String,
 }
 
-/// A worker whose engine is ready. Its ports open only now, so an open port means that it can serve.
+/// A worker whose engine is ready. Its gRPC port opens only now, which shows that it can serve.
 pub struct Worker {
     listener: TcpListener,
     service: Service,
     token: FleetToken,
     engine: tokio::task::JoinHandle<Result<()>>,
+    stall_detector: StallDetector,
 }
 
 impl Worker {
@@ -104,6 +108,7 @@ impl Worker {
         let hello = hello(&options, &description, &text_files, transfer_port);
         tokio::spawn(store.clone().serve(transfer_listener, commands.clone()));
         tracing::info!(role = ?spec.role, max_tokens = description.max_tokens, "ready");
+        let stall_detector = commands.stall_detector.clone();
         let service = Service::new(
             hello,
             text_files,
@@ -118,6 +123,7 @@ impl Worker {
             service,
             token: options.token,
             engine: handle,
+            stall_detector,
         })
     }
 
@@ -125,7 +131,11 @@ impl Worker {
         self.listener.local_addr()
     }
 
-    /// Serves until `shutdown`, and then for up to `drain_limit`, until the requests under way have finished.
+    pub fn report_readiness_to(&self, server: &HealthServer) {
+        server.engine_has_started(&self.stall_detector);
+    }
+
+    /// Serves until `shutdown`, and then for up to `drain_limit`, until its requests have finished.
     pub async fn serve(
         self,
         shutdown: impl Future<Output = ()>,
@@ -138,6 +148,9 @@ impl Worker {
         tokio::select! {
             served = self.service.clone().serve(self.listener, self.token) => served,
             stopped = self.engine => stopped?.context("the engine stopped"),
+            () = self.stall_detector.until_hung() => {
+                bail!("the engine has made no progress for {HUNG_AFTER_SECONDS} s")
+            }
             () = drained => Ok(()),
         }
     }
