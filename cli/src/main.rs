@@ -4,6 +4,7 @@ mod admin;
 mod check;
 mod input;
 mod logging;
+mod probe;
 mod process;
 mod simulate;
 mod table;
@@ -43,10 +44,17 @@ enum Command {
     Install { destination: std::path::PathBuf },
 }
 
-#[tokio::main]
-async fn main() {
+fn main() {
     baton_worker::choose_tls_provider();
-    let outcome = match Command::parse() {
+    match probe::requested_path() {
+        Some(path) => exit(probe::run(&path)),
+        None => run_and_exit(Command::parse()),
+    }
+}
+
+#[tokio::main]
+async fn run_and_exit(command: Command) {
+    let outcome = match command {
         Command::Up(arguments) => up::run(arguments).await,
         Command::Explain(arguments) => admin::explain::run(arguments).await,
         Command::Status(arguments) => admin::status::run(arguments).await,
@@ -60,13 +68,17 @@ async fn main() {
         Command::Router(arguments) => process::run_router(arguments).await,
         Command::Worker(arguments) => process::run_worker(arguments).await,
     };
+    // Returning would wait for threads that may never end, such as the engine's.
+    exit(outcome);
+}
+
+fn exit(outcome: anyhow::Result<()>) -> ! {
     if let Err(error) = &outcome {
         // The operator finds this line by its prefix, and copies it into the resource's status.
         eprintln!("error: {error:#}");
     }
     logging::finish();
-    // Returning would wait for threads that never end, such as the engine's.
-    std::process::exit(outcome.is_err().into());
+    std::process::exit(if outcome.is_ok() { 0 } else { 1 });
 }
 
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

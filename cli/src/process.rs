@@ -1,7 +1,7 @@
 //! The commands that pods run, and that `baton up` runs as its children.
 //!
-//! A supervised child prints its addresses as one line of JSON, and exits when its standard input
-//! closes, so that none outlives a parent that was killed. A router reads its membership there too.
+//! A supervised child prints each [`Announcement`] as one line of JSON. It exits when its standard
+//! input closes, so that none outlives a parent that was killed. A router reads its membership there.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
@@ -10,17 +10,30 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use baton_crds::names::{
-    ADMIN_PORT, POOL_PASSWORD_VARIABLE, SERVING_PORT, TRANSFER_PORT, WORKER_PORT,
+    ADMIN_PORT, HEALTH_PORT_VARIABLE, HOST_VARIABLE, POOL_PASSWORD_VARIABLE, SERVING_PORT,
+    TRANSFER_PORT, WORKER_PORT,
 };
 use baton_protocol::FleetToken;
 use baton_router::discovery::{Membership, kubernetes};
+use baton_worker::HealthServer;
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::logging;
+
+/// What a supervised child tells `baton up`, in this order.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Announcement {
+    /// Where it answers health checks.
+    Health { health: SocketAddr },
+    /// It has started. A router gives its serving and admin addresses, and a worker its gRPC address.
+    Listening(Vec<SocketAddr>),
+}
 
 #[derive(Args)]
 pub struct OperatorArguments {
@@ -50,7 +63,7 @@ struct Common {
     #[arg(long, env = "BATON_ID")]
     id: String,
     /// The address to listen on
-    #[arg(long, env = "BATON_HOST", default_value = "127.0.0.1")]
+    #[arg(long, env = HOST_VARIABLE, default_value = "127.0.0.1")]
     host: IpAddr,
     /// A file that holds the fleet token
     #[arg(long, env = "BATON_FLEET_TOKEN_FILE")]
@@ -91,6 +104,9 @@ pub struct WorkerArguments {
     /// The port that serves KV blocks to other workers
     #[arg(long, default_value_t = TRANSFER_PORT)]
     transfer_port: u16,
+    /// The port for /healthz and /readyz. By default, there is none
+    #[arg(long, env = HEALTH_PORT_VARIABLE)]
+    health_port: Option<u16>,
     /// The node that this worker runs on
     #[arg(long, env = "BATON_NODE", default_value = "")]
     node: String,
@@ -136,9 +152,9 @@ impl Common {
         Duration::from_secs(self.grace_seconds.saturating_sub(5))
     }
 
-    fn announce(&self, addresses: &[SocketAddr]) {
+    fn announce(&self, announcement: Announcement) {
         if self.supervised {
-            println!("{}", serde_json::json!(addresses));
+            println!("{}", serde_json::json!(announcement));
         }
     }
 }
@@ -245,7 +261,9 @@ pub async fn run_router(arguments: RouterArguments) -> Result<()> {
         membership,
     })
     .await?;
-    common.announce(&router.addresses()?);
+    let [serving, admin] = router.addresses()?;
+    common.announce(Announcement::Health { health: admin });
+    common.announce(Announcement::Listening(vec![serving, admin]));
     router.serve(shutdown, common.drain_limit()).await;
     Ok(())
 }
@@ -255,6 +273,7 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
         common,
         port,
         transfer_port,
+        health_port,
         node,
         zone,
         gpu_share,
@@ -267,6 +286,13 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
     let mut shutdown = Box::pin(shutdown_signal()?);
     if common.supervised {
         follow_parent(drop);
+    }
+    let health_server = health_port
+        .map(|port| HealthServer::listen(common.address(port)))
+        .transpose()?;
+    if let Some(server) = &health_server {
+        let health = server.address();
+        common.announce(Announcement::Health { health });
     }
     let (listen, transfer_listen) = (common.address(port), common.address(transfer_port));
     let hub = baton_worker::download::Hub::from_env();
@@ -290,7 +316,10 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
         worker = baton_worker::Worker::start(options) => worker?,
         () = &mut shutdown => return Ok(()),
     };
-    common.announce(&[worker.address()?]);
+    if let Some(server) = &health_server {
+        worker.report_readiness_to(server);
+    }
+    common.announce(Announcement::Listening(vec![worker.address()?]));
     worker.serve(shutdown, common.drain_limit()).await
 }
 
@@ -304,7 +333,14 @@ pub fn prepare_folder(FolderArguments { folder, owner }: FolderArguments) -> Res
         }
         std::os::unix::fs::lchown(&folder, Some(owner), Some(owner))
     };
-    prepare().with_context(|| format!("cannot prepare {} for kvCache.disk", folder.display()))
+    // The worker can serve without the tier, and will report it as degraded.
+    if let Err(error) = prepare() {
+        eprintln!(
+            "cannot prepare {} for kvCache.disk: {error}",
+            folder.display()
+        );
+    }
+    Ok(())
 }
 
 pub fn install(destination: &Path) -> Result<()> {

@@ -79,6 +79,8 @@ impl Job for WorkerJob {
                 "0",
                 "--transfer-port",
                 "0",
+                "--health-port",
+                "0",
                 "--gpu-share",
             ])
             .args(self.gpu_share.map(|count| count.to_string()));

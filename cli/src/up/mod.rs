@@ -163,7 +163,8 @@ async fn worker_setup(
     let password = password.context("spec.kvCache.pool.passwordSecretRef")?;
     if let Some(disk) = &mut spec.kv_cache.disk {
         // Like an emptyDir, it outlasts a worker's restart, but not the run.
-        disk.path.get_or_insert_with(|| scratch.to_owned());
+        let folder = disk.path.get_or_insert_with(|| scratch.to_owned());
+        check_disk_folder(folder)?;
     }
     let mut hub = Hub::from_env();
     if let Some(reference) = &spec.model.token_secret_ref {
@@ -177,6 +178,17 @@ async fn worker_setup(
         spec.model.path = Some(hub.model_folder(&spec).await?);
     }
     Ok((spec, password))
+}
+
+/// A worker takes any trouble with its disk for a degraded tier. But a path through a file is a
+/// mistake in the manifest.
+fn check_disk_folder(folder: &Path) -> Result<()> {
+    match std::fs::metadata(folder.join(baton_blocks::tiers::DISK_SUBFOLDER)) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => {
+            Err(error).with_context(|| format!("cannot use {} for kvCache.disk", folder.display()))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Prints how to use the stack, once it is ready.
