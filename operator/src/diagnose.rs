@@ -1,12 +1,14 @@
 //! Finds why a Deployment has not rolled out.
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::core::v1::{ContainerStatus, Event, Pod, PodStatus};
 use kube::ResourceExt;
 
 use crate::status::Problem;
 
 pub const PROGRESSING: &str = "Progressing";
+/// 128, plus the number of SIGKILL.
+const KILLED_EXIT_CODE: i32 = 137;
 
 fn desired(deployment: &Deployment) -> i32 {
     deployment
@@ -137,6 +139,13 @@ fn why_stuck(pod: &Pod) -> Option<Problem> {
     containers
         .filter(|container| !container.ready)
         .find_map(|container| {
+            if has_stopped_being_ready(container, status) {
+                let detail = format!(
+                    "its container {} was ready, and now fails its readiness probe",
+                    container.name
+                );
+                return problem("Unresponsive", Some(&detail));
+            }
             let waiting = container
                 .state
                 .as_ref()
@@ -159,10 +168,31 @@ fn why_stuck(pod: &Pod) -> Option<Problem> {
                         .iter()
                         .flat_map(|log| log.lines())
                         .rfind(|line| line.starts_with("error: "));
+                    let was_killed = crash.exit_code == KILLED_EXIT_CODE
+                        && crash.reason.as_deref() != Some("OOMKilled");
+                    let killed = "it was killed, as happens when it fails its liveness probe";
+                    let cause = cause.or(was_killed.then_some(killed));
                     problem("Crashed", cause.or(crash.reason.as_deref()))
                 }
             }
         })
+}
+
+/// Whether the pod turned unready after this container had started. A container that is still
+/// starting belongs to a pod that has been unready since before that.
+fn has_stopped_being_ready(container: &ContainerStatus, pod: &PodStatus) -> bool {
+    let running = container
+        .state
+        .as_ref()
+        .and_then(|state| state.running.as_ref());
+    let Some(started_at) = running.and_then(|running| running.started_at.as_ref()) else {
+        return false;
+    };
+    pod.conditions.iter().flatten().any(|condition| {
+        condition.type_ == "Ready"
+            && condition.status == "False"
+            && condition.last_transition_time.as_ref() > Some(started_at)
+    })
 }
 
 #[cfg(test)]
@@ -209,6 +239,26 @@ mod tests {
         assert_eq!(cause(pull), "ImagePullFailed: pod p: not found");
         let crash = json!({"containerStatuses": [{"lastState": {"terminated": {"exitCode": 1, "message": "INFO hi\nerror: no model\n"}}}]});
         assert_eq!(cause(crash), "Crashed: pod p: error: no model");
+        let unready_since = |time: &str, last_state: Value| {
+            json!({
+                "conditions": [{"type": "Ready", "status": "False", "lastTransitionTime": time}],
+                "containerStatuses": [{
+                    "name": "worker",
+                    "state": {"running": {"startedAt": "2030-01-01T10:00:00Z"}},
+                    "lastState": last_state,
+                }],
+            })
+        };
+        let killed = json!({"terminated": {"exitCode": 137, "reason": "Error"}});
+        assert_eq!(
+            cause(unready_since("2030-01-01T11:00:00Z", killed.clone())),
+            "Unresponsive: pod p: its container worker was ready, and now fails its readiness probe"
+        );
+        assert_eq!(
+            cause(unready_since("2030-01-01T09:59:00Z", killed)),
+            "Crashed: pod p: it was killed, as happens when it fails its liveness probe"
+        );
+        assert!(cause(unready_since("2030-01-01T09:59:00Z", json!({}))).starts_with("Progressing"));
         assert_eq!(
             cause(json!({})),
             "Progressing: 2 pods wanted, 2 up to date, 1 available"

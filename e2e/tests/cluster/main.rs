@@ -4,8 +4,12 @@
 //! - `BATON_E2E_IMAGE`, an image that every node has loaded, under that tag and under the tag with `-next` added;
 //! - `BATON_E2E_MODEL`, the folder on every node that holds SmolLM2, since pods may have no outside network.
 //!
-//! It reaches pods through the API server's proxy, so it needs no route to them.
+//! With `BATON_E2E_RELEASED_IMAGE`, an image of the first release, it also runs pods that pin that.
+//!
+//! It reaches pods through the API server's proxy, so it needs no route to them. But the nodes must
+//! run on this machine, where it freezes their processes.
 
+mod frozen;
 mod gitops;
 mod kubectl;
 mod outage;
@@ -35,7 +39,9 @@ async fn baton_installs_serves_changes_and_leaves_nothing_behind() {
     .await;
 
     quickstart::test().await;
-    refusals::test().await;
+    // Together, because both mostly wait.
+    tokio::join!(refusals::test(), frozen::test());
+    run("kubectl delete baton --all --cascade=foreground").await;
     run("kubectl label namespace baton-e2e pod-security.kubernetes.io/enforce=restricted").await;
     gitops::test().await;
     rollouts::test().await;

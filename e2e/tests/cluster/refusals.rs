@@ -223,5 +223,4 @@ async fn the_status_has_the_cause_of_trouble() {
             .contains("the pool tier is degraded"),
         "{conditions}"
     );
-    run("kubectl delete baton --all --cascade=foreground").await;
 }

@@ -27,9 +27,22 @@ pub fn merge(base: &mut Value, patch: Value) {
                     }
                 }
             }
-            (existing, value, _) => merge(existing, value),
+            (existing, value, _) => {
+                if field.ends_with("Probe") && names_another_handler(existing, &value) {
+                    *existing = Value::Null;
+                }
+                merge(existing, value)
+            }
         }
     }
+}
+
+/// A probe has one handler, so a probe with another handler replaces the old one whole.
+fn names_another_handler(probe: &Value, patch: &Value) -> bool {
+    let handlers = ["exec", "grpc", "httpGet", "tcpSocket"];
+    handlers
+        .iter()
+        .any(|handler| probe[handler].is_null() && !patch[handler].is_null())
 }
 
 fn merge_key(field: &str) -> Option<&'static str> {

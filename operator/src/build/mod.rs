@@ -2,6 +2,7 @@
 
 mod merge;
 mod pool;
+mod probes;
 mod router;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::merge::merge;
+use self::probes::Probes;
 
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "baton-operator");
 /// On a Deployment: its [`Rollout`].
@@ -54,6 +56,8 @@ pub trait Workload:
     fn scaling(&self) -> Value;
     /// What this kind adds to the common pod, whose container is named by [`Self::container`].
     fn pod_spec(&self) -> Value;
+    /// Unless `has_operators_image`, the pod may run any release of Baton.
+    fn probes(&self, has_operators_image: bool) -> Probes;
     fn container(&self) -> Container<'_>;
     /// Children other than the Deployment, without the metadata that all share.
     fn other_children(&self) -> Vec<Value>;
@@ -127,7 +131,7 @@ pub fn deployment<K: Workload>(resource: &K, images: &Images, live: Option<&Depl
             };
             Rollout {
                 inputs,
-                template: pod_template(resource, &image, &images.pull_policy),
+                template: pod_template(resource, &image, images),
                 image,
             }
         });
@@ -144,12 +148,15 @@ fn selector<K: Workload>(resource: &K) -> Value {
     json!({"matchLabels": {K::POD_LABEL: resource.name_any()}})
 }
 
-fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Value {
+fn pod_template<K: Workload>(resource: &K, image: &str, images: &Images) -> Value {
+    let pull_policy = &images.pull_policy;
     let container = resource.container();
     let overrides = json!(container.overrides.cloned().unwrap_or_default());
     let grace = overrides["spec"]["terminationGracePeriodSeconds"]
         .as_u64()
         .unwrap_or(GRACE_SECONDS.into());
+    let is_operators = image == images.default || image == format!("{}-cuda", images.default);
+    let probes = resource.probes(is_operators && !replaces_an_image(&overrides, container.name));
     let mut template = json!({"spec": {
         "terminationGracePeriodSeconds": grace,
         // A Service named `baton` would otherwise put BATON_* variables into every pod.
@@ -178,6 +185,12 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
         "volumes": [{"name": "baton-fleet-token", "secret": {"secretName": FLEET_TOKEN_SECRET}}],
     }});
     merge(&mut template, json!({"spec": resource.pod_spec()}));
+    let probes = json!({
+        "startupProbe": probes.startup,
+        "readinessProbe": probes.readiness,
+        "livenessProbe": probes.liveness,
+    });
+    merge(&mut template["spec"]["containers"][0], probes);
     for init in template["spec"]
         .get_mut("initContainers")
         .and_then(Value::as_array_mut)
@@ -196,6 +209,15 @@ fn pod_template<K: Workload>(resource: &K, image: &str, pull_policy: &str) -> Va
         json!({"metadata": {"labels": {K::POD_LABEL: resource.name_any()}}}),
     );
     template
+}
+
+/// Whether a `podTemplate` names an image for a container that Baton's binary may come from.
+fn replaces_an_image(overrides: &Value, container: &str) -> bool {
+    let has_image = |list: &str, name: &str| {
+        let mut containers = overrides["spec"][list].as_array().into_iter().flatten();
+        containers.any(|container| container["name"] == name && !container["image"].is_null())
+    };
+    has_image("containers", container) || has_image("initContainers", "install-baton")
 }
 
 fn locked_down() -> Value {

@@ -1,14 +1,14 @@
 //! A WorkerPool's children.
 
 use baton_crds::names::{
-    MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE, POOL_SUFFIX, ROLE_ANNOTATION,
-    ROUTER_LABEL, SERVES_LABEL, TRANSFER_PORT, WORKER_PORT,
+    HEALTH_PORT, HEALTH_PORT_VARIABLE, MODEL_ANNOTATION, POOL_LABEL, POOL_PASSWORD_VARIABLE,
+    POOL_SUFFIX, ROLE_ANNOTATION, ROUTER_LABEL, SERVES_LABEL, TRANSFER_PORT, WORKER_PORT,
 };
 use baton_crds::{DiskTier, Engine, EngineKind, SecretKeyRef, Status, WorkerPool, WorkerPoolSpec};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Container, USER, Workload, config, merge};
+use super::{Container, Probes, USER, Workload, config, merge};
 
 const MODEL_CACHE_FOLDER: &str = "/var/cache/baton/models";
 const DISK_FOLDER: &str = "/var/cache/baton/blocks";
@@ -60,6 +60,7 @@ impl Workload for WorkerPool {
         let mut env = vec![
             json!({"name": "BATON_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}),
             json!({"name": "HF_HOME", "value": MODEL_CACHE_FOLDER}),
+            json!({"name": HEALTH_PORT_VARIABLE, "value": HEALTH_PORT.to_string()}),
         ];
         env.extend(
             self.spec
@@ -84,9 +85,11 @@ impl Workload for WorkerPool {
         let mut container = json!({
             "name": "worker",
             "env": env,
-            "ports": [{"name": "grpc", "containerPort": WORKER_PORT}, {"name": "transfer", "containerPort": TRANSFER_PORT}],
-            // The port opens when the engine is ready. No liveness probe: a download may take any time.
-            "readinessProbe": {"tcpSocket": {"port": "grpc"}, "periodSeconds": 2},
+            "ports": [
+                {"name": "grpc", "containerPort": WORKER_PORT},
+                {"name": "transfer", "containerPort": TRANSFER_PORT},
+                {"name": "health", "containerPort": HEALTH_PORT},
+            ],
             // As PID 1 it would never see a SIGTERM that came before its handler, and would use up its whole grace period.
             "lifecycle": {"preStop": {"sleep": {"seconds": 1}}},
             "volumeMounts": [{"name": "baton-model-cache", "mountPath": MODEL_CACHE_FOLDER}],
@@ -105,6 +108,16 @@ impl Workload for WorkerPool {
             merge(&mut pod, vllm(&self.spec.engine));
         }
         pod
+    }
+
+    fn probes(&self, has_operators_image: bool) -> Probes {
+        if has_operators_image {
+            Probes::over_http("health")
+        } else if self.spec.engine.kind == EngineKind::Vllm {
+            Probes::through_program("/opt/baton/baton")
+        } else {
+            Probes::through_program("baton")
+        }
     }
 
     fn other_children(&self) -> Vec<Value> {

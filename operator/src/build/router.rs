@@ -5,7 +5,7 @@ use baton_crds::{Router, RouterSpec, Status};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Container, Workload, config, merge};
+use super::{Container, Probes, Workload, config, merge};
 
 const API_KEYS_FOLDER: &str = "/etc/baton/api-keys";
 
@@ -46,8 +46,6 @@ impl Workload for Router {
                 "name": "router",
                 "env": [{"name": "BATON_ROUTER", "value": self.name_any()}, {"name": HUGE_PAGES.0, "value": HUGE_PAGES.1}],
                 "ports": [{"name": "http", "containerPort": SERVING_PORT}, {"name": "admin", "containerPort": ADMIN_PORT}],
-                "readinessProbe": {"httpGet": {"path": "/readyz", "port": "admin"}, "periodSeconds": 2},
-                "livenessProbe": {"httpGet": {"path": "/healthz", "port": "admin"}, "timeoutSeconds": 5},
                 // New connections keep coming until every node has dropped the pod from the Service.
                 "lifecycle": {"preStop": {"sleep": {"seconds": 3}}},
                 "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
@@ -65,6 +63,10 @@ impl Workload for Router {
             );
         }
         pod
+    }
+
+    fn probes(&self, _: bool) -> Probes {
+        Probes::over_http("admin")
     }
 
     fn other_children(&self) -> Vec<Value> {

@@ -140,3 +140,49 @@ fn the_spec_reaches_the_process_without_being_expanded() {
         pool(changes).spec.for_process()
     );
 }
+
+#[test]
+fn only_the_operators_own_image_is_expected_to_have_a_health_port() {
+    for changes in [json!({}), json!({"gpus": 1}), json!({"image": "baton:1"})] {
+        let built = build(changes, "baton:1", None);
+        let worker = container(&built);
+        assert_eq!(worker["livenessProbe"]["httpGet"]["port"], "health");
+        assert_eq!(worker["readinessProbe"]["httpGet"]["path"], "/readyz");
+    }
+    let with_image = |list: &str, name| json!({"spec": {list: [{"name": name, "image": "old"}]}});
+    let vllm = json!({"kind": "VLLM"});
+    for (changes, program) in [
+        (json!({"image": "old"}), "baton"),
+        (
+            json!({"podTemplate": with_image("containers", "worker")}),
+            "baton",
+        ),
+        (json!({"image": "old", "engine": vllm}), "/opt/baton/baton"),
+        (
+            json!({"podTemplate": with_image("initContainers", "install-baton"), "engine": vllm}),
+            "/opt/baton/baton",
+        ),
+    ] {
+        let built = build(changes, "baton:1", None);
+        let worker = container(&built);
+        assert_eq!(worker["args"], json!(["worker"]));
+        assert_eq!(worker["startupProbe"]["tcpSocket"]["port"], "grpc");
+        for (probe, path) in [("livenessProbe", "/healthz"), ("readinessProbe", "/readyz")] {
+            let command = json!([program, "--version", "--probe", path]);
+            assert_eq!(worker[probe]["exec"]["command"], command);
+        }
+    }
+}
+
+#[test]
+fn a_pod_template_may_tune_a_probe_or_bring_its_own() {
+    let own = json!({"tcpSocket": {"port": "grpc"}, "initialDelaySeconds": 600});
+    let worker =
+        json!({"name": "worker", "livenessProbe": own, "readinessProbe": {"periodSeconds": 9}});
+    let changes = json!({"podTemplate": {"spec": {"containers": [worker]}}});
+    let built = build(changes, "baton:1", None);
+    assert_eq!(container(&built)["livenessProbe"], own);
+    let readiness = &container(&built)["readinessProbe"];
+    assert_eq!(readiness["periodSeconds"], 9);
+    assert_eq!(readiness["httpGet"]["port"], "health");
+}
