@@ -10,29 +10,36 @@ use crate::{Router, WorkerPool};
 
 /// The definitions of `Router` and `WorkerPool`.
 pub fn definitions() -> [Value; 2] {
-    let router = definition::<Router>(|schema| {
-        // Every field is optional, so `spec` is too. The API server would drop an empty list, which reads as drift.
-        schema
-            .as_object_mut()
-            .and_then(|schema| schema.shift_remove("required"));
+    [router_definition(), pool_definition()]
+}
+
+pub(crate) fn router_definition() -> Value {
+    definition::<Router>(|schema| {
+        // Every field is optional, so `spec` is too. The API server would drop an empty list of
+        // required fields, which GitOps tools would report as drift.
+        if let Value::Object(keywords) = schema {
+            keywords.shift_remove("required");
+        }
         schema["properties"]["spec"]["default"] = json!({});
         add_rule(
             schema,
             &format!("!self.metadata.name.endsWith('{POOL_SUFFIX}')"),
             &format!("metadata.name {SUFFIX_RULE}"),
         );
-    });
-    let pool = definition::<WorkerPool>(|schema| {
-        for rule in POOL_RULES.iter().filter(|rule| !rule.cel.is_empty()) {
-            let field = rule.field.trim_start_matches("spec");
-            let check = json!({"rule": rule.cel, "message": rule.problem, "fieldPath": field});
-            push(
-                &mut schema["properties"]["spec"]["x-kubernetes-validations"],
-                check,
-            );
+    })
+}
+
+pub(crate) fn pool_definition() -> Value {
+    definition::<WorkerPool>(|schema| {
+        let validations = &mut schema["properties"]["spec"]["x-kubernetes-validations"];
+        for rule in POOL_RULES {
+            if let Some(cel) = rule.cel {
+                let field = rule.field.trim_start_matches("spec");
+                let check = json!({"rule": cel, "message": rule.problem, "fieldPath": field});
+                push(validations, check);
+            }
         }
-    });
-    [router, pool]
+    })
 }
 
 fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
@@ -76,26 +83,31 @@ fn push(list: &mut Value, item: Value) {
     }
 }
 
-/// The API server warns about formats such as `uint16`; the bounds beside them say the same.
+/// The API server warns about formats such as `uint16`. The bounds beside them say the same.
 fn drop_unknown_formats(schema: &mut Value) {
-    if let Value::Object(fields) = schema {
-        fields.retain(|key, value| {
-            key != "format"
-                || !value
-                    .as_str()
-                    .is_some_and(|format| format.starts_with("uint"))
-        });
-        fields.values_mut().for_each(drop_unknown_formats);
+    let Value::Object(keywords) = schema else {
+        return;
+    };
+    let format = keywords.get("format").and_then(Value::as_str);
+    if format.is_some_and(|format| format.starts_with("uint")) {
+        keywords.shift_remove("format");
+    }
+    for inner in keywords.values_mut() {
+        drop_unknown_formats(inner);
     }
 }
 
-/// kubectl's own validation refuses a null in a list. Without `nullable`, the API server reads a null as no value.
+/// kubectl's own validation refuses a null among an enum's values. Without `nullable`, the API server
+/// reads a null as no value.
 fn drop_null_choices(schema: &mut Value) {
-    if let Value::Object(fields) = schema {
-        if let Some(Value::Array(choices)) = fields.get_mut("enum") {
-            choices.retain(|choice| !choice.is_null());
-            fields.shift_remove("nullable");
-        }
-        fields.values_mut().for_each(drop_null_choices);
+    let Value::Object(keywords) = schema else {
+        return;
+    };
+    if let Some(Value::Array(choices)) = keywords.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+        keywords.shift_remove("nullable");
+    }
+    for inner in keywords.values_mut() {
+        drop_null_choices(inner);
     }
 }

@@ -9,6 +9,7 @@ pub mod names;
 mod pool;
 mod router;
 mod rules;
+mod spec;
 
 pub use byte_size::ByteSize;
 pub use common::{PodTemplate, SecretKeyRef, SecretRef, Status};
@@ -16,6 +17,7 @@ pub use definitions::definitions;
 pub use pool::*;
 pub use router::*;
 pub use rules::Invalid;
+pub use spec::Spec;
 
 pub const API_GROUP: &str = "serving.baton.dev";
 pub const API_VERSION: &str = "serving.baton.dev/v1alpha1";

@@ -1,5 +1,7 @@
-//! What makes no sense although it has the right type. Each rule is stated for the API server and for `baton up`
-//! side by side, so that both refuse the same things.
+//! Refuses specs that have the right types and still make no sense. Each rule is stated for the API
+//! server and for `baton up` side by side, so that both refuse the same things.
+
+use std::path::PathBuf;
 
 use kube::ResourceExt;
 
@@ -20,158 +22,169 @@ pub struct Invalid {
 pub(crate) struct Rule {
     pub field: &'static str,
     pub problem: &'static str,
-    /// With the spec as `self`. Empty where the field's own schema says the same.
-    pub cel: &'static str,
+    /// For the API server, with the spec as `self`. `None` where the field's schema says the same.
+    pub cel: Option<&'static str>,
+    /// For `baton up` and for workers.
     holds: fn(&WorkerPoolSpec) -> bool,
 }
 
-const fn rule(
-    field: &'static str,
-    problem: &'static str,
-    cel: &'static str,
-    holds: fn(&WorkerPoolSpec) -> bool,
-) -> Rule {
+pub(crate) const POOL_RULES: &[Rule] = &[
     Rule {
-        field,
-        problem,
-        cel,
-        holds,
-    }
-}
-
-pub(crate) const POOL_RULES: [Rule; 18] = [
-    rule("spec.replicas", "must not be negative", "", |spec| {
-        spec.replicas >= 0
-    }),
-    rule("spec.model.name", "must not be empty", "", |spec| {
-        !spec.model.name.is_empty()
-    }),
-    rule(
-        "spec.model.tokenSecretRef",
-        "needs a name and a key",
-        "",
-        |spec| is_whole(&spec.model.token_secret_ref),
-    ),
-    rule(
-        "spec.kvCache.pool.passwordSecretRef",
-        "needs a name and a key",
-        "",
-        |spec| {
-            spec.kv_cache
-                .pool
-                .iter()
-                .all(|pool| is_whole(&pool.password_secret_ref))
+        field: "spec.replicas",
+        problem: "must not be negative",
+        cel: None,
+        holds: |spec| spec.replicas >= 0,
+    },
+    Rule {
+        field: "spec.model.name",
+        problem: "must not be empty",
+        cel: None,
+        holds: |spec| !spec.model.name.is_empty(),
+    },
+    Rule {
+        field: "spec.model.tokenSecretRef",
+        problem: "needs a name and a key",
+        cel: None,
+        holds: |spec| is_complete(&spec.model.token_secret_ref),
+    },
+    Rule {
+        field: "spec.kvCache.pool.passwordSecretRef",
+        problem: "needs a name and a key",
+        cel: None,
+        holds: |spec| match &spec.kv_cache.pool {
+            Some(shared_pool) => is_complete(&shared_pool.password_secret_ref),
+            None => true,
         },
-    ),
-    rule("spec.engine.threads", "must be at least 1", "", |spec| {
-        spec.engine.threads != Some(0)
-    }),
-    rule(
-        "spec.engine.speedup",
-        "must be at least 0.001",
-        "",
-        |spec| spec.engine.speedup.is_none_or(|speedup| speedup >= 0.001),
-    ),
-    rule(
-        "spec.kvCache.blockSize",
-        "must be from 1 to 4096",
-        "",
-        |spec| (1..=MAX_BLOCK_SIZE).contains(&spec.kv_cache.block_size),
-    ),
-    rule(
-        "spec.rollout",
-        "maxSurge and maxUnavailable cannot both be 0",
-        "self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0",
-        |spec| spec.rollout.max_surge > 0 || spec.rollout.max_unavailable > 0,
-    ),
-    rule(
-        "spec.gpus",
-        "must be 0 or 1 for the Native engine; VLLM can use more",
-        "self.engine.kind != 'Native' || self.gpus <= 1",
-        |spec| spec.engine.kind != EngineKind::Native || spec.gpus <= 1,
-    ),
-    rule(
-        "spec.gpus",
-        "must be 0 for the Simulated engine",
-        "self.engine.kind != 'Simulated' || self.gpus == 0",
-        |spec| spec.engine.kind != EngineKind::Simulated || spec.gpus == 0,
-    ),
-    rule(
-        "spec.engine.threads",
-        "is for the Native engine on a CPU",
-        "!has(self.engine.threads) || (self.engine.kind == 'Native' && self.gpus == 0)",
-        |spec| {
+    },
+    Rule {
+        field: "spec.engine.threads",
+        problem: "must be at least 1",
+        cel: None,
+        holds: |spec| spec.engine.threads != Some(0),
+    },
+    Rule {
+        field: "spec.engine.speedup",
+        problem: "must be at least 0.001",
+        cel: None,
+        holds: |spec| spec.engine.speedup.is_none_or(|speedup| speedup >= 0.001),
+    },
+    Rule {
+        field: "spec.kvCache.blockSize",
+        problem: "must be from 1 to 4096",
+        cel: None,
+        holds: |spec| (1..=MAX_BLOCK_SIZE).contains(&spec.kv_cache.block_size),
+    },
+    Rule {
+        field: "spec.rollout",
+        problem: "maxSurge and maxUnavailable cannot both be 0",
+        cel: Some("self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0"),
+        holds: |spec| spec.rollout.max_surge > 0 || spec.rollout.max_unavailable > 0,
+    },
+    Rule {
+        field: "spec.gpus",
+        problem: "must be 0 or 1 for the Native engine; VLLM can use more",
+        cel: Some("self.engine.kind != 'Native' || self.gpus <= 1"),
+        holds: |spec| spec.engine.kind != EngineKind::Native || spec.gpus <= 1,
+    },
+    Rule {
+        field: "spec.gpus",
+        problem: "must be 0 for the Simulated engine",
+        cel: Some("self.engine.kind != 'Simulated' || self.gpus == 0"),
+        holds: |spec| spec.engine.kind != EngineKind::Simulated || spec.gpus == 0,
+    },
+    Rule {
+        field: "spec.engine.threads",
+        problem: "is for the Native engine on a CPU",
+        cel: Some("!has(self.engine.threads) || (self.engine.kind == 'Native' && self.gpus == 0)"),
+        holds: |spec| {
             spec.engine.threads.is_none()
                 || (spec.engine.kind == EngineKind::Native && spec.gpus == 0)
         },
-    ),
-    rule(
-        "spec.engine.image",
-        "is for the VLLM engine",
-        "self.engine.kind == 'VLLM' || !has(self.engine.image) || size(self.engine.image) == 0",
-        |spec| {
-            spec.engine.kind == EngineKind::Vllm || spec.engine.image.iter().all(String::is_empty)
+    },
+    Rule {
+        field: "spec.engine.image",
+        problem: "is for the VLLM engine",
+        cel: Some(
+            "self.engine.kind == 'VLLM' || !has(self.engine.image) \
+             || size(self.engine.image) == 0",
+        ),
+        holds: |spec| {
+            spec.engine.kind == EngineKind::Vllm
+                || spec.engine.image.as_ref().is_none_or(String::is_empty)
         },
-    ),
-    rule(
-        "spec.engine.args",
-        "is for the VLLM engine",
-        "self.engine.kind == 'VLLM' || !has(self.engine.args) || size(self.engine.args) == 0",
-        |spec| spec.engine.kind == EngineKind::Vllm || spec.engine.args.is_empty(),
-    ),
-    rule(
-        "spec.engine.transfer",
-        "can be Nixl only for the VLLM engine",
-        "self.engine.kind == 'VLLM' || !has(self.engine.transfer) || self.engine.transfer != 'Nixl'",
-        |spec| spec.engine.kind == EngineKind::Vllm || spec.engine.transfer != Some(Transfer::Nixl),
-    ),
-    rule(
-        "spec.engine.speedup",
-        "is for the Simulated engine",
-        "self.engine.kind == 'Simulated' || !has(self.engine.speedup) || self.engine.speedup == 1.0",
-        |spec| {
+    },
+    Rule {
+        field: "spec.engine.args",
+        problem: "is for the VLLM engine",
+        cel: Some(
+            "self.engine.kind == 'VLLM' || !has(self.engine.args) \
+             || size(self.engine.args) == 0",
+        ),
+        holds: |spec| spec.engine.kind == EngineKind::Vllm || spec.engine.args.is_empty(),
+    },
+    Rule {
+        field: "spec.engine.transfer",
+        problem: "can be Nixl only for the VLLM engine",
+        cel: Some(
+            "self.engine.kind == 'VLLM' || !has(self.engine.transfer) \
+             || self.engine.transfer != 'Nixl'",
+        ),
+        holds: |spec| {
+            spec.engine.kind == EngineKind::Vllm || spec.engine.transfer != Some(Transfer::Nixl)
+        },
+    },
+    Rule {
+        field: "spec.engine.speedup",
+        problem: "is for the Simulated engine",
+        cel: Some(
+            "self.engine.kind == 'Simulated' || !has(self.engine.speedup) \
+             || self.engine.speedup == 1.0",
+        ),
+        holds: |spec| {
             spec.engine.kind == EngineKind::Simulated
                 || spec.engine.speedup.is_none_or(|speedup| speedup == 1.0)
         },
-    ),
-    rule(
-        "spec.kvCache.blockSize",
-        "must be even for the Native engine",
-        "self.engine.kind != 'Native' || self.kvCache.blockSize % 2 == 0",
-        |spec| spec.engine.kind != EngineKind::Native || spec.kv_cache.block_size.is_multiple_of(2),
-    ),
-    rule(
-        "spec.kvCache.pool.url",
-        "must be redis://HOST:PORT, or rediss://HOST:PORT for TLS",
-        "!has(self.kvCache.pool) || self.kvCache.pool.url.matches('^(redis|valkey)s?://.')",
-        |spec| {
-            let parts = spec
-                .kv_cache
-                .pool
-                .iter()
-                .map(|pool| pool.url.split_once("://").unwrap_or_default());
-            parts.into_iter().all(|(scheme, rest)| {
-                ["redis", "rediss", "valkey", "valkeys"].contains(&scheme) && !rest.is_empty()
-            })
+    },
+    Rule {
+        field: "spec.kvCache.blockSize",
+        problem: "must be even for the Native engine",
+        cel: Some("self.engine.kind != 'Native' || self.kvCache.blockSize % 2 == 0"),
+        holds: |spec| {
+            spec.engine.kind != EngineKind::Native || spec.kv_cache.block_size.is_multiple_of(2)
         },
-    ),
-    rule(
-        "spec.model.path",
-        "must not be empty",
-        "!has(self.model.path) || size(self.model.path) > 0",
-        |spec| {
-            spec.model
-                .path
-                .iter()
-                .all(|path| !path.as_os_str().is_empty())
+    },
+    Rule {
+        field: "spec.kvCache.pool.url",
+        problem: "must be redis://HOST:PORT, or rediss://HOST:PORT for TLS",
+        cel: Some(
+            "!has(self.kvCache.pool) \
+             || self.kvCache.pool.url.matches('^(redis|valkey)s?://.')",
+        ),
+        holds: |spec| match &spec.kv_cache.pool {
+            Some(shared_pool) => is_redis_url(&shared_pool.url),
+            None => true,
         },
-    ),
+    },
+    Rule {
+        field: "spec.model.path",
+        problem: "must not be empty",
+        cel: Some("!has(self.model.path) || size(self.model.path) > 0"),
+        holds: |spec| spec.model.path != Some(PathBuf::new()),
+    },
 ];
 
-fn is_whole(reference: &Option<SecretKeyRef>) -> bool {
-    reference
-        .iter()
-        .all(|reference| !reference.name.is_empty() && !reference.key.is_empty())
+fn is_complete(reference: &Option<SecretKeyRef>) -> bool {
+    match reference {
+        Some(reference) => !reference.name.is_empty() && !reference.key.is_empty(),
+        None => true,
+    }
+}
+
+fn is_redis_url(url: &str) -> bool {
+    let Some((scheme, address)) = url.split_once("://") else {
+        return false;
+    };
+    ["redis", "rediss", "valkey", "valkeys"].contains(&scheme) && !address.is_empty()
 }
 
 fn require(holds: bool, field: &'static str, problem: &'static str) -> Result<(), Invalid> {
@@ -194,9 +207,10 @@ fn require_name(name: &str, field: &'static str) -> Result<(), Invalid> {
 
 impl WorkerPoolSpec {
     pub fn validate(&self) -> Result<(), Invalid> {
-        POOL_RULES
-            .iter()
-            .try_for_each(|rule| require((rule.holds)(self), rule.field, rule.problem))
+        for rule in POOL_RULES {
+            require((rule.holds)(self), rule.field, rule.problem)?;
+        }
+        Ok(())
     }
 }
 
@@ -216,12 +230,13 @@ impl Router {
             "metadata.name",
             SUFFIX_RULE,
         )?;
-        let keys = &self.spec.api_keys_secret_ref;
-        require(
-            keys.iter().all(|keys| !keys.name.is_empty()),
-            "spec.apiKeysSecretRef.name",
-            "must not be empty",
-        )?;
+        if let Some(keys) = &self.spec.api_keys_secret_ref {
+            require(
+                !keys.name.is_empty(),
+                "spec.apiKeysSecretRef.name",
+                "must not be empty",
+            )?;
+        }
         require(
             self.spec.replicas >= 0,
             "spec.replicas",

@@ -235,8 +235,8 @@ fn owned<K: Workload>(resource: &K, mut child: Value) -> Value {
 }
 
 /// A spec as the value of an environment variable, in which the kubelet would expand `$(NAME)`.
-fn config(spec: impl Serialize) -> String {
-    json!(spec).to_string().replace('$', "\\u0024")
+fn config(spec: impl baton_crds::Spec) -> String {
+    spec.to_json().to_string().replace('$', "\\u0024")
 }
 
 pub fn digest(value: &Value) -> String {
