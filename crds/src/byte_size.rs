@@ -6,6 +6,7 @@ use std::str::FromStr;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+/// Each suffix, with its number of bytes.
 const UNITS: [(&str, u64); 9] = [
     ("", 1),
     ("k", 1_000),
@@ -26,41 +27,42 @@ impl FromStr for ByteSize {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (number, unit) = text.split_at(
-            text.find(|c: char| !c.is_ascii_digit() && c != '.')
-                .unwrap_or(text.len()),
-        );
-        let scale = UNITS.iter().find(|(name, _)| *name == unit);
-        match (number.parse::<f64>(), scale) {
-            (Ok(value), Some((_, scale))) if !number.starts_with('.') && !number.ends_with('.') => {
-                Ok(Self((value * *scale as f64) as u64))
-            }
-            _ => Err(format!("{text:?} is not a size such as 512Mi or 2Gi")),
+        let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
+        let suffix = text.trim_start_matches(is_numeric);
+        let number = &text[..text.len() - suffix.len()];
+        if let Some((_, unit_bytes)) = UNITS.iter().find(|(known, _)| *known == suffix)
+            && let Ok(units) = number.parse::<f64>()
+            && !number.starts_with('.')
+            && !number.ends_with('.')
+        {
+            return Ok(Self((units * *unit_bytes as f64) as u64));
         }
+        Err(format!("{text:?} is not a size such as 512Mi or 2Gi"))
     }
 }
 
 impl std::fmt::Display for ByteSize {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let exact = UNITS
-            .iter()
-            .rev()
-            .find(|(_, scale)| self.0 >= *scale && self.0.is_multiple_of(*scale));
-        let (unit, scale) = exact.unwrap_or(&UNITS[0]);
-        write!(formatter, "{}{unit}", self.0 / scale)
+        for (suffix, unit_bytes) in UNITS.into_iter().rev() {
+            if self.0 >= unit_bytes && self.0.is_multiple_of(unit_bytes) {
+                return write!(formatter, "{}{suffix}", self.0 / unit_bytes);
+            }
+        }
+        write!(formatter, "0")
     }
 }
 
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match serde_json::Value::deserialize(deserializer)? {
-            serde_json::Value::String(text) => text.parse(),
-            other => other
-                .as_u64()
-                .map(Self)
-                .ok_or(format!("{other} is not a size such as 512Mi or 2Gi")),
+        let value = serde_json::Value::deserialize(deserializer)?;
+        if let Some(text) = value.as_str() {
+            text.parse().map_err(de::Error::custom)
+        } else if let Some(bytes) = value.as_u64() {
+            Ok(Self(bytes))
+        } else {
+            let problem = format!("{value} is not a size such as 512Mi or 2Gi");
+            Err(de::Error::custom(problem))
         }
-        .map_err(de::Error::custom)
     }
 }
 
@@ -70,7 +72,11 @@ impl JsonSchema for ByteSize {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"x-kubernetes-int-or-string": true, "minimum": 0, "pattern": r"^[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)?$"})
+        json_schema!({
+            "x-kubernetes-int-or-string": true,
+            "minimum": 0,
+            "pattern": r"^[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)?$",
+        })
     }
 }
 

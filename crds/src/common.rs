@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 /// Leaves room in a 63-character Service name for a suffix.
 pub(crate) const MAX_NAME_LENGTH: usize = 55;
 pub(crate) const NAME_PATTERN: &str = "^[a-z]([-a-z0-9]*[a-z0-9])?$";
-pub(crate) const NAME_RULE: &str = "must be at most 55 lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen";
+pub(crate) const NAME_RULE: &str = "must be at most 55 lower-case letters, digits and hyphens, \
+    starting with a letter and not ending with a hyphen";
 
 pub(crate) fn one() -> i32 {
     1
@@ -18,7 +19,7 @@ pub(crate) fn one() -> i32 {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretRef {
-    /// A Secret in the same namespace.
+    /// The name of a Secret in the same namespace.
     #[schemars(length(min = 1))]
     pub name: String,
 }
@@ -26,15 +27,16 @@ pub struct SecretRef {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretKeyRef {
-    /// A Secret in the same namespace.
+    /// The name of a Secret in the same namespace.
     #[schemars(length(min = 1))]
     pub name: String,
-    /// The entry of that Secret.
+    /// The key of an entry in that Secret.
     #[schemars(length(min = 1))]
     pub key: String,
 }
 
-/// Part of a pod template. It has no schema, because the full one would make the CRDs too large to apply.
+/// Part of a pod template. It has no schema, because the full one would make the CRDs too large to
+/// apply.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct PodTemplate(pub serde_json::Map<String, serde_json::Value>);
 
@@ -53,15 +55,15 @@ impl JsonSchema for PodTemplate {
 pub struct Status {
     /// The generation that this status describes.
     pub observed_generation: i64,
-    /// Pods that exist.
+    /// The number of pods that exist.
     pub replicas: i32,
-    /// Pods that are ready.
+    /// The number of pods that are ready.
     pub ready_replicas: i32,
-    /// Selects the pods, for autoscalers.
+    /// The label selector of the pods, for autoscalers.
     pub selector: String,
     /// The image that the pods run.
     pub image: String,
-    /// `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
-    /// `BlocksManaged`. `Reconciling` is there while `Ready` is false.
+    /// `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
+    /// while `Ready` is false. A pool with workers also has `CacheAwareRouting` and `BlocksManaged`.
     pub conditions: Vec<Condition>,
 }

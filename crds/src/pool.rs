@@ -1,3 +1,5 @@
+//! The `WorkerPool` resource. The comments on its fields are what `kubectl explain` prints.
+
 use std::path::PathBuf;
 
 use kube::CustomResource;
@@ -35,32 +37,34 @@ pub struct WorkerPoolSpec {
     /// The Router, in the same namespace, that sends requests to this pool.
     #[schemars(length(max = MAX_NAME_LENGTH), regex(pattern = NAME_PATTERN))]
     pub router: String,
-    /// `Prefill` workers compute prompts for others. `Decode` and `Both` workers generate, and compute
-    /// their own prompts when no Prefill worker does.
+    /// What the workers do. `Prefill` workers compute prompts for other workers. `Decode` and
+    /// `Both` workers generate tokens, and compute a prompt themselves when no Prefill worker does.
     #[serde(default)]
     pub role: Role,
-    /// Workers. Leave it out under an autoscaler.
+    /// The number of workers. Leave it out when an autoscaler sets it.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
-    /// The Baton image. By default, the operator's, with the tag suffix `-cuda` for a native engine with `gpus`.
+    /// The Baton image. The default is the operator's, with `-cuda` added to its tag for the Native
+    /// engine with `gpus`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// How pods are replaced.
+    /// How pods are replaced when the spec changes.
     #[serde(default)]
     pub rollout: Rollout,
-    /// GPUs a worker. With 0, it runs on the CPU.
+    /// GPUs per worker. With 0, workers run on the CPU.
     #[serde(default)]
     pub gpus: u16,
-    /// What to serve.
+    /// The model to serve.
     pub model: Model,
-    /// What runs the model.
+    /// The engine that runs the model.
     #[serde(default)]
     pub engine: Engine,
-    /// Where KV blocks are kept.
+    /// The size of KV blocks, and the tiers that cache them.
     #[serde(default)]
     pub kv_cache: KvCache,
-    /// Merged over the generated pod template. The container is named `worker`.
+    /// A partial pod template, which is merged over the generated one. The container is named
+    /// `worker`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_template: Option<PodTemplate>,
 }
@@ -76,9 +80,9 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Rollout {
-    /// Extra pods that may exist during a rollout.
+    /// How many pods beyond `replicas` may exist during a rollout.
     pub max_surge: u16,
-    /// Pods that may be missing during a rollout. Raise it when there is no spare GPU.
+    /// How many pods may be unavailable during a rollout. Raise it when there is no spare GPU.
     pub max_unavailable: u16,
 }
 
@@ -94,13 +98,14 @@ impl Default for Rollout {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Model {
-    /// What clients ask for. It is also the Hugging Face Hub id, unless `path` is set.
+    /// The model name that clients ask for. It is also the Hugging Face Hub id, unless `path` is
+    /// set.
     #[schemars(length(min = 1))]
     pub name: String,
     /// A branch, tag or commit on the Hub. By default, `main`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
-    /// A folder that holds the model, instead of the Hub.
+    /// A folder that holds the model, to use instead of the Hub.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<PathBuf>,
     /// A Hub token, for private and gated models.
@@ -114,23 +119,26 @@ pub struct Model {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Engine {
-    /// `Native` is Baton's own engine, and `VLLM` a released vLLM. `Simulated` has timing only, for planning and router benchmarks.
+    /// `Native` is Baton's own engine, and `VLLM` is a released vLLM. `Simulated` imitates an
+    /// engine's timing without running a model, for planning and for router benchmarks.
     #[serde(default)]
     pub kind: EngineKind,
-    /// Native on a CPU: compute threads. By default, one for each CPU that the worker may use.
+    /// For `Native` on a CPU: compute threads per worker. By default, one per CPU that the worker
+    /// may use.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub threads: Option<u16>,
-    /// VLLM: the stock image. By default, `vllm/vllm-openai:v0.35.0`. `baton up` runs `vllm` from PATH instead.
+    /// For `VLLM`: vLLM's image. By default, `vllm/vllm-openai:v0.35.0`. `baton up` runs `vllm`
+    /// from PATH instead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// VLLM: more arguments for `vllm serve`.
+    /// For `VLLM`: more arguments for `vllm serve`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
-    /// VLLM: what carries blocks from prefill to decode. By default, `Baton`.
+    /// For `VLLM`: what transfers KV blocks from prefill to decode workers. By default, `Baton`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transfer: Option<Transfer>,
-    /// Simulated: how many times faster than its timing model it runs. By default, 1.
+    /// For `Simulated`: how many times faster than its timing model it runs. By default, 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0.001))]
     pub speedup: Option<f64>,
@@ -154,20 +162,21 @@ pub enum Transfer {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct KvCache {
-    /// Tokens a block. The native engine needs an even number.
+    /// Tokens per block. The Native engine needs an even number.
     #[schemars(range(min = 1, max = MAX_BLOCK_SIZE))]
     pub block_size: u32,
-    /// What the forward pass reads: GPU memory, or RAM on a CPU, where the default is 1Gi. If it holds
-    /// less than the model's context, it limits the length of a request.
+    /// The size per worker of the cache that the engine computes from: GPU memory, or RAM on a CPU,
+    /// where the default is 1Gi. If it holds less than the model's context, it limits the length of
+    /// a request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<ByteSize>,
-    /// A tier in host memory.
+    /// The size per worker of a tier in host memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<ByteSize>,
     /// A tier on disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk: Option<DiskTier>,
-    /// A tier in Valkey or Redis, shared by all workers.
+    /// The shared pool: a tier in Valkey or Redis that all workers use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<PoolTier>,
 }
@@ -187,9 +196,9 @@ impl Default for KvCache {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DiskTier {
-    /// The most that one worker stores.
+    /// The tier's size per worker.
     pub size: ByteSize,
-    /// A folder on the node, which workers may share. Without it, an emptyDir.
+    /// A folder on the node, which workers may share. Without it, each pod uses an emptyDir.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<PathBuf>,
 }
@@ -205,7 +214,8 @@ pub struct PoolTier {
 }
 
 impl WorkerPoolSpec {
-    /// What the process reads. The rest is left out so that changing it restarts no worker.
+    /// What the process reads. The other fields are reset, so that changing them restarts no
+    /// worker.
     pub fn for_process(&self) -> Self {
         Self {
             router: String::new(),

@@ -1,4 +1,5 @@
-//! Keeps the generated files in step with the Rust types. `BATON_REGENERATE=1 cargo test` rewrites them.
+//! Keeps the generated files in step with the Rust types.
+//! `BATON_REGENERATE=1 cargo test` rewrites them.
 
 use std::path::Path;
 
@@ -59,18 +60,16 @@ fn describe(schema: &serde_json::Value, prefix: &str, table: &mut String) {
 #[test]
 fn the_field_reference_is_current() {
     let mut page = String::from(
-        "# Resources\n\nBoth kinds are namespaced, in `serving.baton.dev/v1alpha1` and in the category `baton`. A size is a \
-         number of bytes or a string such as `512Mi`. This page is generated from `crds/src`.\n",
+        "# Resources\n\nBoth kinds are namespaced, in `serving.baton.dev/v1alpha1` and in the \
+         category `baton`. A size is a number of bytes or a string such as `512Mi`. This page is \
+         generated from `crds/src`.\n",
     );
     for crd in baton_crds::definitions() {
         let spec = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
-        let (kind, summary) = (
-            crd["spec"]["names"]["kind"].as_str().unwrap(),
-            spec["description"].as_str().unwrap(),
-        );
-        page.push_str(&format!(
-            "\n## {kind}\n\n{summary}\n\n| Field of `spec` | Type | Default | Meaning |\n|---|---|---|---|\n"
-        ));
+        let kind = crd["spec"]["names"]["kind"].as_str().unwrap();
+        let summary = spec["description"].as_str().unwrap();
+        page.push_str(&format!("\n## {kind}\n\n{summary}\n\n"));
+        page.push_str("| Field of `spec` | Type | Default | Meaning |\n|---|---|---|---|\n");
         describe(spec, "", &mut page);
     }
     assert_current("docs/resources.md", &page);

@@ -49,7 +49,7 @@ spec:
                 nullable: true
                 properties:
                   name:
-                    description: A Secret in the same namespace.
+                    description: The name of a Secret in the same namespace.
                     minLength: 1
                     type: string
                 required:
@@ -108,8 +108,8 @@ spec:
               conditions:
                 default: []
                 description: |-
-                  `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
-                  `BlocksManaged`. `Reconciling` is there while `Ready` is false.
+                  `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
+                  while `Ready` is false. A pool with workers also has `CacheAwareRouting` and `BlocksManaged`.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -152,17 +152,17 @@ spec:
                 type: integer
               readyReplicas:
                 default: 0
-                description: Pods that are ready.
+                description: The number of pods that are ready.
                 format: int32
                 type: integer
               replicas:
                 default: 0
-                description: Pods that exist.
+                description: The number of pods that exist.
                 format: int32
                 type: integer
               selector:
                 default: ''
-                description: Selects the pods, for autoscalers.
+                description: The label selector of the pods, for autoscalers.
                 type: string
             type: object
             default:

@@ -53,39 +53,45 @@ spec:
               engine:
                 default:
                   kind: Native
-                description: What runs the model.
+                description: The engine that runs the model.
                 properties:
                   args:
-                    description: 'VLLM: more arguments for `vllm serve`.'
+                    description: 'For `VLLM`: more arguments for `vllm serve`.'
                     items:
                       type: string
                     type: array
                   image:
-                    description: 'VLLM: the stock image. By default, `vllm/vllm-openai:v0.35.0`. `baton up` runs `vllm` from PATH instead.'
+                    description: |-
+                      For `VLLM`: vLLM's image. By default, `vllm/vllm-openai:v0.35.0`. `baton up` runs `vllm`
+                      from PATH instead.
                     nullable: true
                     type: string
                   kind:
                     default: Native
-                    description: '`Native` is Baton''s own engine, and `VLLM` a released vLLM. `Simulated` has timing only, for planning and router benchmarks.'
+                    description: |-
+                      `Native` is Baton's own engine, and `VLLM` is a released vLLM. `Simulated` imitates an
+                      engine's timing without running a model, for planning and for router benchmarks.
                     enum:
                     - Native
                     - VLLM
                     - Simulated
                     type: string
                   speedup:
-                    description: 'Simulated: how many times faster than its timing model it runs. By default, 1.'
+                    description: 'For `Simulated`: how many times faster than its timing model it runs. By default, 1.'
                     format: double
                     minimum: 0.001
                     nullable: true
                     type: number
                   threads:
-                    description: 'Native on a CPU: compute threads. By default, one for each CPU that the worker may use.'
+                    description: |-
+                      For `Native` on a CPU: compute threads per worker. By default, one per CPU that the worker
+                      may use.
                     maximum: 65535.0
                     minimum: 1.0
                     nullable: true
                     type: integer
                   transfer:
-                    description: 'VLLM: what carries blocks from prefill to decode. By default, `Baton`.'
+                    description: 'For `VLLM`: what transfers KV blocks from prefill to decode workers. By default, `Baton`.'
                     enum:
                     - Baton
                     - Nixl
@@ -93,29 +99,32 @@ spec:
                 type: object
               gpus:
                 default: 0
-                description: GPUs a worker. With 0, it runs on the CPU.
+                description: GPUs per worker. With 0, workers run on the CPU.
                 maximum: 65535.0
                 minimum: 0.0
                 type: integer
               image:
-                description: The Baton image. By default, the operator's, with the tag suffix `-cuda` for a native engine with `gpus`.
+                description: |-
+                  The Baton image. The default is the operator's, with `-cuda` added to its tag for the Native
+                  engine with `gpus`.
                 nullable: true
                 type: string
               kvCache:
                 default:
                   blockSize: 16
-                description: Where KV blocks are kept.
+                description: The size of KV blocks, and the tiers that cache them.
                 properties:
                   blockSize:
                     default: 16
-                    description: Tokens a block. The native engine needs an even number.
+                    description: Tokens per block. The Native engine needs an even number.
                     maximum: 4096.0
                     minimum: 1.0
                     type: integer
                   device:
                     description: |-
-                      What the forward pass reads: GPU memory, or RAM on a CPU, where the default is 1Gi. If it holds
-                      less than the model's context, it limits the length of a request.
+                      The size per worker of the cache that the engine computes from: GPU memory, or RAM on a CPU,
+                      where the default is 1Gi. If it holds less than the model's context, it limits the length of
+                      a request.
                     minimum: 0.0
                     nullable: true
                     pattern: ^[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)?$
@@ -125,11 +134,11 @@ spec:
                     nullable: true
                     properties:
                       path:
-                        description: A folder on the node, which workers may share. Without it, an emptyDir.
+                        description: A folder on the node, which workers may share. Without it, each pod uses an emptyDir.
                         nullable: true
                         type: string
                       size:
-                        description: The most that one worker stores.
+                        description: The tier's size per worker.
                         minimum: 0.0
                         pattern: ^[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)?$
                         x-kubernetes-int-or-string: true
@@ -137,13 +146,13 @@ spec:
                     - size
                     type: object
                   host:
-                    description: A tier in host memory.
+                    description: The size per worker of a tier in host memory.
                     minimum: 0.0
                     nullable: true
                     pattern: ^[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)?$
                     x-kubernetes-int-or-string: true
                   pool:
-                    description: A tier in Valkey or Redis, shared by all workers.
+                    description: 'The shared pool: a tier in Valkey or Redis that all workers use.'
                     nullable: true
                     properties:
                       passwordSecretRef:
@@ -151,11 +160,11 @@ spec:
                         nullable: true
                         properties:
                           key:
-                            description: The entry of that Secret.
+                            description: The key of an entry in that Secret.
                             minLength: 1
                             type: string
                           name:
-                            description: A Secret in the same namespace.
+                            description: The name of a Secret in the same namespace.
                             minLength: 1
                             type: string
                         required:
@@ -170,18 +179,20 @@ spec:
                     type: object
                 type: object
               model:
-                description: What to serve.
+                description: The model to serve.
                 properties:
                   cacheClaimName:
                     description: A PersistentVolumeClaim that keeps downloads. Without it, each pod downloads the model.
                     nullable: true
                     type: string
                   name:
-                    description: What clients ask for. It is also the Hugging Face Hub id, unless `path` is set.
+                    description: |-
+                      The model name that clients ask for. It is also the Hugging Face Hub id, unless `path` is
+                      set.
                     minLength: 1
                     type: string
                   path:
-                    description: A folder that holds the model, instead of the Hub.
+                    description: A folder that holds the model, to use instead of the Hub.
                     nullable: true
                     type: string
                   revision:
@@ -193,11 +204,11 @@ spec:
                     nullable: true
                     properties:
                       key:
-                        description: The entry of that Secret.
+                        description: The key of an entry in that Secret.
                         minLength: 1
                         type: string
                       name:
-                        description: A Secret in the same namespace.
+                        description: The name of a Secret in the same namespace.
                         minLength: 1
                         type: string
                     required:
@@ -208,21 +219,23 @@ spec:
                 - name
                 type: object
               podTemplate:
-                description: Merged over the generated pod template. The container is named `worker`.
+                description: |-
+                  A partial pod template, which is merged over the generated one. The container is named
+                  `worker`.
                 nullable: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               replicas:
                 default: 1
-                description: Workers. Leave it out under an autoscaler.
+                description: The number of workers. Leave it out when an autoscaler sets it.
                 format: int32
                 minimum: 0.0
                 type: integer
               role:
                 default: Both
                 description: |-
-                  `Prefill` workers compute prompts for others. `Decode` and `Both` workers generate, and compute
-                  their own prompts when no Prefill worker does.
+                  What the workers do. `Prefill` workers compute prompts for other workers. `Decode` and
+                  `Both` workers generate tokens, and compute a prompt themselves when no Prefill worker does.
                 enum:
                 - Prefill
                 - Decode
@@ -232,17 +245,17 @@ spec:
                 default:
                   maxSurge: 1
                   maxUnavailable: 0
-                description: How pods are replaced.
+                description: How pods are replaced when the spec changes.
                 properties:
                   maxSurge:
                     default: 1
-                    description: Extra pods that may exist during a rollout.
+                    description: How many pods beyond `replicas` may exist during a rollout.
                     maximum: 65535.0
                     minimum: 0.0
                     type: integer
                   maxUnavailable:
                     default: 0
-                    description: Pods that may be missing during a rollout. Raise it when there is no spare GPU.
+                    description: How many pods may be unavailable during a rollout. Raise it when there is no spare GPU.
                     maximum: 65535.0
                     minimum: 0.0
                     type: integer
@@ -296,8 +309,8 @@ spec:
               conditions:
                 default: []
                 description: |-
-                  `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
-                  `BlocksManaged`. `Reconciling` is there while `Ready` is false.
+                  `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
+                  while `Ready` is false. A pool with workers also has `CacheAwareRouting` and `BlocksManaged`.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -340,17 +353,17 @@ spec:
                 type: integer
               readyReplicas:
                 default: 0
-                description: Pods that are ready.
+                description: The number of pods that are ready.
                 format: int32
                 type: integer
               replicas:
                 default: 0
-                description: Pods that exist.
+                description: The number of pods that exist.
                 format: int32
                 type: integer
               selector:
                 default: ''
-                description: Selects the pods, for autoscalers.
+                description: The label selector of the pods, for autoscalers.
                 type: string
             type: object
             default:
