@@ -15,6 +15,11 @@ pub enum Command {
     Submit(Box<Request>),
     /// Stops a request or ends its lease.
     Cancel(Ticket),
+    /// A decode need wait no longer for its prefill. If that has not started, it never will.
+    PrefillSettled {
+        ticket: Ticket,
+        has_started: bool,
+    },
     /// A fetch that the scheduler asked for has ended.
     Fetched(Ticket, Box<Fetch>),
     /// Blocks were released outside the engine.

@@ -37,6 +37,7 @@ enum Event {
         sent: Chain,
     },
     Wake(usize),
+    PrefillStarted(Ticket),
 }
 
 #[derive(Default)]
@@ -54,6 +55,7 @@ struct Flight {
     route: Route,
     /// For the peers' bookkeeping.
     hashes: Vec<BlockHash>,
+    prefill_has_started: bool,
     /// What the prefill worker reused, once it has finished.
     prefilled: Option<u32>,
     /// A decode worker's fetch that waits for the prefill, and since when.
@@ -125,6 +127,12 @@ impl Replay<'_> {
         fetches
             .into_iter()
             .for_each(|(ticket, fetch)| self.go_on_fetching(worker, ticket, fetch));
+        for ticket in self.workers[worker].running_prefills() {
+            if !self.flights[ticket.0 as usize].prefill_has_started {
+                self.flights[ticket.0 as usize].prefill_has_started = true;
+                self.at(self.now, Event::PrefillStarted(ticket));
+            }
+        }
     }
 
     fn handle(&mut self, event: Event) {
@@ -157,6 +165,10 @@ impl Replay<'_> {
                 }
                 self.wake(sender);
                 self.go_on_fetching(receiver, ticket, *fetch);
+            }
+            Event::PrefillStarted(ticket) => {
+                let decode = self.flights[ticket.0 as usize].route.decode;
+                self.send(decode, Command::PrefillStarted(ticket));
             }
             Event::Wake(worker) => self.wake(worker),
         }

@@ -20,6 +20,7 @@ use super::Setup;
 pub enum Command {
     Submit(Request),
     Cancel(Ticket),
+    PrefillStarted(Ticket),
     Fetched(Ticket, Fetch),
 }
 
@@ -87,6 +88,7 @@ impl Worker {
                     accepted.push(request.ticket.0);
                     self.scheduler.submit(request);
                 }
+                Command::PrefillStarted(ticket) => self.scheduler.settle_prefill(ticket, true),
                 Command::Cancel(ticket) => self.scheduler.cancel(ticket),
                 Command::Fetched(ticket, fetch) => self.scheduler.fetched(ticket, fetch),
             }
@@ -97,6 +99,15 @@ impl Worker {
         let end =
             shape.map(|shape| now + Duration::from_secs_f64(self.timing.step_time.seconds(shape)));
         (end, self.scheduler.take_fetches())
+    }
+
+    /// The prefills of the step under way.
+    pub fn running_prefills(&mut self) -> Vec<Ticket> {
+        let prefills = self
+            .scheduler
+            .batch()
+            .filter(|sequence| !sequence.generates());
+        prefills.map(|sequence| sequence.ticket()).collect()
     }
 
     pub fn end_step(&mut self, now: Duration, token_of: impl Fn(Ticket) -> u32) -> Vec<Output> {

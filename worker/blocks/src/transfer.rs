@@ -9,6 +9,9 @@
 //! A pull of no blocks asks for the lease's note, whose length is in the header's last eight bytes. An engine that
 //! hands over by its own means says in it where the blocks are.
 //!
+//! With bit 30 of `skip` set, a pull of no blocks instead asks for an empty note once the lease's prefill has
+//! started. Older senders refuse it.
+//!
 //! The top bit of `skip` says that the receiver is on a GPU. The sender then opens with a note that offers its own
 //! GPU's memory, if any, and the receiver answers with one byte: whether it has mapped that. From then on a frame may
 //! have 1 and a slot's number in place of its zero bytes, a checksum of those, and no block. The receiver copies the
@@ -49,6 +52,7 @@ const REFUSED: u8 = 5;
 const NOTE: u8 = 6;
 const HELD: u8 = 7;
 const CAN_MAP: usize = 1 << 31;
+const AWAITS_START: usize = 1 << 30;
 const MAX_NOTE_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -75,6 +79,8 @@ pub struct Pull {
     pub skip: usize,
     /// Whether the receiver might be able to map the sender's GPU memory.
     pub can_map: bool,
+    /// It asks for no blocks, only to be told when the prefill has started.
+    pub awaits_start: bool,
 }
 
 /// Whether the sender computed a block for this request or had it already.
@@ -100,11 +106,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
         identity: Identity,
         pull: &Pull,
     ) -> Result<Self, TransferError> {
-        let [count, skip] = [
-            pull.hashes.len(),
-            pull.skip | if pull.can_map { CAN_MAP } else { 0 },
-        ]
-        .map(|number| (number as u32).to_le_bytes());
+        let mut flags = 0;
+        if pull.can_map {
+            flags |= CAN_MAP;
+        }
+        if pull.awaits_start {
+            flags |= AWAITS_START;
+        }
+        let [count, skip] =
+            [pull.hashes.len(), pull.skip | flags].map(|number| (number as u32).to_le_bytes());
         let mut request = [
             MAGIC,
             &token.digest()[..],
@@ -260,7 +270,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
         timeout(SILENCE_LIMIT, sender.stream.read_exact(&mut request)).await??;
         let [count, skip] =
             [76, 80].map(|offset| u32::from_le_bytes(field(&request, offset)) as usize);
-        let (can_map, skip) = (skip & CAN_MAP != 0, skip & !CAN_MAP);
+        let can_map = skip & CAN_MAP != 0;
+        let awaits_start = skip & AWAITS_START != 0;
+        let skip = skip & !(CAN_MAP | AWAITS_START);
         if field(&request, 0) != *MAGIC
             || !token.accepts_digest(field(&request, 4))
             || field(&request, 36) != identity.0
@@ -279,6 +291,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
                 hashes: BlockHash::unpack(&hashes).collect(),
                 skip,
                 can_map,
+                awaits_start,
             },
         ))
     }
@@ -457,6 +470,7 @@ mod tests {
             hashes: vec![HASH; 3],
             skip: 1,
             can_map: true,
+            awaits_start: false,
         };
         for (shown, identity, accepted) in [
             (token(), IDENTITY, true),
@@ -489,6 +503,7 @@ mod tests {
             hashes: vec![HASH; 3],
             skip: 1,
             can_map: false,
+            awaits_start: false,
         };
         let request = Receiver::request(io::Cursor::new(Vec::new()), &token(), IDENTITY, &pull)
             .await

@@ -6,6 +6,10 @@
 //!    ▲ └───────────────────▶ │
 //!    └────── preempted ──────┘
 //! ```
+//!
+//! A waiting request holds no blocks, and takes all that its tokens need at once. A fetching one
+//! waits only for a prefill that is running. So nothing that holds blocks waits for a queue, except
+//! a lease, and its decode worker's queue always moves.
 
 mod sequence;
 mod step_time;
@@ -88,6 +92,18 @@ impl Scheduler {
         let mut sequence = Sequence::new(request, self.totals.requests, self.settings.block_size);
         sequence.note_cached_prefix(&self.cache, &self.tiers);
         self.waiting.push_back(sequence);
+    }
+
+    /// Must follow for each request that has a prefill worker, when that has started on it or never
+    /// will. Until then the request holds no blocks, and others may pass it.
+    pub fn settle_prefill(&mut self, ticket: Ticket, has_started: bool) {
+        if let Some(sequence) = self
+            .waiting
+            .iter_mut()
+            .find(|sequence| sequence.ticket == ticket)
+        {
+            sequence.settle_prefill(has_started);
+        }
     }
 
     /// Drops a request at any stage, or ends its lease.
@@ -284,7 +300,8 @@ impl Scheduler {
         while self.running.len() + self.fetching.len() < MAX_RUNNING
             && let Some(sequence) = self.waiting.get_mut(index)
         {
-            if budget == Tokens(0) && !sequence.expects_to_fetch() {
+            let lacks_budget = budget == Tokens(0) && !sequence.expects_to_fetch();
+            if lacks_budget || sequence.awaits_prefill() {
                 index += 1;
                 continue;
             }

@@ -39,6 +39,8 @@ pub struct Sequence {
     /// Tokens that were found rather than computed. `None` once it has been reported.
     reuse: Option<Reuse>,
     was_preempted: bool,
+    /// Whether the worker that computes its prompt has begun to.
+    prefill_has_started: bool,
     /// What this worker's caches had when it arrived. It estimates the work of a waiting request.
     cached_on_arrival: Blocks,
     /// Whether some of those were below the device.
@@ -70,6 +72,7 @@ impl Sequence {
             open: VecDeque::new(),
             reuse: Some(Reuse::default()),
             was_preempted: false,
+            prefill_has_started: false,
             cached_on_arrival: Blocks(0),
             has_blocks_in_tiers: false,
             offloaded: Blocks(0),
@@ -174,6 +177,20 @@ impl Sequence {
         self.has_blocks_in_tiers = in_tiers > 0;
     }
 
+    /// Whether it needs a prefill that is still queued. Until that starts, it must take no blocks.
+    pub(super) fn awaits_prefill(&self) -> bool {
+        self.work.prefill_source().is_some()
+            && !self.prefill_has_started
+            && needs_prefill(self.cached_on_arrival, Blocks(self.reusable_hashes().len()))
+    }
+
+    pub(super) fn settle_prefill(&mut self, has_started: bool) {
+        self.prefill_has_started = has_started;
+        if !has_started {
+            self.work.take_prefill_source();
+        }
+    }
+
     /// Whether it expects blocks from a lower tier or from another worker.
     pub(super) fn expects_to_fetch(&self) -> bool {
         self.has_blocks_in_tiers || self.peer.is_some() || self.work.prefill_source().is_some()
@@ -209,7 +226,7 @@ impl Sequence {
         let has_more = |peer: &&Source| found < reusable.min(Blocks(peer.blocks as usize));
         let peer = self.peer.as_ref().filter(has_more).cloned();
         let mut prefill = None;
-        if needs_prefill(found, reusable) {
+        if self.prefill_has_started && needs_prefill(found, reusable) {
             prefill = self.work.prefill_source().cloned();
         }
         if !is_in_tiers && peer.is_none() && prefill.is_none() {

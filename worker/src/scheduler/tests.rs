@@ -165,6 +165,7 @@ fn a_hand_over_leaves_one_token_to_compute_and_a_broken_one_leaves_the_rest() {
 
         let mut rig = Rig::new(Blocks(16), Tokens(64));
         rig.submit(2, &prompt(length), decode_after_prefill(5));
+        rig.scheduler.settle_prefill(Ticket(2), true);
         assert_eq!(rig.step(), None);
         assert_eq!(rig.scheduler.load().queued_prefill_tokens, 0);
         let (ticket, mut fetch) = rig.scheduler.take_fetches().remove(0);
@@ -178,6 +179,20 @@ fn a_hand_over_leaves_one_token_to_compute_and_a_broken_one_leaves_the_rest() {
         assert_eq!(rig.answers[&2].tokens, expected_answer(&prompt(length), 5));
         assert_eq!(rig.totals().prefilled_tokens, computed);
     }
+}
+
+#[test]
+fn a_decode_holds_nothing_and_lets_others_pass_until_its_prefill_has_started() {
+    let mut rig = Rig::new(Blocks(8), Tokens(64));
+    rig.submit(1, &prompt(30), decode_after_prefill(1));
+    rig.submit(2, &[7; 30], decode(1));
+    rig.run();
+    assert_eq!(rig.answers[&2].finish(), Finish::Length);
+    assert_eq!(rig.cache.held(), 0);
+
+    rig.scheduler.settle_prefill(Ticket(1), false);
+    rig.run();
+    assert_eq!(rig.answers[&1].tokens, expected_answer(&prompt(30), 1));
 }
 
 #[test]

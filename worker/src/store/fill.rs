@@ -40,6 +40,34 @@ impl Store {
         Blocks(self.tiers.reach(prompt, present.0).await)
     }
 
+    /// Returns when the prefill has its blocks and is running, or else false if it cannot be relied on.
+    ///
+    /// A decode calls this before it takes any blocks. If it held them for a prefill that was still
+    /// queued, that prefill could in turn be waiting for blocks leased to a decode queued here.
+    pub async fn await_prefill_start(&self, prefill: &Source) -> bool {
+        let pull = Pull {
+            lease: prefill.lease,
+            awaits_start: true,
+            ..Pull::default()
+        };
+        let started = async { self.connect(prefill, &pull).await?.receive_note().await };
+        match started.await {
+            // An older worker refuses the question, but still answers the pull.
+            Ok(_) | Err(TransferError::Refused) => true,
+            Err(TransferError::Missing) => {
+                tracing::debug!(
+                    from = prefill.address,
+                    "the prefill was refused or given up"
+                );
+                false
+            }
+            Err(error) => {
+                tracing::warn!(from = prefill.address, %error, "computing a prompt whose prefill worker has failed");
+                false
+            }
+        }
+    }
+
     /// What a prefill that hands over by its own means has to tell, once it is complete.
     pub async fn read_note(&self, prefill: &Source) -> Result<Vec<u8>, TransferError> {
         let pull = Pull {
@@ -139,6 +167,7 @@ impl Store {
             hashes: fetch.hashes[..until.0].to_vec(),
             skip: fetch.present().0,
             can_map: self.device.gpu_memory().is_some(),
+            awaits_start: false,
         };
         let mut receiver = self.connect(source, &pull).await?;
         let is_mapped = receiver.consider_offer(&pull, &self.device).await?;

@@ -8,7 +8,7 @@ use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{KEEP_ALIVE, Origin, Pull, Sender, TransferError};
 use baton_protocol::Ticket;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::Store;
@@ -39,8 +39,7 @@ impl Store {
                     let store = self.clone();
                     let engine = engine.clone();
                     tokio::spawn(async move {
-                        let _permit = permit;
-                        if let Err(error) = store.answer(stream, &engine).await {
+                        if let Err(error) = store.answer(stream, &engine, permit).await {
                             tracing::debug!(%peer, %error, "a pull ended early");
                         }
                     });
@@ -53,10 +52,19 @@ impl Store {
         }
     }
 
-    async fn answer(&self, stream: TcpStream, engine: &Commands) -> Result<(), TransferError> {
+    async fn answer(
+        &self,
+        stream: TcpStream,
+        engine: &Commands,
+        permit: OwnedSemaphorePermit,
+    ) -> Result<(), TransferError> {
         stream.set_nodelay(true)?;
         let (sender, pull) = Sender::accept(stream, &self.token, self.identity).await?;
         let lease = Ticket::from_optional_field(pull.lease);
+        if pull.awaits_start {
+            // There is one such call per queued prefill. They must not keep out the pulls that they wait for.
+            drop(permit);
+        }
         let sent = tokio::select! {
             sent = self.send_reply(sender, &pull, lease) => sent,
             // A stalled engine would keep the other worker waiting for blocks that never come.
@@ -66,7 +74,7 @@ impl Store {
         };
         // Either way the engine wakes, and sees that the blocks just sent are no longer held.
         let command = match lease {
-            Some(ticket) if sent.is_ok() => Command::Cancel(ticket),
+            Some(ticket) if sent.is_ok() && !pull.awaits_start => Command::Cancel(ticket),
             _ => Command::Wake,
         };
         engine.send(command).await;
@@ -85,7 +93,14 @@ impl Store {
             None => None,
         };
         if pull.hashes.is_empty() {
-            return send_note(sender, prefill).await;
+            let note_of = |progress: &Progress| {
+                if pull.awaits_start {
+                    progress.reused.map(|_| String::new())
+                } else {
+                    progress.note.clone()
+                }
+            };
+            return send_note(sender, prefill, note_of).await;
         }
         // After its lease has ended, nobody knows whether a prefill computed a block.
         let unknown_origin = match lease {
@@ -115,11 +130,10 @@ impl Store {
         let mut lent_bytes = Vec::new();
         let mut index = pull.skip;
         while let Some(&hash) = pull.hashes.get(index) {
-            let origin = match &prefill {
-                Some(prefill) => prefill.origin_of(index),
-                None => unknown_origin,
-            };
             if let Some(block) = self.device.get(hash) {
+                let origin = prefill
+                    .as_ref()
+                    .map_or(unknown_origin, |prefill| prefill.origin_of(index));
                 sender.send_block(origin, hash, &block).await?;
                 prefix.push(block);
                 index += 1;
@@ -129,12 +143,17 @@ impl Store {
                     .borrow()
                     .copy_lent(index, hash, &mut lent_bytes)
             {
-                sender.send(origin, hash, &lent_bytes).await?;
+                sender
+                    .send(prefill.origin_of(index), hash, &lent_bytes)
+                    .await?;
                 index += 1;
             } else if let Some(prefill) = &mut prefill
                 && !prefill.has_ended
             {
+                // The prefill may still be queued, and may need these very blocks to start.
+                drop(prefix);
                 prefill.await_progress(&mut sender).await?;
+                prefix = self.device.lookup(&pull.hashes[..index]);
             } else {
                 return self.send_stored(sender, pull, index, unknown_origin).await;
             }
@@ -194,15 +213,17 @@ impl FollowedPrefill {
     }
 }
 
+/// Waits until `note_of` gives the note, or the lease ends.
 async fn send_note(
     mut sender: Sender<TcpStream>,
     prefill: Option<FollowedPrefill>,
+    note_of: impl Fn(&Progress) -> Option<String>,
 ) -> Result<(), TransferError> {
     let Some(mut prefill) = prefill else {
         return sender.end().await;
     };
     while !prefill.has_ended {
-        let note = prefill.progress.borrow().note.clone();
+        let note = note_of(&prefill.progress.borrow());
         if let Some(note) = note {
             return sender.send_note(note.as_bytes()).await;
         }

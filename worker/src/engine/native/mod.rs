@@ -3,6 +3,8 @@
 pub mod cpu;
 mod executor;
 pub mod gpu;
+#[cfg(test)]
+mod liveness;
 mod picking;
 pub mod simulated;
 pub mod step_loop;

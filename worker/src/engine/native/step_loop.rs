@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use baton_blocks::{BlockCache, Place};
 use baton_crds::WorkerPoolSpec;
-use baton_protocol::wire::{CacheGroup, Output, Tier};
+use baton_protocol::wire::{CacheGroup, Output, Source, Tier};
 use baton_protocol::{Blocks, Ticket};
 use hashbrown::HashMap;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::executor::{Executor, LoadedModel};
@@ -35,8 +36,10 @@ pub struct StepLoop {
     reporter: Reporter,
     outputs: Outputs,
     commands: Commands,
-    /// The task that works for each request outside the loop. Dropping an entry stops it.
-    tasks: HashMap<Ticket, oneshot::Sender<()>>,
+    /// For each decode whose prefill has not started, the task that waits for that.
+    prefill_waits: HashMap<Ticket, AbortOnDropHandle<()>>,
+    /// Dropping an entry stops that fetch.
+    fetches: HashMap<Ticket, oneshot::Sender<()>>,
     /// Requests that routers have not yet been told are counted in the load.
     accepted: Vec<Ticket>,
 }
@@ -128,7 +131,8 @@ impl StepLoop {
             reporter,
             outputs,
             commands,
-            tasks: HashMap::new(),
+            prefill_waits: HashMap::new(),
+            fetches: HashMap::new(),
             accepted: Vec::new(),
         }
     }
@@ -168,14 +172,25 @@ impl StepLoop {
         match command {
             Command::Submit(request) => {
                 self.accepted.push(request.ticket);
+                if let Some(prefill) = request.work.prefill_source() {
+                    self.await_prefill(request.ticket, prefill.clone());
+                }
                 self.scheduler.submit(*request);
             }
+            Command::PrefillSettled {
+                ticket,
+                has_started,
+            } => {
+                self.prefill_waits.remove(&ticket);
+                self.scheduler.settle_prefill(ticket, has_started);
+            }
             Command::Cancel(ticket) => {
-                self.tasks.remove(&ticket);
+                self.prefill_waits.remove(&ticket);
+                self.fetches.remove(&ticket);
                 self.scheduler.cancel(ticket);
             }
             Command::Fetched(ticket, fetch) => {
-                self.tasks.remove(&ticket);
+                self.fetches.remove(&ticket);
                 self.scheduler.fetched(ticket, *fetch);
             }
             Command::Wake => {}
@@ -229,10 +244,27 @@ impl StepLoop {
         Ok(())
     }
 
+    fn await_prefill(&mut self, ticket: Ticket, prefill: Source) {
+        let store = self.store.clone();
+        let commands = self.commands.clone();
+        let task = async move {
+            let has_started = store.await_prefill_start(&prefill).await;
+            commands
+                .send(Command::PrefillSettled {
+                    ticket,
+                    has_started,
+                })
+                .await;
+        };
+        let task = tokio::spawn(task.instrument(self.outputs.span(ticket)));
+        self.prefill_waits
+            .insert(ticket, AbortOnDropHandle::new(task));
+    }
+
     /// The fetch comes back even if it is stopped, since it holds the request's blocks.
     fn start_fetch(&mut self, ticket: Ticket, mut fetch: Fetch) {
         let (keep_going, stopped) = oneshot::channel();
-        self.tasks.insert(ticket, keep_going);
+        self.fetches.insert(ticket, keep_going);
         let store = self.store.clone();
         let commands = self.commands.clone();
         let task = async move {

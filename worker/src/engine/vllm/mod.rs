@@ -124,7 +124,7 @@ impl Engine {
                         drop(done.send(if device { engine.reset().await } else { Ok(()) }))
                     });
                 }
-                Some(Command::Fetched(..) | Command::Wake) => {}
+                Some(Command::PrefillSettled { .. } | Command::Fetched(..) | Command::Wake) => {}
                 None => return,
             }
         }
