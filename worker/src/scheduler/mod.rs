@@ -11,21 +11,24 @@
 //! waits only for a prefill that is running. So nothing that holds blocks waits for a queue, except
 //! a lease, and its decode worker's queue always moves.
 
+mod admission;
+mod queue;
 mod sequence;
+mod shares;
 mod step_time;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 pub(crate) mod toy_model;
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
 use baton_protocol::wire::{Finish, Load, Output, Rates, Totals};
-use baton_protocol::{BlockSize, Blocks, Ticket, Tokens};
+use baton_protocol::{BlockSize, Ticket, Tokens};
 
+use self::queue::TenantQueues;
 pub use self::sequence::Sequence;
 pub use self::step_time::{StepShape, StepTime};
 use crate::fetch::Fetch;
@@ -37,9 +40,6 @@ pub(crate) const MAX_RUNNING: usize = 256;
 pub(crate) const FIRST_OUTPUT_GUESS: f64 = 128.0;
 /// How far one answer moves the estimate of their length.
 pub(crate) const OUTPUT_LEARNING_RATE: f64 = 1.0 / 32.0;
-/// How long copies to the lower tiers may keep a waiting request from their blocks. They never hold
-/// up a running one.
-const MAX_OFFLOAD_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -53,7 +53,7 @@ pub struct Scheduler {
     settings: Settings,
     cache: BlockCache,
     tiers: Tiers,
-    waiting: VecDeque<Sequence>,
+    queues: TenantQueues,
     fetching: Vec<Sequence>,
     /// Oldest first.
     running: Vec<Sequence>,
@@ -76,7 +76,7 @@ impl Scheduler {
             settings,
             cache,
             tiers,
-            waiting: VecDeque::new(),
+            queues: TenantQueues::default(),
             fetching: Vec::new(),
             running: Vec::new(),
             leased: Vec::new(),
@@ -91,14 +91,14 @@ impl Scheduler {
         self.totals.requests += 1;
         let mut sequence = Sequence::new(request, self.totals.requests, self.settings.block_size);
         sequence.note_cached_prefix(&self.cache, &self.tiers);
-        self.waiting.push_back(sequence);
+        self.queues.of(sequence.tenant).waiting.push_back(sequence);
     }
 
     /// Must follow for each request that has a prefill worker, when that has started on it or never
     /// will. Until then the request holds no blocks, and others may pass it.
     pub fn settle_prefill(&mut self, ticket: Ticket, has_started: bool) {
         if let Some(sequence) = self
-            .waiting
+            .queues
             .iter_mut()
             .find(|sequence| sequence.ticket == ticket)
         {
@@ -112,7 +112,7 @@ impl Scheduler {
     }
 
     fn retain(&mut self, keep: impl Fn(&Sequence) -> bool) {
-        self.waiting.retain(&keep);
+        self.queues.retain(&keep);
         self.fetching.retain(&keep);
         self.running.retain(&keep);
         self.leased.retain(|prefill| keep(&prefill.sequence));
@@ -127,14 +127,14 @@ impl Scheduler {
             self.retain(Sequence::generates);
         }
         let under_way = self.running.iter_mut().chain(&mut self.fetching);
-        for sequence in under_way.chain(&mut self.waiting) {
+        for sequence in under_way.chain(self.queues.iter_mut()) {
             sequence.note_clear(device);
         }
     }
 
     /// Whether nothing can change until the next command.
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty() && self.leased.is_empty()
+        self.queues.iter().next().is_none() && self.running.is_empty() && self.leased.is_empty()
     }
 
     /// Chooses the next step's work, if there is any. [`Self::complete`] must follow before any
@@ -142,11 +142,8 @@ impl Scheduler {
     pub fn plan(&mut self, now: Instant) -> Option<StepShape> {
         self.leased.retain(|prefill| prefill.expiry > now);
         self.make_room_to_grow();
-        let mut budget = self.settings.chunk_tokens;
-        for sequence in &mut self.running {
-            schedule(sequence, &self.cache, &mut budget);
-        }
-        self.admit(budget, now);
+        self.forget_idle_tenants();
+        self.take_turns(now);
 
         let mut shape = StepShape::default();
         for sequence in &self.running {
@@ -246,7 +243,7 @@ impl Scheduler {
         let step_time = self.settings.step_time;
         let mut load = Load {
             running: (self.running.len() + self.fetching.len()) as u32,
-            waiting: self.waiting.len() as u32,
+            waiting: self.queues.len() as u32,
             held_blocks: self.cache.held() as u64,
             capacity_blocks: self.cache.capacity() as u64,
             totals: Some(self.totals),
@@ -263,7 +260,7 @@ impl Scheduler {
             .running
             .iter()
             .chain(&self.fetching)
-            .chain(&self.waiting)
+            .chain(self.queues.iter())
         {
             load.queued_prefill_tokens += sequence.expected_prefill().0 as u64;
             if sequence.generates() {
@@ -274,76 +271,11 @@ impl Scheduler {
         load
     }
 
-    /// Gives each decode the block that it needs next, preempting requests if there is none.
-    fn make_room_to_grow(&mut self) {
-        let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
-            let missing = sequence.missing_blocks();
-            if missing == Blocks(0) {
-                index += 1;
-            } else if let Some(blocks) = self.cache.allocate(missing.0) {
-                sequence.open.extend(blocks);
-            } else if !self.tiers.release_device_blocks()
-                && let Some(mut youngest) = self.running.pop()
-            {
-                youngest.preempt();
-                self.totals.preemptions += 1;
-                self.waiting.push_front(youngest);
-            }
-        }
-    }
-
-    /// Starts waiting requests in order. One that must compute waits for budget, so that it sees
-    /// what those ahead of it leave in the cache. One that can fetch needs none, and may pass.
-    fn admit(&mut self, mut budget: Tokens, now: Instant) {
-        let mut index = 0;
-        while self.running.len() + self.fetching.len() < MAX_RUNNING
-            && let Some(sequence) = self.waiting.get_mut(index)
-        {
-            let lacks_budget = budget == Tokens(0) && !sequence.expects_to_fetch();
-            if lacks_budget || sequence.awaits_prefill() {
-                index += 1;
-                continue;
-            }
-            if !sequence.reserve(&self.cache) {
-                if self.tiers.release_old_device_blocks(MAX_OFFLOAD_DELAY, now) {
-                    continue;
-                }
-                return;
-            }
-            let mut sequence = self.waiting.remove(index).expect("it was just looked at");
-            if let Some(fetch) = sequence.start_fetch(&self.tiers) {
-                self.new_fetches.push((sequence.ticket, fetch));
-                self.fetching.push(sequence);
-            } else {
-                schedule(&mut sequence, &self.cache, &mut budget);
-                self.start_running(sequence);
-            }
-        }
-    }
-
     fn start_running(&mut self, mut sequence: Sequence) {
         sequence.forget_sources();
         let position = self
             .running
             .partition_point(|other| other.arrival < sequence.arrival);
         self.running.insert(position, sequence);
-    }
-}
-
-/// A decode always runs. Prompts share the step's budget of tokens.
-fn schedule(sequence: &mut Sequence, cache: &BlockCache, budget: &mut Tokens) {
-    if !sequence.has_prompt_to_compute() {
-        sequence.scheduled = 1;
-    } else if budget.0 > 0 {
-        sequence.catch_up(cache);
-        sequence.scheduled = sequence.remaining().min(budget.0);
-        budget.0 -= sequence.scheduled;
-    } else {
-        sequence.scheduled = 0;
-        return;
-    }
-    if let Some(lease) = &sequence.lease {
-        lease.computing_from(Blocks(sequence.sealed.len()));
     }
 }

@@ -9,6 +9,7 @@ use baton_blocks::{BlockCache, Chain, OpenBlock};
 use baton_protocol::wire::{Finish, Output, Reuse, Source};
 use baton_protocol::{BlockHash, BlockSize, Blocks, Ticket, Tokens};
 
+use super::shares::TenantId;
 use crate::fetch::{Fetch, needs_prefill};
 use crate::lease::Lease;
 use crate::request::{Decode, Request, Work};
@@ -16,6 +17,7 @@ use crate::schema::SchemaConstraint;
 
 pub struct Sequence {
     pub(super) ticket: Ticket,
+    pub(super) tenant: TenantId,
     /// Orders requests: the oldest is served first and preempted last.
     pub(super) arrival: u64,
     pub(super) work: Work,
@@ -38,7 +40,8 @@ pub struct Sequence {
     pub open: VecDeque<OpenBlock>,
     /// Tokens that were found rather than computed. `None` once it has been reported.
     reuse: Option<Reuse>,
-    was_preempted: bool,
+    /// The most tokens that it had computed when it was preempted, if it ever was.
+    preempted_at: Option<usize>,
     /// Whether the worker that computes its prompt has begun to.
     prefill_has_started: bool,
     /// What this worker's caches had when it arrived. It estimates the work of a waiting request.
@@ -56,6 +59,7 @@ impl Sequence {
     pub(super) fn new(request: Request, arrival: u64, block_size: BlockSize) -> Self {
         Self {
             ticket: request.ticket,
+            tenant: TenantId::of(&request.tenant),
             arrival,
             work: request.work,
             peer: request.peer,
@@ -71,7 +75,7 @@ impl Sequence {
             sealed: Chain::default(),
             open: VecDeque::new(),
             reuse: Some(Reuse::default()),
-            was_preempted: false,
+            preempted_at: None,
             prefill_has_started: false,
             cached_on_arrival: Blocks(0),
             has_blocks_in_tiers: false,
@@ -255,8 +259,25 @@ impl Sequence {
         self.advance_to(present.0.min(self.tokens.len() - 1));
     }
 
+    /// Takes its part in the coming step. A decode always runs, and prompts share the `budget`.
+    pub(super) fn schedule(&mut self, cache: &BlockCache, budget: &mut Tokens) {
+        if !self.has_prompt_to_compute() {
+            self.scheduled = 1;
+        } else if budget.0 > 0 {
+            self.catch_up(cache);
+            self.scheduled = self.remaining().min(budget.0);
+            budget.0 -= self.scheduled;
+        } else {
+            self.scheduled = 0;
+            return;
+        }
+        if let Some(lease) = &self.lease {
+            lease.computing_from(Blocks(self.sealed.len()));
+        }
+    }
+
     /// Skips blocks that another request has completed since this one took its room.
-    pub(super) fn catch_up(&mut self, cache: &BlockCache) {
+    fn catch_up(&mut self, cache: &BlockCache) {
         while self.computed == self.sealed_tokens()
             && let Some(hash) = self.reusable_hashes().get(self.sealed.len())
             && let Some(block) = cache.get(*hash)
@@ -277,19 +298,25 @@ impl Sequence {
     /// The reuse so far, while it can still grow. What a preempted request finds again is its own
     /// work, not reuse.
     fn unreported_reuse(&mut self) -> Option<&mut Reuse> {
-        if self.was_preempted {
+        if self.preempted_at.is_some() {
             return None;
         }
         self.reuse.as_mut()
     }
 
+    /// Whether it has got further than ever before. Only then may another tenant preempt it, so that
+    /// it ends however often that happens.
+    pub(super) fn has_progressed(&self) -> bool {
+        self.computed > self.preempted_at.unwrap_or(0)
+    }
+
     /// Gives up all blocks. The complete ones stay cached until they are evicted.
     pub(super) fn preempt(&mut self) {
+        self.preempted_at = self.preempted_at.max(Some(self.computed));
         self.open.clear();
         self.sealed = Chain::default();
         self.computed = 0;
         self.scheduled = 0;
-        self.was_preempted = true;
     }
 
     /// Records that the first `computed` tokens have their KV, and seals the blocks that they fill.

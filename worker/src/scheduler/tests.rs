@@ -1,7 +1,7 @@
 //! The scheduler, driven step by step with the toy model.
 
-use baton_protocol::BlockHash;
 use baton_protocol::wire::{Reuse, Source};
+use baton_protocol::{BlockHash, Blocks};
 use hashbrown::HashMap;
 
 use super::toy_model::{BLOCK_SIZE, STEP_TIME, block_size, compute, expected_answer};
@@ -222,7 +222,8 @@ fn random_traffic_in_a_small_cache_gives_the_right_answers_and_leaks_nothing() {
             let mut tokens = prompt(random.u32(0..20));
             tokens.extend((0..random.usize(1..8)).map(|_| random.u32(..3)));
             let count = random.usize(1..=20);
-            rig.submit(ticket, &tokens, decode(count as u32));
+            let tenant = random.u64(..=seed % 3).to_string();
+            rig.submit_for(&tenant, ticket, &tokens, decode(count as u32));
             wanted.insert(ticket, (expected_answer(&tokens, count), tokens.len()));
             for _ in 0..random.u8(..6) {
                 rig.step();
@@ -246,5 +247,121 @@ fn random_traffic_in_a_small_cache_gives_the_right_answers_and_leaks_nothing() {
     assert!(
         preemptions > 100,
         "the cache was not small enough to test preemption"
+    );
+}
+
+/// A prompt that shares no block with that of another `number`.
+fn distinct_prompt(number: u64, length: usize) -> Vec<u32> {
+    vec![number as u32; length]
+}
+
+/// Submits a request of four tokens for the tenant `b`, and counts the steps until its first token.
+fn steps_until_first_token_of_b(rig: &mut Rig) -> usize {
+    const TICKET: u64 = 9999;
+    rig.submit_for("b", TICKET, &prompt(4), decode(8));
+    let mut steps = 0;
+    while !rig.answers.contains_key(&TICKET) {
+        rig.step().unwrap();
+        steps += 1;
+    }
+    steps
+}
+
+#[test]
+fn a_tenant_that_fills_the_cache_gives_way_to_another_and_loses_no_token() {
+    let mut rig = Rig::new(Blocks(40), Tokens(1000));
+    for ticket in 1..=12 {
+        rig.submit_for("a", ticket, &distinct_prompt(ticket, 37), decode(40));
+    }
+    rig.step();
+    assert_eq!(rig.cache.held(), 40);
+    assert_eq!(steps_until_first_token_of_b(&mut rig), 1);
+
+    // It is not preempted in turn when the others grow.
+    for _ in 1..8 {
+        rig.step();
+    }
+    assert_eq!(rig.answers[&9999].tokens, expected_answer(&prompt(4), 8));
+    rig.run();
+    for ticket in 1..=12 {
+        let expected = expected_answer(&distinct_prompt(ticket, 37), 40);
+        assert_eq!(rig.answers[&ticket].tokens, expected);
+    }
+}
+
+#[test]
+fn a_tenant_that_fills_the_batch_gives_way_to_another() {
+    let mut rig = Rig::new(Blocks(4000), Tokens(4000));
+    for ticket in 1..=300 {
+        rig.submit_for("a", ticket, &distinct_prompt(ticket, 2), decode(20));
+    }
+    rig.step();
+    assert_eq!(rig.scheduler.load().running as usize, MAX_RUNNING);
+    assert_eq!(steps_until_first_token_of_b(&mut rig), 1);
+}
+
+#[test]
+fn long_prompts_of_one_tenant_do_not_take_every_step() {
+    let mut rig = Rig::new(Blocks(4000), Tokens(8));
+    for ticket in 1..=10 {
+        rig.submit_for("a", ticket, &distinct_prompt(ticket, 200), decode(1));
+    }
+    rig.step();
+    assert_eq!(steps_until_first_token_of_b(&mut rig), 1);
+
+    rig.submit_for("b", 11, &distinct_prompt(11, 400), decode(1));
+    for _ in 0..2 * 200 / 8 {
+        rig.step();
+    }
+    assert!(
+        rig.answers.contains_key(&1),
+        "the two tenants did not take turns"
+    );
+}
+
+#[test]
+fn a_tenant_whose_leases_fill_the_cache_gives_way_to_another() {
+    let mut rig = Rig::new(Blocks(20), Tokens(1000));
+    for ticket in 1..=6 {
+        rig.submit_for("a", ticket, &distinct_prompt(ticket, 20), prefill(10));
+    }
+    rig.run();
+    rig.submit_for("b", 7, &prompt(4), prefill(10));
+    rig.step();
+    assert_eq!(rig.answers[&7].finish(), Finish::Prefilled);
+}
+
+#[test]
+fn two_tenants_that_both_fill_the_worker_are_served_alike() {
+    let mut rig = Rig::new(Blocks(60), Tokens(64));
+    for ticket in 0..200 {
+        let tenant = if ticket < 100 { "a" } else { "b" };
+        rig.submit_for(tenant, ticket, &distinct_prompt(ticket, 20), decode(20));
+    }
+    for _ in 0..200 {
+        rig.step();
+    }
+    let tokens_of = |tickets: std::ops::Range<u64>| -> usize {
+        let answers = tickets.filter_map(|ticket| rig.answers.get(&ticket));
+        answers.map(|answer| answer.tokens.len()).sum()
+    };
+    let ratio = tokens_of(0..100) as f64 / tokens_of(100..200) as f64;
+    assert!((0.8..1.25).contains(&ratio), "{ratio}");
+}
+
+#[test]
+fn a_request_that_needs_the_whole_cache_is_not_passed_for_ever() {
+    let mut rig = Rig::new(Blocks(16), Tokens(64));
+    rig.submit_for("b", 1000, &prompt(2), decode(2));
+    rig.step();
+    rig.submit_for("a", 0, &distinct_prompt(0, 61), decode(3));
+    for ticket in 1..200 {
+        rig.submit_for("b", ticket, &distinct_prompt(ticket, 2), decode(2));
+        rig.step();
+        rig.now += Duration::from_secs(1);
+    }
+    assert_eq!(
+        rig.answers[&0].tokens,
+        expected_answer(&distinct_prompt(0, 61), 3)
     );
 }
