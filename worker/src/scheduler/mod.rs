@@ -28,6 +28,7 @@ use baton_blocks::tiers::Tiers;
 use baton_protocol::wire::{Finish, Load, Output, Rates, Totals};
 use baton_protocol::{BlockSize, Ticket, Tokens};
 
+use self::admission::Admitting;
 use self::queue::TenantQueues;
 pub use self::sequence::Sequence;
 pub use self::step_time::{StepShape, StepTime};
@@ -40,6 +41,8 @@ pub(crate) const MAX_RUNNING: usize = 256;
 pub(crate) const FIRST_OUTPUT_GUESS: f64 = 128.0;
 /// How far one answer moves the estimate of their length.
 pub(crate) const OUTPUT_LEARNING_RATE: f64 = 1.0 / 32.0;
+/// How long leases may keep every waiting request from starting.
+const MAX_STANDSTILL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -60,6 +63,8 @@ pub struct Scheduler {
     leased: Vec<LeasedPrefill>,
     /// Asked for by planning, and not yet taken.
     new_fetches: Vec<(Ticket, Fetch)>,
+    /// Since when requests have waited for blocks while nothing ran.
+    standstill_since: Option<Instant>,
     totals: Totals,
     mean_output_tokens: f64,
 }
@@ -81,6 +86,7 @@ impl Scheduler {
             running: Vec::new(),
             leased: Vec::new(),
             new_fetches: Vec::new(),
+            standstill_since: None,
             totals: Totals::default(),
             mean_output_tokens: FIRST_OUTPUT_GUESS,
         }
@@ -143,7 +149,7 @@ impl Scheduler {
         self.leased.retain(|prefill| prefill.expiry > now);
         self.make_room_to_grow();
         self.forget_idle_tenants();
-        self.take_turns(now);
+        let is_blocked = self.take_turns(now) != Admitting::Any;
 
         let mut shape = StepShape::default();
         for sequence in &self.running {
@@ -152,7 +158,28 @@ impl Scheduler {
                 shape.context_tokens += sequence.computed;
             }
         }
+        if is_blocked && shape.tokens == 0 {
+            self.note_standstill(now);
+        } else {
+            self.standstill_since = None;
+        }
         (shape.tokens > 0).then_some(shape)
+    }
+
+    /// A backstop, for decode workers that do not pull: older ones can wait in a cycle with this
+    /// one. The blocks stay cached until they are needed, and what is gone by then is computed again.
+    fn note_standstill(&mut self, now: Instant) {
+        let since = *self.standstill_since.get_or_insert(now);
+        if now.duration_since(since) >= MAX_STANDSTILL && !self.leased.is_empty() {
+            tracing::warn!(
+                leases = self.leased.len(),
+                waiting = self.queues.len(),
+                "giving up leases, because requests are waiting and none has made progress"
+            );
+            self.totals.abandoned_leases += self.leased.len() as u64;
+            self.leased.clear();
+            self.standstill_since = None;
+        }
     }
 
     /// The fetches that planning has asked for. Each must come back through [`Self::fetched`],

@@ -157,6 +157,25 @@ fn a_lease_holds_blocks_until_it_is_cancelled_or_expires() {
 }
 
 #[test]
+fn leases_are_given_up_and_counted_only_when_they_stop_waiting_work() {
+    let mut rig = Rig::new(Blocks(8), Tokens(64));
+    rig.submit(1, &prompt(20), prefill(1000));
+    rig.run();
+    rig.now += 2 * MAX_STANDSTILL;
+    rig.submit(2, &[7; 20], prefill(1000));
+    rig.run();
+    rig.now += MAX_STANDSTILL / 2;
+    rig.run();
+    assert_eq!(rig.totals().abandoned_leases, 0);
+
+    rig.now += MAX_STANDSTILL / 2;
+    rig.run();
+    assert_eq!(rig.totals().abandoned_leases, 1);
+    rig.run();
+    assert_eq!(rig.answers[&2].finish(), Finish::Prefilled);
+}
+
+#[test]
 fn a_hand_over_leaves_one_token_to_compute_and_a_broken_one_leaves_the_rest() {
     for (length, delivered, computed) in [(10, 3, 1), (12, 3, 1), (10, 1, 6), (10, 0, 10)] {
         let mut prefill_worker = Rig::new(Blocks(16), Tokens(64));
