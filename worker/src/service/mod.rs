@@ -1,5 +1,6 @@
 //! The gRPC service that routers call.
 
+mod interner;
 mod migration;
 mod session;
 mod work;
@@ -21,6 +22,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::migration::PrefixMigration;
 use self::session::Sessions;
+use self::work::SharedSettings;
 use crate::command::{Command, Commands};
 use crate::engine::Description;
 use crate::outputs::{Outbox, Outputs};
@@ -70,6 +72,7 @@ impl Service {
         let sessions = Sessions {
             role: hello.role(),
             schemas: SchemaCompiler::new(engine.vocab_size),
+            shared_settings: SharedSettings::default(),
             engine,
             text_files: text_files.clone(),
             reporter: reporter.clone(),

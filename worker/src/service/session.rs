@@ -6,7 +6,7 @@ use baton_protocol::wire::{self, Output, Role, command::Action};
 use baton_protocol::{BlockHash, Blocks, Ticket};
 use tonic::Streaming;
 
-use super::work;
+use super::work::{self, SharedSettings};
 use crate::command::{Command, Commands};
 use crate::engine::Description;
 use crate::outputs::{Destination, Outbox, Outputs};
@@ -21,6 +21,7 @@ pub struct Sessions {
     pub engine: Description,
     pub text_files: Arc<wire::TextFiles>,
     pub schemas: SchemaCompiler,
+    pub shared_settings: SharedSettings,
     pub reporter: Reporter,
     pub store: Store,
     pub outputs: Outputs,
@@ -77,7 +78,7 @@ impl Sessions {
         }
         let work = start.work.ok_or("the request has no work")?;
         work::check(&start.prompt, &work, self.role, &self.engine)?;
-        let work = work::from_wire(work);
+        let work = work::from_wire(work, &self.shared_settings);
         let is_prefill = matches!(work, Work::Prefill { .. });
 
         let stage = if is_prefill { "prefill" } else { "decode" };

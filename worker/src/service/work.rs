@@ -1,9 +1,12 @@
 //! Checks the work that a router asks for, and turns it into the engine's own types.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::wire::{self, Role, start};
 
+use super::interner::Interner;
 use crate::engine::Description;
 use crate::request::{Decode, LogitBias, Sampling, Work};
 
@@ -36,7 +39,40 @@ pub fn check(
     }
 }
 
-pub fn from_wire(work: start::Work) -> Work {
+/// The choices of one request come as separate messages, each with the same schema and biases.
+#[derive(Default)]
+pub struct SharedSettings {
+    schemas: Interner<str>,
+    biases: Interner<[LogitBias]>,
+}
+
+impl SharedSettings {
+    fn schema(&self, schema: String) -> Option<Arc<str>> {
+        if schema.is_empty() {
+            return None;
+        }
+        Some(self.schemas.intern(blake3::hash(schema.as_bytes()), schema))
+    }
+
+    fn biases(&self, by_token: HashMap<u32, f32>) -> Arc<[LogitBias]> {
+        if by_token.is_empty() {
+            return Arc::default();
+        }
+        let entries = by_token.into_iter();
+        let mut biases: Vec<_> = entries
+            .map(|(token, bias)| LogitBias { token, bias })
+            .collect();
+        biases.sort_unstable_by_key(|entry| entry.token);
+        let mut bytes = Vec::with_capacity(size_of_val(&biases[..]));
+        for entry in &biases {
+            bytes.extend_from_slice(&entry.token.to_le_bytes());
+            bytes.extend_from_slice(&entry.bias.to_le_bytes());
+        }
+        self.biases.intern(blake3::hash(&bytes), biases)
+    }
+}
+
+pub fn from_wire(work: start::Work, shared: &SharedSettings) -> Work {
     let decode = match work {
         start::Work::Decode(decode) => decode,
         start::Work::Prefill(prefill) => {
@@ -44,28 +80,18 @@ pub fn from_wire(work: start::Work) -> Work {
             return Work::Prefill { lease_duration };
         }
     };
-    let mut json_schema = None;
-    if !decode.json_schema.is_empty() {
-        json_schema = Some(decode.json_schema.into());
-    }
     Work::Decode(Decode {
         max_tokens: decode.max_tokens,
-        sampling: sampling_from_wire(decode.sampling.unwrap_or_default()),
+        sampling: sampling_from_wire(decode.sampling.unwrap_or_default(), shared),
         end_tokens: decode.end_tokens,
         prefill: decode.prefill,
         logprobs: decode.logprobs,
-        json_schema,
+        json_schema: shared.schema(decode.json_schema),
         resumed_tokens: decode.resumed_tokens,
     })
 }
 
-fn sampling_from_wire(sampling: wire::Sampling) -> Sampling {
-    let mut logit_bias: Vec<_> = sampling
-        .logit_bias
-        .into_iter()
-        .map(|(token, bias)| LogitBias { token, bias })
-        .collect();
-    logit_bias.sort_unstable_by_key(|entry| entry.token);
+fn sampling_from_wire(sampling: wire::Sampling, shared: &SharedSettings) -> Sampling {
     // A message that leaves the field out has 0 there.
     let repetition_penalty = if sampling.repetition_penalty > 0.0 {
         sampling.repetition_penalty
@@ -81,6 +107,6 @@ fn sampling_from_wire(sampling: wire::Sampling) -> Sampling {
         presence_penalty: sampling.presence_penalty,
         frequency_penalty: sampling.frequency_penalty,
         repetition_penalty,
-        logit_bias: logit_bias.into(),
+        logit_bias: shared.biases(sampling.logit_bias),
     }
 }
