@@ -1,5 +1,6 @@
 //! Leases, by which a decode worker's pull follows a prefill that is still under way.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,8 @@ use baton_blocks::BlockSource;
 use baton_protocol::{BlockHash, Blocks, Ticket};
 use hashbrown::HashMap;
 use tokio::sync::watch;
+
+const ENDED_LEASES_KEPT: usize = 2048;
 
 /// A prompt's leading blocks, in the memory of an external engine.
 #[derive(Clone)]
@@ -28,13 +31,34 @@ pub struct Progress {
 
 /// The prefills that a pull may wait for.
 #[derive(Clone, Default)]
-pub struct Leases(watch::Sender<HashMap<Ticket, watch::Receiver<Progress>>>);
+pub struct Leases(watch::Sender<LeaseTable>);
+
+#[derive(Default)]
+struct LeaseTable {
+    open: HashMap<Ticket, watch::Receiver<Progress>>,
+    /// The latest that have ended, so that a late pull does not wait for one of them to arrive.
+    ended: VecDeque<Ticket>,
+}
+
+impl LeaseTable {
+    fn knows(&self, ticket: Ticket) -> bool {
+        self.open.contains_key(&ticket) || self.ended.contains(&ticket)
+    }
+
+    fn end(&mut self, ticket: Ticket) {
+        self.open.remove(&ticket);
+        if self.ended.len() == ENDED_LEASES_KEPT {
+            self.ended.pop_front();
+        }
+        self.ended.push_back(ticket);
+    }
+}
 
 impl Leases {
     pub fn open(&self, ticket: Ticket) -> Lease {
         let (progress, follower) = watch::channel(Progress::default());
         self.0.send_modify(|leases| {
-            leases.insert(ticket, follower);
+            leases.open.insert(ticket, follower);
         });
         Lease {
             leases: self.clone(),
@@ -46,9 +70,9 @@ impl Leases {
     /// A router starts both workers at once, so a pull can arrive a little before its prefill does.
     pub async fn find(&self, ticket: Ticket, limit: Duration) -> Option<watch::Receiver<Progress>> {
         let mut leases = self.0.subscribe();
-        let opened = leases.wait_for(|leases| leases.contains_key(&ticket));
+        let opened = leases.wait_for(|leases| leases.knows(ticket));
         let leases = tokio::time::timeout(limit, opened).await.ok()?.ok()?;
-        leases.get(&ticket).cloned()
+        leases.open.get(&ticket).cloned()
     }
 }
 
@@ -95,9 +119,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // A slow pull must not keep the blocks beyond the lease.
         self.progress.send_modify(|progress| progress.lent = None);
-        self.leases.0.send_modify(|leases| {
-            leases.remove(&self.ticket);
-        });
+        self.leases.0.send_modify(|leases| leases.end(self.ticket));
     }
 }
 
@@ -108,5 +130,25 @@ impl Progress {
             return false;
         };
         index < lent.blocks.count() && lent.hashes[index] == hash && lent.blocks.copy(index, bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_pull_waits_for_a_lease_to_come_but_not_for_one_that_has_ended() {
+        let leases = Leases::default();
+        let mut early = Box::pin(leases.find(Ticket(1), Duration::MAX));
+        assert!((&mut early).now_or_never().is_none());
+        let lease = leases.open(Ticket(1));
+        assert!(early.await.is_some());
+
+        drop(lease);
+        let late = leases.find(Ticket(1), Duration::MAX).now_or_never();
+        assert!(matches!(late, Some(None)));
     }
 }

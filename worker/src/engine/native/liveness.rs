@@ -37,7 +37,7 @@ const DEFAULT_SEEDS: u64 = 40;
 const REQUESTS_PER_SEED: u64 = 60;
 /// The longest request, prompt and output together, takes this many blocks.
 const LONGEST_REQUEST_BLOCKS: usize = 14;
-/// A seed takes well under a second. This only bounds one that hangs.
+/// A seed takes about a second. This only bounds one that hangs.
 const HANG_LIMIT: Duration = Duration::from_secs(60);
 const ENDLESS_LEASE: Duration = Duration::from_secs(86_400);
 
