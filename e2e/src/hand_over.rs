@@ -101,9 +101,13 @@ impl Pair {
         });
         let mut batches = start_request(&self.decode, ticket, start(decode)).await;
 
-        let (from_decode, _) = listener.accept().await.unwrap();
-        let to_prefill = TcpStream::connect(("127.0.0.1", self.transfer_port)).await;
-        relay(from_decode, to_prefill.unwrap()).await;
+        // The first connection only asks whether the prefill has started.
+        let (mut from_decode, mut to_prefill) = self.intercept(&listener).await;
+        tokio::io::copy_bidirectional(&mut from_decode, &mut to_prefill)
+            .await
+            .unwrap();
+        let (from_decode, to_prefill) = self.intercept(&listener).await;
+        relay(from_decode, to_prefill).await;
 
         let mut answer = Output::default();
         while answer.finish() == Finish::None {
@@ -139,6 +143,13 @@ impl Pair {
             }
         };
         self.answer(prompt, max_tokens, relay).await
+    }
+
+    /// The next connection from the decode worker, and a new one to the prefill worker.
+    async fn intercept(&self, listener: &TcpListener) -> (TcpStream, TcpStream) {
+        let (from_decode, _) = listener.accept().await.unwrap();
+        let to_prefill = TcpStream::connect(("127.0.0.1", self.transfer_port)).await;
+        (from_decode, to_prefill.unwrap())
     }
 
     fn prefill_work(&self) -> Work {
