@@ -4,19 +4,20 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use baton_protocol::wire::Output;
+use baton_routing::Cost;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-
-use crate::placement::Cost;
 
 const REQUESTS_KEPT: usize = 4096;
 
 /// What placement knew.
 pub(crate) struct Decision {
     pub basis: &'static str,
+    /// Cheapest first. The first was chosen.
     pub considered: Vec<Considered>,
-    /// The longest prefix that any candidate held, and the longest that the router has seen evicted, in tokens.
+    /// The longest prefix that any candidate held, in tokens.
     pub longest_held: u32,
+    /// The longest prefix that the router has seen evicted, in tokens.
     pub evicted_prefix: u32,
     /// Choosing and booking, with the wait for the lock and without hashing.
     pub took: Duration,
@@ -125,7 +126,12 @@ impl Archive {
             .rev()
             .find(|kept| kept.request_id == request_id)
             .cloned();
-        found.ok_or_else(|| format!("This router knows no request {request_id}. It keeps its last {REQUESTS_KEPT}, each from its first token on."))
+        found.ok_or_else(|| {
+            format!(
+                "This router knows no request {request_id}. It keeps its last {REQUESTS_KEPT}, \
+                 each from its first token on."
+            )
+        })
     }
 }
 
@@ -139,7 +145,8 @@ pub fn replica_of(request_id: &str) -> Option<&str> {
     let is_a_name = replica
         .bytes()
         .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    (is_a_name && suffix.len() == 16 && u64::from_str_radix(suffix, 16).is_ok()).then_some(replica)
+    let is_a_suffix = suffix.len() == 16 && u64::from_str_radix(suffix, 16).is_ok();
+    (is_a_name && is_a_suffix).then_some(replica)
 }
 
 #[cfg(test)]
@@ -148,81 +155,103 @@ mod tests {
 
     use super::*;
 
-    fn outcomes(
+    /// Prefixes of a prompt of 100 tokens.
+    struct Prefixes {
         reused: u32,
-        expected_reuse: u32,
-        longest_held: u32,
-        evicted_prefix: u32,
-    ) -> Outcomes {
+        expected: u32,
+        held_anywhere: u32,
+        evicted: u32,
+    }
+
+    fn outcomes(prefixes: Prefixes) -> Outcomes {
         let chosen = Considered {
             decode: String::new(),
             prefill: None,
             peer: None,
-            expected_reuse,
+            expected_reuse: prefixes.expected,
             seconds: 0.0,
             cost: Cost::default(),
         };
         let decision = Decision {
             basis: "",
             considered: vec![chosen],
-            longest_held,
-            evicted_prefix,
+            longest_held: prefixes.held_anywhere,
+            evicted_prefix: prefixes.evicted,
             took: Duration::ZERO,
         };
-        Outcomes::of(
-            100,
-            &decision,
-            &Output {
-                reuse: Some(Reuse {
-                    device: reused,
-                    ..Reuse::default()
-                }),
-                ..Output::default()
-            },
-        )
+        let first = Output {
+            reuse: Some(Reuse {
+                device: prefixes.reused,
+                ..Reuse::default()
+            }),
+            ..Output::default()
+        };
+        Outcomes::of(100, &decision, &first)
     }
 
     #[test]
     fn each_stretch_of_the_prompt_gets_its_outcome() {
-        let split = |found: Outcomes| {
-            [
-                found.reused_device,
-                found.passed_over,
-                found.evicted,
-                found.new,
-            ]
+        let found = outcomes(Prefixes {
+            reused: 16,
+            expected: 16,
+            held_anywhere: 48,
+            evicted: 80,
+        });
+        let expected = Outcomes {
+            reused_device: 16,
+            passed_over: 32,
+            evicted: 32,
+            new: 20,
+            ..Outcomes::default()
         };
-        assert_eq!(split(outcomes(16, 16, 48, 80)), [16, 32, 32, 20]);
-        assert_eq!(
-            split(outcomes(16, 48, 48, 0)),
-            [16, 0, 32, 52],
-            "evicted between placement and admission"
-        );
-        assert_eq!(
-            split(outcomes(64, 16, 48, 32)),
-            [64, 0, 0, 36],
-            "the worker had more than the index knew"
-        );
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn what_was_expected_and_not_found_was_evicted_on_the_way() {
+        let found = outcomes(Prefixes {
+            reused: 16,
+            expected: 48,
+            held_anywhere: 48,
+            evicted: 0,
+        });
+        let expected = Outcomes {
+            reused_device: 16,
+            evicted: 32,
+            new: 52,
+            ..Outcomes::default()
+        };
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn a_worker_may_have_more_than_the_index_knew() {
+        let found = outcomes(Prefixes {
+            reused: 64,
+            expected: 16,
+            held_anywhere: 48,
+            evicted: 32,
+        });
+        let expected = Outcomes {
+            reused_device: 64,
+            new: 36,
+            ..Outcomes::default()
+        };
+        assert_eq!(found, expected);
     }
 
     #[test]
     fn outcomes_add_up_to_the_prompt() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..1000 {
-            let found = outcomes(
-                random.u32(..100),
-                random.u32(..120),
-                random.u32(..120),
-                random.u32(..120),
-            );
-            assert_eq!(
-                found
-                    .by_name()
-                    .iter()
-                    .map(|(_, tokens)| tokens)
-                    .sum::<u32>(),
-                100
-            );
+            let found = outcomes(Prefixes {
+                reused: random.u32(..100),
+                expected: random.u32(..120),
+                held_anywhere: random.u32(..120),
+                evicted: random.u32(..120),
+            });
+            let total: u32 = found.by_name().iter().map(|(_, tokens)| tokens).sum();
+            assert_eq!(total, 100);
         }
     }
 

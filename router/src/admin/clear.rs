@@ -1,5 +1,5 @@
-//! `POST /clear_kv_blocks`. Its filters come in the query or as a JSON object. A misspelt one would clear
-//! everything, so whatever is not understood is refused.
+//! `POST /clear_kv_blocks`. Its filters come in the query or as a JSON object. A misspelt one would
+//! clear everything, so whatever is not understood is refused.
 
 use std::sync::Arc;
 
@@ -58,22 +58,24 @@ fn filters_in(body: &[u8]) -> Result<Vec<(String, String)>, ApiError> {
     };
     let mut filters = Vec::new();
     for (field, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
-        let names = serde_json::from_value::<Vec<String>>(if value.is_array() {
+        let list = if value.is_array() {
             value
         } else {
             json!([value])
-        });
-        let names = names.ok().filter(|names| !names.is_empty());
-        let names = names.ok_or_else(|| {
-            ApiError::invalid(&field, format!("`{field}` must be one or more names."))
-        })?;
+        };
+        let names: Vec<String> = serde_json::from_value(list).unwrap_or_default();
+        if names.is_empty() {
+            let message = format!("`{field}` must be one or more names.");
+            return Err(ApiError::invalid(&field, message));
+        }
         filters.extend(names.into_iter().map(|name| (field.clone(), name)));
     }
     Ok(filters)
 }
 
 fn parse(filters: Vec<(String, String)>) -> Result<(Selection, ClearRequest), ApiError> {
-    let (mut selection, mut tiers) = (Selection::default(), Vec::new());
+    let mut selection = Selection::default();
+    let mut tiers = Vec::new();
     for (field, value) in filters {
         match field.as_str() {
             "pool" => selection.pools.extend(value.split(',').map(str::to_owned)),
@@ -93,15 +95,12 @@ fn parse(filters: Vec<(String, String)>) -> Result<(Selection, ClearRequest), Ap
             format!("There is no tier {unknown:?}: use one of {TIERS:?}."),
         ));
     }
-    let [device, host, disk, pool] =
-        TIERS.map(|name| tiers.is_empty() || tiers.iter().any(|tier| tier == name));
-    Ok((
-        selection,
-        ClearRequest {
-            device,
-            host,
-            disk,
-            pool,
-        },
-    ))
+    let is_chosen = |name: &str| tiers.is_empty() || tiers.iter().any(|tier| tier == name);
+    let request = ClearRequest {
+        device: is_chosen("device"),
+        host: is_chosen("host"),
+        disk: is_chosen("disk"),
+        pool: is_chosen("pool"),
+    };
+    Ok((selection, request))
 }

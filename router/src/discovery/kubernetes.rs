@@ -6,17 +6,19 @@ use baton_crds::names::{MODEL_ANNOTATION, POOL_LABEL, ROLE_ANNOTATION, SERVES_LA
 use futures::{FutureExt, StreamExt, stream};
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::runtime::reflector::Store;
 use kube::runtime::{WatchStreamExt, reflector, watcher};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
 use super::{Endpoint, Membership, Pool};
 
-/// Follows the pools of `router` in the client's namespace. While the API server is away, the last view stands.
+/// Follows the pools of `router` in the client's namespace. While the API server is away, the last
+/// view stands.
 pub fn follow(client: Client, router: &str) -> watch::Receiver<Option<Membership>> {
     let config = watcher::Config::default().labels(&format!("{SERVES_LABEL}={router}"));
-    let ((services, service_writer), (slices, slice_writer)) =
-        (reflector::store(), reflector::store());
+    let (services, service_writer) = reflector::store();
+    let (slices, slice_writer) = reflector::store();
     let service_events = watcher(
         Api::<Service>::default_namespaced(client.clone()),
         config.clone(),
@@ -39,28 +41,29 @@ pub fn follow(client: Client, router: &str) -> watch::Receiver<Option<Membership
         while let Some(event) = events.next().await {
             if let Err(error) = event {
                 tracing::warn!(%error, "cannot watch for workers; keeping those already known");
-            } else if services
-                .wait_until_ready()
-                .now_or_never()
-                .and(slices.wait_until_ready().now_or_never())
-                .is_some()
-            {
-                sender.send_replace(Some(Membership {
-                    pools: services
-                        .state()
-                        .iter()
-                        .filter_map(|service| pool(service))
-                        .collect(),
-                    endpoints: slices
-                        .state()
-                        .iter()
-                        .flat_map(|slice| endpoints(slice))
-                        .collect(),
-                }));
+            } else if let Some(membership) = membership(&services, &slices) {
+                sender.send_replace(Some(membership));
             }
         }
     });
     receiver
+}
+
+/// `None` until both kinds have been listed once.
+fn membership(services: &Store<Service>, slices: &Store<EndpointSlice>) -> Option<Membership> {
+    let are_listed = services.wait_until_ready().now_or_never().is_some()
+        && slices.wait_until_ready().now_or_never().is_some();
+    if !are_listed {
+        return None;
+    }
+    let mut membership = Membership::default();
+    for service in services.state() {
+        membership.pools.extend(pool(&service));
+    }
+    for slice in slices.state() {
+        membership.endpoints.extend(endpoints(&slice));
+    }
+    Some(membership)
 }
 
 fn pool(service: &Service) -> Option<Pool> {

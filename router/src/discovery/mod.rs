@@ -19,8 +19,8 @@ pub struct Pool {
     pub name: String,
     pub model: String,
     pub role: Role,
-    /// Workers that must be routable for the router to be ready. It is 0 in a cluster, where neither
-    /// side's readiness waits on the other.
+    /// Workers that must be routable for the router to be ready. It is 0 in a cluster, where
+    /// neither side's readiness waits on the other.
     pub awaited: usize,
 }
 

@@ -1,20 +1,22 @@
 //! Clears workers' caches, and waits until the index shows it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::wire::ClearRequest;
 use futures::future::join_all;
+use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::Fleet;
 use super::session::Session;
+use super::shared::Fleet;
 use crate::discovery::{Endpoint, Pool};
-use crate::index::Slot;
 
 const CLEAR_LIMIT: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(2);
+const GONE: &str = "it stopped answering";
 
 /// Workers must match one of the pools and one of the models. An empty list matches all.
 #[derive(Default)]
@@ -31,33 +33,43 @@ pub struct Cleared {
     pub error: Option<String>,
 }
 
+/// A worker that discovery names.
+struct Target {
+    endpoint: Endpoint,
+    /// `None` if the router is not connected to it.
+    session: Option<Arc<Session>>,
+}
+
 impl Selection {
     /// The names of the chosen pools, or what is wrong with the choice.
     fn choose<'a>(&self, pools: &'a [Pool]) -> Result<Vec<&'a str>, String> {
-        let (names, models): (Vec<_>, Vec<_>) =
-            pools.iter().map(|pool| (&pool.name, &pool.model)).unzip();
-        for (what, wanted, known) in [
-            ("pool", &self.pools, names),
-            ("model", &self.models, models),
-        ] {
-            if let Some(unknown) = wanted.iter().find(|wanted| !known.contains(wanted)) {
-                let known = std::collections::BTreeSet::from_iter(known);
-                return Err(format!(
-                    "This router has no {what} {unknown:?}. It has {:?}.",
-                    Vec::from_iter(known)
-                ));
-            }
-        }
+        check_known("pool", &self.pools, pools.iter().map(|pool| &pool.name))?;
+        check_known("model", &self.models, pools.iter().map(|pool| &pool.model))?;
         let allows = |wanted: &[String], name: &String| wanted.is_empty() || wanted.contains(name);
-        let chosen = pools
+        let chosen: Vec<_> = pools
             .iter()
-            .filter(|pool| allows(&self.pools, &pool.name) && allows(&self.models, &pool.model));
-        match chosen.map(|pool| pool.name.as_str()).collect::<Vec<_>>() {
-            none if none.is_empty() && !pools.is_empty() => {
-                Err("None of these pools serves these models.".into())
-            }
-            chosen => Ok(chosen),
+            .filter(|pool| allows(&self.pools, &pool.name) && allows(&self.models, &pool.model))
+            .map(|pool| pool.name.as_str())
+            .collect();
+        if chosen.is_empty() && !pools.is_empty() {
+            return Err("None of these pools serves these models.".into());
         }
+        Ok(chosen)
+    }
+}
+
+fn check_known<'a>(
+    kind: &str,
+    wanted: &[String],
+    known: impl Iterator<Item = &'a String>,
+) -> Result<(), String> {
+    let known: BTreeSet<_> = known.collect();
+    match wanted.iter().find(|name| !known.contains(name)) {
+        Some(unknown) => Err(format!(
+            "This router has no {kind} {unknown:?}. It has {:?}.",
+            Vec::from_iter(known)
+        )),
+        None => Ok(()),
     }
 }
 
@@ -68,82 +80,76 @@ impl Fleet {
         selection: &Selection,
         request: ClearRequest,
     ) -> Result<Vec<Cleared>, String> {
-        let mut targets: Vec<_> = {
-            let state = self.state.lock();
-            let pools = selection.choose(&state.pools)?;
-            let link = |endpoint: &Endpoint| {
-                let found = state
-                    .workers()
-                    .find(|(_, worker)| worker.endpoint == *endpoint);
-                found.map(|(slot, worker)| (slot, worker.session.clone()))
-            };
-            let endpoints = state
-                .endpoints
-                .keys()
-                .filter(|endpoint| pools.contains(&endpoint.pool.as_str()));
-            endpoints
-                .map(|endpoint| (endpoint.clone(), link(endpoint)))
-                .collect()
-        };
-        targets.sort_by(|a, b| a.0.id.cmp(&b.0.id));
-        let results = targets
-            .into_iter()
-            .map(|(Endpoint { id, pool, .. }, link)| async move {
-                let error = match link {
-                    Some((slot, session)) => {
-                        match timeout(CLEAR_LIMIT, self.clear_one(slot, &session, request)).await {
-                            Ok(outcome) => outcome.err(),
-                            Err(_) => Some(format!(
-                                "it did not finish within {} s",
-                                CLEAR_LIMIT.as_secs()
-                            )),
-                        }
-                    }
-                    None => Some("it is starting or out of reach".into()),
-                };
-                Cleared {
-                    id,
-                    pool,
-                    cleared: error.is_none(),
-                    error,
-                }
-            });
+        let mut targets = self.targets_to_clear(selection)?;
+        targets.sort_by(|a, b| a.endpoint.id.cmp(&b.endpoint.id));
+        let results = targets.into_iter().map(|target| async move {
+            let outcome = self.clear_in_time(target.session, request).await;
+            Cleared {
+                id: target.endpoint.id,
+                pool: target.endpoint.pool,
+                cleared: outcome.is_ok(),
+                error: outcome.err(),
+            }
+        });
         Ok(join_all(results).await)
     }
 
-    async fn clear_one(
-        &self,
-        slot: Slot,
-        session: &Arc<Session>,
-        request: ClearRequest,
-    ) -> Result<(), String> {
-        let mut client = session.client.clone();
-        let sequence = tokio::select! {
-            reply = client.clear(request) => reply.map_err(|status| status.message().to_owned())?.into_inner().sequence,
-            Err(gone) = self.mirrored(slot, session, u64::MAX) => return Err(gone),
-        };
-        self.mirrored(slot, session, sequence).await
+    fn targets_to_clear(&self, selection: &Selection) -> Result<Vec<Target>, String> {
+        let registry = self.registry.lock();
+        let pools = selection.choose(&registry.pools)?;
+        let sessions: HashMap<_, _> = registry
+            .workers()
+            .map(|(_, worker)| (&*worker.endpoint, &worker.session))
+            .collect();
+        let targets = registry
+            .endpoints
+            .keys()
+            .filter(|endpoint| pools.contains(&endpoint.pool.as_str()))
+            .map(|endpoint| Target {
+                endpoint: endpoint.clone(),
+                session: sessions.get(endpoint).copied().cloned(),
+            });
+        Ok(targets.collect())
     }
 
-    /// Returns when the index has the worker's changes up to `sequence`, or the worker has gone.
-    async fn mirrored(
+    async fn clear_in_time(
         &self,
-        slot: Slot,
-        session: &Arc<Session>,
-        sequence: u64,
+        session: Option<Arc<Session>>,
+        request: ClearRequest,
     ) -> Result<(), String> {
-        loop {
-            let mirrored = {
-                let state = self.state.lock();
-                let worker = state.workers[usize::from(slot)].as_ref();
-                worker
-                    .filter(|worker| Arc::ptr_eq(&worker.session, session))
-                    .map(|worker| worker.mirrored)
-            };
-            if mirrored.ok_or("it stopped answering")? >= Some(sequence) {
-                return Ok(());
-            }
+        let session = session.ok_or("it is starting or out of reach")?;
+        match timeout(CLEAR_LIMIT, self.clear_one(&session, request)).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(format!(
+                "it did not finish within {} s",
+                CLEAR_LIMIT.as_secs()
+            )),
+        }
+    }
+
+    async fn clear_one(&self, session: &Arc<Session>, request: ClearRequest) -> Result<(), String> {
+        let mut client = session.client.clone();
+        let reply = tokio::select! {
+            reply = client.clear(request) => reply.map_err(|status| status.message().to_owned())?,
+            () = until_ended(session) => return Err(GONE.into()),
+        };
+        // The index must have the change that completes the news of it.
+        let sequence = reply.into_inner().sequence;
+        while self.mirrored(session)? < Some(sequence) {
             sleep(POLL).await;
         }
+        Ok(())
+    }
+
+    fn mirrored(&self, session: &Arc<Session>) -> Result<Option<u64>, &'static str> {
+        let registry = self.registry.lock();
+        let slot = registry.slot_of(session).ok_or(GONE)?;
+        Ok(registry.worker(slot).mirrored)
+    }
+}
+
+async fn until_ended(session: &Session) {
+    while !session.has_ended() {
+        sleep(POLL).await;
     }
 }

@@ -5,17 +5,27 @@ use std::time::{Duration, Instant};
 const HALF_LIFE: Duration = Duration::from_secs(300);
 
 /// Reused tokens, each counting for less as it ages.
-#[derive(Default)]
-pub struct Heat(Option<(f64, Instant)>);
+#[derive(Clone, Copy)]
+pub struct Heat {
+    tokens: f64,
+    as_of: Instant,
+}
 
 impl Heat {
+    pub fn cold(now: Instant) -> Self {
+        Self {
+            tokens: 0.0,
+            as_of: now,
+        }
+    }
+
     pub fn add(&mut self, tokens: u32, now: Instant) {
-        self.0 = Some((self.at(now) + f64::from(tokens), now));
+        self.tokens = self.at(now) + f64::from(tokens);
+        self.as_of = now;
     }
 
     pub fn at(&self, now: Instant) -> f64 {
-        self.0.map_or(0.0, |(heat, then)| {
-            heat * 0.5f64.powf((now - then).div_duration_f64(HALF_LIFE))
-        })
+        let half_lives = (now - self.as_of).div_duration_f64(HALF_LIFE);
+        self.tokens * 0.5f64.powf(half_lives)
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use baton_protocol::wire::start::Work;
 use baton_protocol::wire::{CacheScope, Decode, Prefill, Source, Start};
+use baton_routing::LEASE;
 
 use super::revision::Revision;
-use crate::placement::LEASE;
 
 /// What all of a request's choices have in common. Its biases and its schema can be large, so it
 /// is kept once, and copied only while a message is being sent.

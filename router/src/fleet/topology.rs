@@ -1,97 +1,140 @@
-//! The body of `GET /topology`.
+//! Describes the fleet, for `GET /topology` and the metrics.
 
+use std::time::Instant;
+
+use baton_protocol::topology::{
+    self, CachedBlocks, RoutedBy, Topology, UnreachableWorker, WorkerState,
+};
 use baton_protocol::wire::Tier;
-use serde_json::{Value, json};
+use baton_routing::PerTier;
+use hashbrown::HashSet;
 
-use super::{Fleet, State, Worker};
-use crate::index::Slot;
+use super::registry::{LinkStatus, Registry};
+use super::shared::Fleet;
+use super::worker::ConnectedWorker;
+use crate::discovery::Pool;
+
+/// What is copied of a worker while placement waits. None of it allocates.
+struct WorkerSnapshot {
+    worker: ConnectedWorker,
+    bookings: usize,
+    cached_blocks: PerTier<usize>,
+    index_digests: PerTier<u64>,
+}
 
 impl Fleet {
-    pub fn topology(&self, replica: &str) -> Value {
-        let state = self.state.lock();
-        let mut workers: Vec<Value> = state
+    pub fn topology(&self, replica: &str) -> Topology {
+        let registry = self.registry.lock();
+        let totals = registry.totals.clone();
+        let pools = registry.pools.iter().map(describe_pool).collect();
+        let mut unreachable = unreachable_workers(&registry);
+        let snapshots: Vec<_> = registry
             .workers()
-            .map(|(slot, worker)| describe(&state, slot, worker))
+            .map(|(slot, worker)| WorkerSnapshot {
+                worker: worker.clone(),
+                bookings: registry.picker.bookings(slot),
+                cached_blocks: registry.picker.index.counts(slot),
+                index_digests: registry.picker.index.digests(slot),
+            })
             .collect();
-        let connected: hashbrown::HashSet<_> = state
-            .workers()
-            .map(|(_, worker)| &worker.endpoint)
-            .collect();
-        let unreachable = state.endpoints.iter().filter(|(endpoint, _)| !connected.contains(endpoint)).map(|(endpoint, problem)| {
-            json!({"id": endpoint.id, "pool": endpoint.pool, "address": endpoint.address, "problem": problem})
-        });
-        let mut unreachable: Vec<Value> = unreachable.collect();
-        for list in [&mut workers, &mut unreachable] {
-            list.sort_by(|a, b| a["id"].as_str().cmp(&b["id"].as_str()));
-        }
-        json!({
-            "router": {
-                "id": replica,
-                "pid": std::process::id(),
-                "totals": {"requests": state.requests, "index_lookups": state.index_lookups},
+        drop(registry);
+
+        let mut workers: Vec<_> = snapshots.iter().map(describe_worker).collect();
+        workers.sort_by(|a, b| a.id.cmp(&b.id));
+        unreachable.sort_by(|a, b| a.id.cmp(&b.id));
+        Topology {
+            router: topology::Router {
+                id: replica.to_owned(),
+                pid: std::process::id(),
+                totals,
             },
-            "pools": state.pools.iter().map(|pool| json!({"name": pool.name, "model": pool.model, "role": pool.role})).collect::<Value>(),
-            "workers": workers,
-            "unreachable": unreachable,
-        })
+            pools,
+            workers,
+            unreachable,
+        }
     }
 }
 
-fn describe(state: &State, slot: Slot, worker: &Worker) -> Value {
-    let Worker {
-        endpoint,
-        hello,
-        load,
-        ..
-    } = worker;
-    let topology = hello.topology.clone().unwrap_or_default();
-    let groups = worker.cache_groups().iter().map(|group| {
-        let mut described =
-            json!({"kind": group.kind, "block_size": (group.block_size > 0).then_some(group.block_size)});
-        if let Some(window) = group.window {
-            described["window"] = window.into();
-        }
-        described
-    });
-    let tiers = load.tiers.iter().map(|tier| {
-        let problem = Some(&tier.problem).filter(|problem| !problem.is_empty());
-        let state = if problem.is_some() {
-            "Degraded"
-        } else {
-            "Ready"
-        };
-        let capacity = Some(tier.capacity_blocks).filter(|blocks| *blocks > 0);
-        (
-            &tier.name,
-            json!({"state": state, "problem": problem, "capacity_blocks": capacity}),
-        )
-    });
-    let cached = |tier| state.index.count(slot, tier);
-    json!({
-        "id": endpoint.id,
-        "pool": endpoint.pool,
-        "role": format!("{:?}", worker.role),
-        "state": if load.draining { "Draining" } else if worker.mirrored.is_some() { "Ready" } else { "Syncing" },
-        "pid": hello.pid,
-        "address": endpoint.address,
-        "model": worker.revision.model,
-        "max_tokens": worker.max_tokens,
-        "node": topology.node,
-        "zone": topology.zone,
-        "devices": topology.devices,
-        "cache_groups": groups.collect::<Value>(),
-        "routed_by": worker.routing_problem().map_or("cache and load".into(), |problem| format!("load alone: {problem}")),
-        "block_problem": Some(&load.block_problem).filter(|problem| !problem.is_empty()),
-        "running": load.running,
-        "waiting": load.waiting,
-        "booked": worker.ledger.bookings(),
-        "heat": worker.heat.at(std::time::Instant::now()).round(),
-        "held_blocks": load.held_blocks,
-        "capacity_blocks": load.capacity_blocks,
-        "cached_blocks": {"device": cached(Tier::Device), "host": cached(Tier::Host), "disk": cached(Tier::Disk)},
-        "tiers": tiers.collect::<Value>(),
-        "index_digests": state.index.digests(slot).map(|digest| format!("{digest:016x}")),
-        "rates": worker.ledger.rates(),
-        "totals": load.totals.unwrap_or_default(),
-    })
+fn describe_pool(pool: &Pool) -> topology::Pool {
+    topology::Pool {
+        name: pool.name.clone(),
+        model: pool.model.clone(),
+        role: match pool.role {
+            baton_crds::Role::Prefill => topology::Role::Prefill,
+            baton_crds::Role::Decode => topology::Role::Decode,
+            baton_crds::Role::Both => topology::Role::Both,
+        },
+    }
+}
+
+fn unreachable_workers(registry: &Registry) -> Vec<UnreachableWorker> {
+    let connected: HashSet<_> = registry
+        .workers()
+        .map(|(_, worker)| &*worker.endpoint)
+        .collect();
+    registry
+        .endpoints
+        .iter()
+        .filter(|(endpoint, _)| !connected.contains(endpoint))
+        .map(|(endpoint, status)| UnreachableWorker {
+            id: endpoint.id.clone(),
+            pool: endpoint.pool.clone(),
+            address: endpoint.address.to_string(),
+            problem: match status {
+                LinkStatus::Failed(problem) => Some(problem.clone()),
+                LinkStatus::Untried | LinkStatus::Synced => None,
+            },
+        })
+        .collect()
+}
+
+fn describe_worker(snapshot: &WorkerSnapshot) -> topology::Worker {
+    let worker = &snapshot.worker;
+    let load = &worker.load;
+    let place = worker.hello.topology.clone().unwrap_or_default();
+    let state = if load.draining {
+        WorkerState::Draining
+    } else if worker.mirrored.is_some() {
+        WorkerState::Ready
+    } else {
+        WorkerState::Syncing
+    };
+    let routed_by = match worker.routing_problem() {
+        Some(cause) => RoutedBy::LoadAlone {
+            cause: cause.to_owned(),
+        },
+        None => RoutedBy::CacheAndLoad,
+    };
+    let hex_digest = |tier| format!("{:016x}", snapshot.index_digests[tier]);
+    topology::Worker {
+        id: worker.endpoint.id.clone(),
+        pool: worker.endpoint.pool.clone(),
+        role: worker.profile.role.into(),
+        state,
+        pid: worker.hello.pid,
+        address: worker.endpoint.address.to_string(),
+        model: worker.revision.model.clone(),
+        max_tokens: worker.profile.context,
+        node: place.node,
+        zone: place.zone,
+        devices: place.devices,
+        cache_groups: worker.cache_groups().iter().map(Into::into).collect(),
+        routed_by,
+        block_problem: (!load.block_problem.is_empty()).then(|| load.block_problem.clone()),
+        running: load.running,
+        waiting: load.waiting,
+        booked: snapshot.bookings,
+        heat: worker.heat.at(Instant::now()).round(),
+        held_blocks: load.held_blocks,
+        capacity_blocks: load.capacity_blocks,
+        cached_blocks: CachedBlocks {
+            device: snapshot.cached_blocks.device,
+            host: snapshot.cached_blocks.host,
+            disk: snapshot.cached_blocks.disk,
+        },
+        tiers: load.tiers.iter().map(Into::into).collect(),
+        index_digests: Tier::ALL.map(hex_digest).into(),
+        rates: load.rates.unwrap_or_default(),
+        totals: load.totals.unwrap_or_default(),
+    }
 }

@@ -1,0 +1,75 @@
+//! Keeps one link running for each endpoint that discovery names.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_crds::Disaggregation;
+use baton_protocol::FleetToken;
+use hashbrown::{HashMap, HashSet};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::link;
+use super::shared::Fleet;
+use crate::discovery::{Endpoint, Membership};
+
+/// A new router waits at most this long for discovery and for the workers' snapshots.
+const FIRST_SYNC_LIMIT: Duration = Duration::from_secs(10);
+
+impl Fleet {
+    pub fn start(
+        membership: watch::Receiver<Option<Membership>>,
+        token: FleetToken,
+        disaggregation: Disaggregation,
+    ) -> Arc<Self> {
+        let fleet = Arc::new(Self::new(token, disaggregation));
+        tokio::spawn(follow(fleet.clone(), membership));
+        tokio::spawn(limit_first_sync(fleet.clone()));
+        fleet
+    }
+}
+
+async fn limit_first_sync(fleet: Arc<Fleet>) {
+    tokio::time::sleep(FIRST_SYNC_LIMIT).await;
+    fleet.end_first_sync();
+}
+
+async fn follow(fleet: Arc<Fleet>, mut updates: watch::Receiver<Option<Membership>>) {
+    let mut links: HashMap<Endpoint, AbortOnDropHandle<()>> = HashMap::new();
+    updates.mark_changed();
+    while updates.changed().await.is_ok() {
+        let Some(membership) = updates.borrow_and_update().clone() else {
+            continue;
+        };
+        let mut pools = membership.pools;
+        pools.sort_by(|a, b| a.name.cmp(&b.name));
+        let endpoints = one_per_worker(membership.endpoints);
+        {
+            let mut registry = fleet.registry.lock();
+            registry.pools = pools;
+            registry
+                .endpoints
+                .retain(|known, _| endpoints.contains(known));
+            for endpoint in endpoints.iter().filter(|new| !links.contains_key(*new)) {
+                registry.endpoints.entry(endpoint.clone()).or_default();
+            }
+        }
+        links.retain(|known, _| endpoints.contains(known));
+        for endpoint in endpoints {
+            links.entry(endpoint).or_insert_with_key(|endpoint| {
+                let link = link::maintain(fleet.clone(), endpoint.clone());
+                AbortOnDropHandle::new(tokio::spawn(link))
+            });
+        }
+        fleet.check_first_sync();
+    }
+    // Discovery has ended, but the workers that it named can still serve.
+    std::future::pending().await
+}
+
+/// A dual-stack pod is listed once for each address family.
+fn one_per_worker(mut endpoints: Vec<Endpoint>) -> HashSet<Endpoint> {
+    endpoints.sort_by(|a, b| a.id.cmp(&b.id).then(a.address.cmp(&b.address)));
+    endpoints.dedup_by(|a, b| a.id == b.id);
+    endpoints.into_iter().collect()
+}

@@ -1,0 +1,72 @@
+//! What the links to workers and the requests share.
+
+use baton_crds::Disaggregation;
+use baton_protocol::{FleetToken, RecentEvictions};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::registry::{LinkStatus, Registry};
+use crate::discovery::Endpoint;
+use crate::text::TextModels;
+
+const EVICTIONS_KEPT: usize = 1 << 20;
+
+pub struct Fleet {
+    /// One lock, so that choosing and booking are one step and a worker that has left is never
+    /// booked. Every request waits for it, so nothing slow is done under it. A session's lock may
+    /// be taken while it is held, and never the reverse.
+    pub(super) registry: Mutex<Registry>,
+    pub(super) token: FleetToken,
+    pub(super) disaggregation: Disaggregation,
+    pub(super) text_models: TextModels,
+    pub(super) evictions: RecentEvictions,
+    has_synced: watch::Sender<bool>,
+}
+
+impl Fleet {
+    pub(super) fn new(token: FleetToken, disaggregation: Disaggregation) -> Self {
+        Self {
+            registry: Mutex::default(),
+            token,
+            disaggregation,
+            text_models: TextModels::default(),
+            evictions: RecentEvictions::new(EVICTIONS_KEPT),
+            has_synced: watch::Sender::new(false),
+        }
+    }
+
+    pub(super) fn set_link_status(&self, endpoint: &Endpoint, status: LinkStatus) {
+        if let Some(known) = self.registry.lock().endpoints.get_mut(endpoint) {
+            *known = status;
+        }
+        self.check_first_sync();
+    }
+
+    /// The first sync is over once every endpoint has given a snapshot or failed to.
+    pub(super) fn check_first_sync(&self) {
+        if !self.has_synced() && self.registry.lock().has_tried_every_endpoint() {
+            self.end_first_sync();
+        }
+    }
+
+    pub(super) fn end_first_sync(&self) {
+        self.has_synced.send_replace(true);
+    }
+
+    fn has_synced(&self) -> bool {
+        *self.has_synced.borrow()
+    }
+
+    pub async fn first_sync(&self) {
+        let _ = self.has_synced.subscribe().wait_for(|synced| *synced).await;
+    }
+
+    pub fn is_ready(&self) -> bool {
+        if !self.has_synced() {
+            return false;
+        }
+        let registry = self.registry.lock();
+        let mut pools = registry.pools.iter();
+        pools.all(|pool| registry.has_awaited_workers(pool))
+    }
+}

@@ -1,0 +1,120 @@
+//! What the router knows of a worker that has said hello, beside what the picker knows.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use baton_protocol::wire::{CacheGroup, Hello, Load, Role, routing_group};
+use baton_protocol::{BlockSize, Identity};
+use baton_routing::{Location, Profile};
+
+use super::heat::Heat;
+use super::revision::Revision;
+use super::session::Session;
+use crate::discovery::Endpoint;
+
+/// Cheap to clone, so that it can be described after the registry's lock has been released.
+#[derive(Clone)]
+pub(super) struct ConnectedWorker {
+    pub endpoint: Arc<Endpoint>,
+    pub hello: Arc<Hello>,
+    pub revision: Arc<Revision>,
+    pub profile: Profile,
+    pub session: Arc<Session>,
+    pub load: Arc<Load>,
+    /// The number of the last change after which the index agreed with the worker. `None` until
+    /// its first snapshot is whole.
+    pub mirrored: Option<u64>,
+    pub heat: Heat,
+}
+
+impl ConnectedWorker {
+    pub fn new(
+        endpoint: Endpoint,
+        mut hello: Hello,
+        revision: Arc<Revision>,
+        session: Arc<Session>,
+    ) -> Self {
+        // A pod cannot read its node's zone, but the EndpointSlice has it.
+        let topology = hello.topology.get_or_insert_default();
+        if topology.node.is_empty() {
+            topology.node.clone_from(&endpoint.node);
+        }
+        if topology.zone.is_empty() {
+            topology.zone.clone_from(&endpoint.zone);
+        }
+        let reachable_gpus = topology
+            .devices
+            .iter()
+            .flat_map(|gpu| gpu.peer_uuids.iter().chain([&gpu.uuid]));
+        let location = Location {
+            gpu_island: reachable_gpus.min().map(fingerprint),
+            node: fingerprint(&topology.node),
+            zone: fingerprint(&topology.zone),
+        };
+        let cache_identity = hello.cache_identity.clone().unwrap_or_default();
+        let profile = Profile {
+            revision: revision.id,
+            role: hello.role(),
+            context: hello.model.as_ref().map_or(0, |model| model.max_tokens),
+            identity: fingerprint(Identity::new(&revision.weights_digest, &cache_identity)),
+            serves_pulls: !hello.keeps_its_blocks,
+            location,
+        };
+        Self {
+            endpoint: Arc::new(endpoint),
+            hello: Arc::new(hello),
+            revision,
+            profile,
+            session,
+            load: Arc::default(),
+            mirrored: None,
+            heat: Heat::cold(Instant::now()),
+        }
+    }
+
+    pub fn is_prefill(&self) -> bool {
+        self.profile.role == Role::Prefill
+    }
+
+    pub fn takes_requests(&self) -> bool {
+        self.mirrored.is_some() && !self.load.draining
+    }
+
+    /// An engine may reveal them only once it has served.
+    pub fn cache_groups(&self) -> &[CacheGroup] {
+        if self.load.cache_groups.is_empty() {
+            &self.hello.cache_groups
+        } else {
+            &self.load.cache_groups
+        }
+    }
+
+    pub fn block_size(&self) -> Option<BlockSize> {
+        let groups = self.cache_groups();
+        BlockSize::new(groups[routing_group(groups)?].block_size as usize)
+    }
+
+    /// Why it is placed by load alone.
+    pub fn routing_problem(&self) -> Option<&str> {
+        if !self.load.routing_problem.is_empty() {
+            Some(&self.load.routing_problem)
+        } else if self.block_size().is_none() {
+            Some("its block size is not known yet")
+        } else {
+            None
+        }
+    }
+
+    /// The host comes from discovery, so no worker can send another to a host of its choice.
+    pub fn transfer_address(&self) -> String {
+        let port = self.hello.transfer_port as u16;
+        SocketAddr::new(self.endpoint.address.ip(), port).to_string()
+    }
+}
+
+/// A number that is equal for equal values.
+fn fingerprint(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}

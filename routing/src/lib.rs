@@ -1,0 +1,25 @@
+//! Decides which workers get a request. It has no I/O, no clock and no randomness, so the router
+//! and the simulator run the same code.
+//!
+//! ```text
+//! Picker::pick(&Query) ──▶ index: who holds how much of the prompt
+//!                      ──▶ placement: a shortlist, and then the cheapest plan
+//!                      ──▶ ledger: the plan's load is booked ──▶ Booking
+//! ```
+
+mod index;
+mod ledger;
+mod picker;
+mod placement;
+
+use std::time::Duration;
+
+pub use index::{Index, PerTier, Slot};
+pub use picker::{
+    Basis, Booking, Eligible, Fit, HashedPrompt, Peer, Picker, Profile, Query, Report, RevisionId,
+    ServedRevision, Tickets, Unpicked, WorkerClass,
+};
+pub use placement::{Cost, Job, Location, Plan};
+
+/// A decode worker that is short of blocks has this long to come for its prefill's.
+pub const LEASE: Duration = Duration::from_secs(10);

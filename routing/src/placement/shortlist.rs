@@ -1,0 +1,133 @@
+//! Narrows a large fleet to the few workers that could win, from a few bytes about each. Reading
+//! all that is known of a thousand workers would take longer than everything else.
+
+use baton_crds::Disaggregation;
+use baton_protocol::wire::Role;
+
+use super::cheapest::Cheapest;
+use super::estimate::{COPY_SURCHARGE, Candidate, DECODE_WEIGHT, Job, RECOMPUTE_SURCHARGE};
+use crate::index::Slot;
+
+/// Up to this many workers are all scored.
+const SMALL_FLEET: usize = 32;
+/// Of each role: this many for what they hold, and this many for being free.
+const PICKS: usize = 4;
+/// The request that a worker's load is sized up for.
+const TYPICAL: Job = Job {
+    prompt_tokens: 2048,
+    output_tokens: 256,
+    disaggregation: Disaggregation::Auto,
+    may_pull: false,
+};
+
+/// As much of a worker's load as the shortlist needs.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LoadSketch {
+    pub role: Role,
+    /// What its load would cost a typical request.
+    backlog_seconds: f32,
+    token_seconds: f32,
+}
+
+impl LoadSketch {
+    pub fn of(worker: &Candidate) -> Self {
+        let mut backlog_seconds = worker.queue_seconds(&TYPICAL);
+        if !worker.is_prefill() {
+            backlog_seconds += DECODE_WEIGHT * worker.decode_seconds(&TYPICAL);
+        }
+        Self {
+            role: worker.role,
+            backlog_seconds: backlog_seconds as f32,
+            token_seconds: worker.rates.token_seconds as f32,
+        }
+    }
+
+    fn cost(&self, tokens: u32, weight: f64) -> f64 {
+        f64::from(self.backlog_seconds) + f64::from(tokens as f32 * self.token_seconds) * weight
+    }
+}
+
+pub struct Shortlist {
+    prompt_tokens: u32,
+    offers: usize,
+    /// Every worker, for as long as the fleet may be a small one.
+    first_offered: Vec<Slot>,
+    prefills: RolePicks,
+    decodes: RolePicks,
+    /// However busy it is, it may be pulled from.
+    longest_holder: Option<Offered>,
+    longest_held: u32,
+}
+
+struct RolePicks {
+    warm: Cheapest<Offered>,
+    free: Cheapest<Offered>,
+}
+
+/// It sorts by the order of the offers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Offered {
+    order: usize,
+    slot: Slot,
+}
+
+impl Shortlist {
+    pub fn new(prompt_tokens: u32) -> Self {
+        let role_picks = || RolePicks {
+            warm: Cheapest::new(PICKS),
+            free: Cheapest::new(PICKS),
+        };
+        Self {
+            prompt_tokens,
+            offers: 0,
+            first_offered: Vec::with_capacity(SMALL_FLEET),
+            prefills: role_picks(),
+            decodes: role_picks(),
+            longest_holder: None,
+            longest_held: 0,
+        }
+    }
+
+    #[inline]
+    pub fn offer(&mut self, slot: Slot, sketch: &LoadSketch, held_tokens: u32) {
+        let offered = Offered {
+            order: self.offers,
+            slot,
+        };
+        self.offers += 1;
+        if self.offers <= SMALL_FLEET {
+            self.first_offered.push(slot);
+        }
+        let picks = match sketch.role {
+            Role::Prefill => &mut self.prefills,
+            Role::Decode | Role::Both => &mut self.decodes,
+        };
+        let pulling = sketch.cost(self.prompt_tokens, COPY_SURCHARGE);
+        picks.free.offer(pulling, offered);
+        if held_tokens > 0 {
+            let uncached_tokens = self.prompt_tokens - held_tokens;
+            let computing = sketch.cost(uncached_tokens, 1.0 + RECOMPUTE_SURCHARGE);
+            picks.warm.offer(computing, offered);
+        }
+        if held_tokens > self.longest_held {
+            self.longest_held = held_tokens;
+            self.longest_holder = Some(offered);
+        }
+    }
+
+    /// In the order in which they were offered, which decides ties.
+    pub fn into_slots(self) -> Vec<Slot> {
+        if self.offers <= SMALL_FLEET {
+            return self.first_offered;
+        }
+        let mut picks = Vec::with_capacity(4 * PICKS + 1);
+        picks.extend(self.longest_holder);
+        for role in [self.prefills, self.decodes] {
+            picks.extend(role.warm.into_items());
+            picks.extend(role.free.into_items());
+        }
+        picks.sort_unstable();
+        picks.dedup();
+        picks.into_iter().map(|offered| offered.slot).collect()
+    }
+}

@@ -1,0 +1,276 @@
+use baton_protocol::wire::Rates;
+
+use super::*;
+use crate::index::PerTier;
+use crate::ledger::Pressure;
+
+const RATES: Rates = Rates {
+    step_seconds: 0.01,
+    token_seconds: 25e-6,
+    context_token_seconds: 20e-9,
+    host_token_seconds: 2e-6,
+    disk_token_seconds: 10e-6,
+    transfer_token_seconds: 2.5e-6,
+    mean_output_tokens: 200.0,
+};
+const JOB: Job = Job {
+    prompt_tokens: 8000,
+    output_tokens: 500,
+    disaggregation: Disaggregation::Auto,
+    may_pull: false,
+};
+const PULLING: Job = Job {
+    may_pull: true,
+    ..JOB
+};
+const ALWAYS: Job = Job {
+    disaggregation: Disaggregation::Always,
+    ..JOB
+};
+const NEVER: Job = Job {
+    disaggregation: Disaggregation::Never,
+    ..JOB
+};
+
+/// It is idle, and holds nothing.
+fn worker(role: Role) -> Candidate<'static> {
+    Candidate {
+        slot: Slot::default(),
+        role,
+        rates: &RATES,
+        pressure: Pressure::default(),
+        capacity_tokens: None,
+        cached: PerTier::default(),
+        identity: 0,
+        serves_pulls: true,
+        location: Location::default(),
+    }
+}
+
+fn both() -> Candidate<'static> {
+    worker(Role::Both)
+}
+
+impl Candidate<'_> {
+    fn on_disk(mut self, tokens: u32) -> Self {
+        self.cached.disk = tokens;
+        self
+    }
+
+    fn on_host(mut self, tokens: u32) -> Self {
+        self.cached.host = tokens;
+        self.on_disk(tokens)
+    }
+
+    fn on_device(mut self, tokens: u32) -> Self {
+        self.cached.device = tokens;
+        self.on_host(tokens)
+    }
+
+    fn queued(mut self, tokens: u64) -> Self {
+        self.pressure.queued_prefill_tokens = tokens;
+        self
+    }
+
+    fn decoding(mut self, decodes: u32) -> Self {
+        self.pressure.decodes = decodes;
+        self.pressure.decode_tokens = u64::from(decodes) * 4000;
+        self
+    }
+
+    fn with_identity(self, identity: u64) -> Self {
+        Self { identity, ..self }
+    }
+}
+
+/// Each candidate's slot is its place in the list.
+fn plans(job: Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
+    let mut candidates = candidates.to_vec();
+    for (slot, candidate) in (0..).zip(&mut candidates) {
+        candidate.slot = Slot(slot);
+    }
+    place(&job, &candidates, keep)
+}
+
+fn best(job: Job, candidates: &[Candidate]) -> Plan {
+    plans(job, candidates, 1)[0]
+}
+
+#[test]
+fn the_cache_wins_until_its_queue_costs_more_than_recomputing() {
+    let choice = |queued| best(JOB, &[both(), both().on_device(7000).queued(queued)]).decode;
+    assert_eq!(choice(0), Slot(1));
+    assert_eq!(choice(10_000), Slot(1));
+    assert_eq!(choice(20_000), Slot(0));
+}
+
+#[test]
+fn among_equal_caches_the_lighter_decode_load_wins() {
+    let candidates = [both().decoding(2), both().decoding(1)];
+    assert_eq!(best(JOB, &candidates).decode, Slot(1));
+}
+
+#[test]
+fn a_faster_worker_wins_without_any_weight_being_set() {
+    let rates = &Rates {
+        token_seconds: 10e-6,
+        ..RATES
+    };
+    let fast = Candidate { rates, ..both() };
+    assert_eq!(best(JOB, &[both(), fast]).decode, Slot(1));
+}
+
+#[test]
+fn a_full_worker_is_passed_over() {
+    let mut full = both().on_device(1000);
+    full.pressure.held_tokens = 10_000;
+    full.capacity_tokens = Some(10_000);
+    assert_eq!(best(JOB, &[full, both()]).decode, Slot(1));
+}
+
+#[test]
+fn nearer_tiers_win_and_a_tier_slower_than_computing_is_ignored() {
+    let disk = both().on_disk(7000);
+    let candidates = [both(), disk, both().on_host(7000), both().on_device(7000)];
+    let ranking: Vec<_> = plans(JOB, &candidates, 4)
+        .iter()
+        .map(|plan| plan.decode)
+        .collect();
+    assert_eq!(ranking, [3, 2, 1, 0].map(Slot));
+
+    let rates = &Rates {
+        disk_token_seconds: 1e-3,
+        ..RATES
+    };
+    let slow_disk = Candidate { rates, ..disk };
+    assert_eq!(best(JOB, &[slow_disk]).uncached_tokens, 8000);
+}
+
+#[test]
+fn an_idle_worker_pulls_from_a_busy_peer_of_the_same_identity() {
+    let busy = both().on_device(7000).queued(50_000);
+    let plan = best(PULLING, &[busy, both()]);
+    assert_eq!(plan.decode, Slot(1));
+    assert_eq!(plan.peer, Some(Slot(0)));
+    assert_eq!(plan.uncached_tokens, 1000);
+
+    assert_eq!(best(PULLING, &[busy, both().with_identity(1)]).peer, None);
+    assert_eq!(best(JOB, &[busy, both()]).peer, None);
+    let on_disk = both().on_disk(7000).queued(50_000);
+    assert_eq!(best(PULLING, &[on_disk, both()]).peer, Some(Slot(0)));
+}
+
+#[test]
+fn auto_splits_only_when_a_prompt_would_stall_running_decodes() {
+    let splits = |decode| {
+        best(JOB, &[decode, worker(Role::Prefill)])
+            .prefill
+            .is_some()
+    };
+    let idle = worker(Role::Decode);
+    assert!(!splits(idle));
+    assert!(splits(idle.decoding(8)));
+    assert!(!splits(idle.decoding(8).on_device(7900)));
+}
+
+#[test]
+fn always_and_never_are_obeyed_and_always_falls_back() {
+    let decode = worker(Role::Decode).decoding(8);
+    let prefill = worker(Role::Prefill);
+    let warm_decode = worker(Role::Decode).on_device(7900);
+    assert_eq!(best(NEVER, &[decode, prefill]).prefill, None);
+    assert_eq!(best(ALWAYS, &[warm_decode, prefill]).prefill, Some(Slot(1)));
+    assert_eq!(best(ALWAYS, &[decode]).prefill, None);
+    assert_eq!(
+        best(ALWAYS, &[decode, prefill.with_identity(1)]).prefill,
+        None
+    );
+    assert_eq!(
+        best(ALWAYS, &[decode, both()]).prefill,
+        None,
+        "a Both worker never prefills for another"
+    );
+    assert!(plans(ALWAYS, &[prefill], 1).is_empty());
+}
+
+#[test]
+fn a_hand_over_prefers_a_neighbouring_gpu_then_the_same_node_then_the_same_zone() {
+    let here = Location::default();
+    let on_island = Location {
+        gpu_island: Some(7),
+        ..here
+    };
+    let other_node = Location { node: 1, ..here };
+    let other_zone = Location {
+        node: 2,
+        zone: 1,
+        ..here
+    };
+    let at = |location, role| Candidate {
+        location,
+        ..worker(role)
+    };
+    let candidates = [
+        at(on_island, Role::Decode),
+        at(other_zone, Role::Prefill),
+        at(other_node, Role::Prefill),
+        at(here, Role::Prefill),
+        at(on_island, Role::Prefill),
+    ];
+    let ranking: Vec<_> = plans(ALWAYS, &candidates, 4)
+        .iter()
+        .map(|plan| plan.prefill.unwrap())
+        .collect();
+    assert_eq!(ranking, [4, 3, 2, 1].map(Slot));
+}
+
+#[test]
+fn a_shortlist_of_a_large_fleet_loses_little() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..50 {
+        let mut fleet = Vec::new();
+        let mut shortlist = Shortlist::new(PULLING.prompt_tokens);
+        for number in 0..300 {
+            let cached = if random.u8(..20) == 0 {
+                random.u32(..8000)
+            } else {
+                0
+            };
+            let queued = random.u64(..20_000);
+            let decodes = random.u32(..30);
+            let role = random.choice([Role::Both, Role::Prefill]).unwrap();
+            let mut candidate = worker(role)
+                .on_device(cached)
+                .queued(queued)
+                .decoding(decodes);
+            candidate.location.node = number.into();
+            shortlist.offer(Slot(number), &LoadSketch::of(&candidate), cached);
+            fleet.push(candidate);
+        }
+        let slots = shortlist.into_slots();
+        let few: Vec<_> = slots.iter().map(|slot| fleet[slot.index()]).collect();
+        assert!(few.len() <= 17);
+        assert!(best(PULLING, &few).cost.total() < 1.1 * best(PULLING, &fleet).cost.total());
+    }
+}
+
+#[test]
+fn there_is_a_choice_exactly_when_several_plans_exist() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..2000 {
+        let job = random.choice([JOB, ALWAYS, NEVER]).unwrap();
+        let mut candidates = Vec::new();
+        for _ in 0..random.usize(..5) {
+            let role = random.choice([Role::Both, Role::Prefill, Role::Decode]);
+            candidates.push(worker(role.unwrap()).with_identity(random.u64(..2)));
+        }
+        let kinds = candidates.iter().map(|worker| WorkerKind {
+            role: worker.role,
+            identity: worker.identity,
+        });
+        assert_eq!(
+            has_choice(job.disaggregation, kinds),
+            plans(job, &candidates, 2).len() > 1
+        );
+    }
+}
