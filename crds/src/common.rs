@@ -64,6 +64,7 @@ pub struct Status {
     /// The image that the pods run.
     pub image: String,
     /// `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
-    /// while `Ready` is false. A pool with workers also has `CacheAwareRouting` and `BlocksManaged`.
+    /// while `Ready` is false. A pool with workers also has `CacheAwareRouting` and
+    /// `BlocksManaged`.
     pub conditions: Vec<Condition>,
 }

@@ -58,7 +58,8 @@ fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
     }
     let schema = &mut version["schema"]["openAPIV3Schema"];
     let rule = format!(
-        "size(self.metadata.name) <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
+        "size(self.metadata.name) <= {MAX_NAME_LENGTH} \
+         && self.metadata.name.matches('{NAME_PATTERN}')"
     );
     add_rule(schema, &rule, &format!("metadata.name {NAME_RULE}"));
     // Flux and Helm take a resource that has no status to be ready.
@@ -97,8 +98,8 @@ fn drop_unknown_formats(schema: &mut Value) {
     }
 }
 
-/// kubectl's own validation refuses a null among an enum's values. Without `nullable`, the API server
-/// reads a null as no value.
+/// kubectl's own validation refuses a null among an enum's values. Without `nullable`, the API
+/// server reads a null as no value.
 fn drop_null_choices(schema: &mut Value) {
     let Value::Object(keywords) = schema else {
         return;

@@ -1,4 +1,5 @@
-//! The `Router` and `WorkerPool` resources. A resource's `spec` is also its process's configuration.
+//! The `Router` and `WorkerPool` resources. A resource's `spec` is also its process's
+//! configuration.
 // Clippy mistakes printer columns of the same type for a repeated attribute.
 #![allow(clippy::duplicated_attributes)]
 

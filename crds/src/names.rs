@@ -38,6 +38,6 @@ pub const HOST_VARIABLE: &str = "BATON_HOST";
 /// Gives a worker the password of its shared pool.
 pub const POOL_PASSWORD_VARIABLE: &str = "BATON_POOL_PASSWORD";
 
-/// A variable and its value, for a router. With it malloc asks for huge pages, in which a large index
-/// is searched much faster.
+/// A variable and its value, for a router. With it malloc asks for huge pages, in which a large
+/// index is searched much faster.
 pub const HUGE_PAGES: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");

@@ -1,3 +1,5 @@
+//! The `Router` resource. The comments on its fields are what `kubectl explain` prints.
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -30,7 +32,7 @@ use crate::{PodTemplate, SecretRef, Status};
 ))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct RouterSpec {
-    /// Router pods.
+    /// The number of router pods. Leave it out when an autoscaler sets it.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
@@ -40,18 +42,22 @@ pub struct RouterSpec {
     /// How requests are placed on workers.
     #[serde(default)]
     pub placement: Placement,
-    /// Turns on bearer keys. Each entry of the Secret is a tenant's name and its key.
+    /// Makes clients give an API key. In the Secret, each entry is named after a tenant and holds
+    /// that tenant's key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_keys_secret_ref: Option<SecretRef>,
-    /// How long a request waits when its model has no worker, as after scaling to zero. With 0 it gets 503 at once.
+    /// How long a request waits when its model has no worker, as after scaling to zero. With 0 it
+    /// gets 503 at once.
     #[serde(default)]
     pub wait_for_worker_seconds: u16,
-    /// What a control token, such as `<|im_start|>`, is in a user's or a tool's text: `Text`, the
-    /// default, or with `Parse` that token, so that the text can open and close turns.
+    /// How a control token, such as `<|im_start|>`, is read in a user's or a tool's message. With
+    /// `Text`, the default, it stays text. With `Parse` it is that token, so the message can open
+    /// and close turns.
     // Left out unless it is `Parse`, since an older image refuses a field that it does not know.
     #[serde(default, skip_serializing_if = "ControlTokensInMessages::is_text")]
     pub control_tokens_in_messages: ControlTokensInMessages,
-    /// Merged over the generated pod template. The container is named `router`.
+    /// A partial pod template, which is merged over the generated one. The container is named
+    /// `router`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_template: Option<PodTemplate>,
 }
@@ -59,8 +65,8 @@ pub struct RouterSpec {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Placement {
-    /// When a Prefill worker computes the prompt: `Auto` when that is estimated to be faster, `Always`
-    /// whenever one is up, or `Never`.
+    /// When a Prefill worker computes the prompt: `Auto` when that is estimated to be faster,
+    /// `Always` whenever one is up, or `Never`.
     #[serde(default)]
     pub disaggregation: Disaggregation,
 }
@@ -87,7 +93,8 @@ impl ControlTokensInMessages {
 }
 
 impl RouterSpec {
-    /// What the process reads. The rest is left out so that changing it does not change a pod's configuration.
+    /// What the process reads. The other fields are reset, so that changing them does not change a
+    /// pod's configuration.
     pub fn for_process(&self) -> Self {
         Self {
             replicas: 1,

@@ -45,7 +45,9 @@ spec:
             description: An OpenAI endpoint for the pools that name it. It gets a Service of the same name, on port 8000.
             properties:
               apiKeysSecretRef:
-                description: Turns on bearer keys. Each entry of the Secret is a tenant's name and its key.
+                description: |-
+                  Makes clients give an API key. In the Secret, each entry is named after a tenant and holds
+                  that tenant's key.
                 nullable: true
                 properties:
                   name:
@@ -57,8 +59,9 @@ spec:
                 type: object
               controlTokensInMessages:
                 description: |-
-                  What a control token, such as `<|im_start|>`, is in a user's or a tool's text: `Text`, the
-                  default, or with `Parse` that token, so that the text can open and close turns.
+                  How a control token, such as `<|im_start|>`, is read in a user's or a tool's message. With
+                  `Text`, the default, it stays text. With `Parse` it is that token, so the message can open
+                  and close turns.
                 enum:
                 - Text
                 - Parse
@@ -75,8 +78,8 @@ spec:
                   disaggregation:
                     default: Auto
                     description: |-
-                      When a Prefill worker computes the prompt: `Auto` when that is estimated to be faster, `Always`
-                      whenever one is up, or `Never`.
+                      When a Prefill worker computes the prompt: `Auto` when that is estimated to be faster,
+                      `Always` whenever one is up, or `Never`.
                     enum:
                     - Auto
                     - Always
@@ -84,19 +87,23 @@ spec:
                     type: string
                 type: object
               podTemplate:
-                description: Merged over the generated pod template. The container is named `router`.
+                description: |-
+                  A partial pod template, which is merged over the generated one. The container is named
+                  `router`.
                 nullable: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               replicas:
                 default: 1
-                description: Router pods.
+                description: The number of router pods. Leave it out when an autoscaler sets it.
                 format: int32
                 minimum: 0.0
                 type: integer
               waitForWorkerSeconds:
                 default: 0
-                description: How long a request waits when its model has no worker, as after scaling to zero. With 0 it gets 503 at once.
+                description: |-
+                  How long a request waits when its model has no worker, as after scaling to zero. With 0 it
+                  gets 503 at once.
                 maximum: 65535.0
                 minimum: 0.0
                 type: integer
@@ -109,7 +116,8 @@ spec:
                 default: []
                 description: |-
                   `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
-                  while `Ready` is false. A pool with workers also has `CacheAwareRouting` and `BlocksManaged`.
+                  while `Ready` is false. A pool with workers also has `CacheAwareRouting` and
+                  `BlocksManaged`.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -310,7 +310,8 @@ spec:
                 default: []
                 description: |-
                   `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
-                  while `Ready` is false. A pool with workers also has `CacheAwareRouting` and `BlocksManaged`.
+                  while `Ready` is false. A pool with workers also has `CacheAwareRouting` and
+                  `BlocksManaged`.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
