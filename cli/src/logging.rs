@@ -1,4 +1,5 @@
-//! Logs go to standard error, filtered by `RUST_LOG`. Traces go to the OTLP collector that the environment names.
+//! Logs go to standard error, filtered by `RUST_LOG`. Traces go to the OTLP collector that the
+//! environment names.
 
 use std::io::IsTerminal;
 use std::sync::OnceLock;
@@ -36,10 +37,8 @@ pub fn start(process: &str) -> Result<()> {
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
         .with_writer(std::io::stderr);
-    let lines = match std::env::var("BATON_LOG_FORMAT")
-        .unwrap_or_default()
-        .as_str()
-    {
+    let format = std::env::var("BATON_LOG_FORMAT").unwrap_or_default();
+    let lines = match format.as_str() {
         "" | "text" => lines
             .with_timer(TimeAndName(process.to_owned()))
             .with_ansi(std::io::stderr().is_terminal())
@@ -54,7 +53,7 @@ pub fn start(process: &str) -> Result<()> {
     let wanted = EnvFilter::builder()
         .with_default_directive(LevelFilter::INFO.into())
         .from_env_lossy();
-    // At its finest level, it logs the text that it is given.
+    // At its finest level, `tokenizers` would log prompts.
     let wanted = wanted.add_directive("tokenizers=off".parse()?);
     let traces = provider(process)?.map(|provider| {
         let layer = tracing_opentelemetry::layer()
@@ -80,24 +79,21 @@ fn provider(process: &str) -> Result<Option<SdkTracerProvider>> {
         .with_tonic()
         .build()
         .context("cannot use OTEL_EXPORTER_OTLP_ENDPOINT")?;
-    let resource = Resource::builder()
+    let mut resource = Resource::builder()
         .with_attribute(KeyValue::new("service.instance.id", process.to_owned()));
-    let resource = if is_set("OTEL_SERVICE_NAME") {
-        resource
-    } else {
-        resource.with_service_name("baton")
-    };
-    Ok(Some(
-        SdkTracerProvider::builder()
-            .with_batch_exporter(exporter)
-            .with_resource(resource.build())
-            .build(),
-    ))
+    if !is_set("OTEL_SERVICE_NAME") {
+        resource = resource.with_service_name("baton");
+    }
+    let provider = SdkTracerProvider::builder()
+        .with_batch_exporter(exporter)
+        .with_resource(resource.build())
+        .build();
+    Ok(Some(provider))
 }
 
-/// Sends the spans that are still gathered.
+/// Sends the spans that have not been exported yet.
 pub fn finish() {
-    TRACES
-        .get()
-        .inspect(|provider| drop(provider.shutdown_with_timeout(FLUSH_LIMIT)));
+    if let Some(provider) = TRACES.get() {
+        let _ = provider.shutdown_with_timeout(FLUSH_LIMIT);
+    }
 }

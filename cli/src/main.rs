@@ -2,6 +2,7 @@
 
 mod admin;
 mod check;
+mod init;
 mod input;
 mod logging;
 mod probe;
@@ -38,7 +39,7 @@ enum Command {
     Worker(process::WorkerArguments),
     /// Make a node's folder ready for a disk tier (what a worker pod's init container runs)
     #[command(hide = true)]
-    PrepareFolder(process::FolderArguments),
+    PrepareFolder(init::FolderArguments),
     /// Copy this binary (what a vLLM pod's init container runs)
     #[command(hide = true)]
     Install { destination: std::path::PathBuf },
@@ -59,8 +60,8 @@ async fn run_and_exit(command: Command) {
         Command::Explain(arguments) => admin::explain::run(arguments).await,
         Command::Status(arguments) => admin::status::run(arguments).await,
         Command::Clear(arguments) => admin::clear::run(arguments).await,
-        Command::PrepareFolder(arguments) => process::prepare_folder(arguments),
-        Command::Install { destination } => process::install(&destination),
+        Command::PrepareFolder(arguments) => init::prepare_folder(arguments),
+        Command::Install { destination } => init::install(&destination),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Check(arguments) => check::run(arguments).await,
         Command::Completions { shell } => print_completions(shell),

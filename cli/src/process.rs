@@ -1,11 +1,12 @@
 //! The commands that pods run, and that `baton up` runs as its children.
 //!
 //! A supervised child prints each [`Announcement`] as one line of JSON. It exits when its standard
-//! input closes, so that none outlives a parent that was killed. A router reads its membership there.
+//! input closes, so that none outlives a parent that was killed. A router reads its membership
+//! there.
 
-use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::pin::Pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,7 +16,7 @@ use baton_crds::names::{
 };
 use baton_protocol::FleetToken;
 use baton_router::discovery::{Membership, kubernetes};
-use baton_worker::HealthServer;
+use baton_worker::{GpuShare, HealthServer};
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::de::DeserializeOwned;
@@ -25,13 +26,19 @@ use tokio::sync::watch;
 
 use crate::logging;
 
+/// The end of the grace period is left for a pod's pre-stop pause and for the exit itself.
+const SECONDS_TO_EXIT: u64 = 5;
+/// macOS reports no hard limit on open files, and refuses a soft limit above this.
+const MACOS_MAX_FILES: u64 = 10_240;
+
 /// What a supervised child tells `baton up`, in this order.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Announcement {
     /// Where it answers health checks.
     Health { health: SocketAddr },
-    /// It has started. A router gives its serving and admin addresses, and a worker its gRPC address.
+    /// It has started. A router gives its serving and admin addresses, and a worker its gRPC
+    /// address.
     Listening(Vec<SocketAddr>),
 }
 
@@ -89,7 +96,7 @@ pub struct RouterArguments {
     /// The port for health, metrics and inspection
     #[arg(long, default_value_t = ADMIN_PORT)]
     admin_port: u16,
-    /// A folder with one file a tenant, which holds its key
+    /// A folder with one file per tenant, which holds its key
     #[arg(long, env = "BATON_API_KEYS")]
     api_keys: Option<PathBuf>,
 }
@@ -113,43 +120,39 @@ pub struct WorkerArguments {
     /// Its zone. By default, routers take it from discovery
     #[arg(long, env = "BATON_ZONE", default_value = "")]
     zone: String,
-    /// Under `baton up`: the GPUs that earlier workers ask for, and that all do
+    /// Under `baton up`: how many GPUs the workers before this one ask for, and how many all do
     #[arg(long, hide = true, num_args = 2)]
     gpu_share: Vec<usize>,
 }
 
-#[derive(Args)]
-pub struct FolderArguments {
-    folder: PathBuf,
-    /// The user and group that workers run as
-    #[arg(long)]
-    owner: u32,
-}
-
 impl Common {
-    fn start<Spec: DeserializeOwned>(&self) -> Result<(Spec, FleetToken)> {
+    fn set_up_process(&self) -> Result<()> {
         logging::start(&self.id)?;
         allow_many_connections();
-        let spec =
-            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.spec));
-        Ok((
-            spec.context("cannot use the spec")?,
-            FleetToken::from_file(self.fleet_token_file.clone())?,
-        ))
+        Ok(())
     }
 
-    /// In a pod, a server listens on every address of the pod's family, so that port forwarding reaches it.
+    fn spec<Spec: DeserializeOwned>(&self) -> Result<Spec> {
+        let mut json = serde_json::Deserializer::from_str(&self.spec);
+        serde_path_to_error::deserialize(&mut json).context("cannot use the spec")
+    }
+
+    fn fleet_token(&self) -> Result<FleetToken> {
+        Ok(FleetToken::from_file(self.fleet_token_file.clone())?)
+    }
+
+    /// In a pod, a server listens on every address of the pod's family, so that port forwarding
+    /// reaches it.
     fn address(&self, port: u16) -> SocketAddr {
         match self.host {
             host if host.is_loopback() => (host, port).into(),
-            IpAddr::V4(_) => ([0u8; 4], port).into(),
-            IpAddr::V6(_) => ([0u8; 16], port).into(),
+            IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, port).into(),
+            IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, port).into(),
         }
     }
 
-    /// Leaves time for a pre-stop pause and for the exit itself.
     fn drain_limit(&self) -> Duration {
-        Duration::from_secs(self.grace_seconds.saturating_sub(5))
+        Duration::from_secs(self.grace_seconds.saturating_sub(SECONDS_TO_EXIT))
     }
 
     fn announce(&self, announcement: Announcement) {
@@ -159,41 +162,48 @@ impl Common {
     }
 }
 
-/// Listens from the call on, not from the first poll.
-pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    Ok(async move {
+/// Ends on SIGTERM or SIGINT. It listens from the call on, not from the first poll.
+pub fn shutdown_signal() -> Result<Pin<Box<dyn Future<Output = ()> + Send>>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(Box::pin(async move {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
-    })
+    }))
 }
 
 /// The usual soft limit of 1,024 files is below what a router's queue holds.
 fn allow_many_connections() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    // macOS reports no maximum, and refuses more than this.
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum.or(current.max(Some(10_240))),
-            maximum,
-        },
-    );
+    let raised = match maximum {
+        Some(maximum) => maximum,
+        None => current.unwrap_or(0).max(MACOS_MAX_FILES),
+    };
+    let current = Some(raised);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
 }
 
-fn follow_parent(on_line: impl FnMut(String) + Send + 'static) {
-    std::thread::spawn(|| {
-        std::io::stdin()
-            .lines()
-            .map_while(Result::ok)
-            .for_each(on_line);
+/// Passes on each line that `baton up` sends, and ends the process when `baton up` has gone.
+fn follow_parent(mut on_line: impl FnMut(String) + Send + 'static) {
+    std::thread::spawn(move || {
+        for line in std::io::stdin().lines().map_while(Result::ok) {
+            on_line(line);
+        }
         std::process::exit(0);
     });
+}
+
+fn membership_from_parent() -> watch::Receiver<Option<Membership>> {
+    let (sender, receiver) = watch::channel(None);
+    follow_parent(move |line| match serde_json::from_str(&line) {
+        Ok(membership) => {
+            sender.send_replace(Some(membership));
+        }
+        Err(error) => tracing::warn!(%error, "cannot read the membership"),
+    });
+    receiver
 }
 
 async fn cluster() -> Result<kube::Client> {
@@ -204,8 +214,8 @@ async fn cluster() -> Result<kube::Client> {
 
 pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
     logging::start("operator")?;
-    let images = baton_operator::Images {
-        default: arguments.image,
+    let image = baton_operator::OperatorImage {
+        name: arguments.image,
         pull_policy: arguments.image_pull_policy,
     };
     let scope = baton_operator::Scope {
@@ -217,47 +227,28 @@ pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
         lease: arguments.lease,
         identity,
     };
-    candidate
-        .run(
-            scope.client.clone(),
-            || baton_operator::run(scope.clone(), images.clone()),
-            shutdown_signal()?,
-        )
-        .await;
+    baton_operator::run(candidate, scope, image, shutdown_signal()?).await;
     Ok(())
 }
 
 pub async fn run_router(arguments: RouterArguments) -> Result<()> {
-    let RouterArguments {
-        common,
-        router,
-        port,
-        admin_port,
-        api_keys,
-    } = arguments;
-    let (spec, token) = common.start()?;
+    let common = &arguments.common;
+    common.set_up_process()?;
+    let spec = common.spec()?;
+    let token = common.fleet_token()?;
     let shutdown = shutdown_signal()?;
-    let membership = match router.filter(|_| !common.supervised) {
-        Some(router) => kubernetes::follow(cluster().await?, &router),
-        None => {
-            let (sender, receiver) = watch::channel(None);
-            follow_parent(
-                move |line| match serde_json::from_str::<Membership>(&line) {
-                    Ok(membership) => drop(sender.send_replace(Some(membership))),
-                    Err(error) => tracing::warn!(%error, "cannot read the membership"),
-                },
-            );
-            receiver
-        }
+    let membership = match &arguments.router {
+        Some(router) if !common.supervised => kubernetes::follow(cluster().await?, router),
+        _ => membership_from_parent(),
     };
     let router = baton_router::Router::start(baton_router::Options {
         replica: common.id.clone(),
         spec,
-        listen: common.address(port),
-        admin_listen: common.address(admin_port),
+        listen: common.address(arguments.port),
+        admin_listen: common.address(arguments.admin_port),
         token,
         open_admin: common.supervised,
-        api_keys,
+        api_keys: arguments.api_keys,
         membership,
     })
     .await?;
@@ -269,49 +260,35 @@ pub async fn run_router(arguments: RouterArguments) -> Result<()> {
 }
 
 pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
-    let WorkerArguments {
-        common,
-        port,
-        transfer_port,
-        health_port,
-        node,
-        zone,
-        gpu_share,
-    } = arguments;
-    let gpu_share = gpu_share.try_into().map_or_else(
-        |_| Default::default(),
-        |[first, of]: [usize; 2]| baton_worker::GpuShare { first, of },
-    );
-    let (spec, token) = common.start()?;
-    let mut shutdown = Box::pin(shutdown_signal()?);
-    if common.supervised {
-        follow_parent(drop);
-    }
-    let health_server = health_port
-        .map(|port| HealthServer::listen(common.address(port)))
-        .transpose()?;
-    if let Some(server) = &health_server {
-        let health = server.address();
-        common.announce(Announcement::Health { health });
-    }
-    let (listen, transfer_listen) = (common.address(port), common.address(transfer_port));
-    let hub = baton_worker::download::Hub::from_env();
-    let pool_password = std::env::var(POOL_PASSWORD_VARIABLE).ok();
-    // A Secret made from a file often ends in a line break.
-    let pool_password =
-        pool_password.map(|password| password.trim_end_matches(['\r', '\n']).to_owned());
+    let common = &arguments.common;
+    common.set_up_process()?;
+    let gpu_share = match arguments.gpu_share[..] {
+        [first, of] => GpuShare { first, of },
+        _ => GpuShare::default(),
+    };
     let options = baton_worker::Options {
-        spec,
+        spec: common.spec()?,
         host: common.host,
         gpu_share,
-        listen,
-        transfer_listen,
-        token,
-        hub,
-        pool_password,
-        node,
-        zone,
+        listen: common.address(arguments.port),
+        transfer_listen: common.address(arguments.transfer_port),
+        token: common.fleet_token()?,
+        hub: baton_worker::download::Hub::from_env(),
+        pool_password: shared_pool_password(),
+        node: arguments.node,
+        zone: arguments.zone,
     };
+    let mut shutdown = shutdown_signal()?;
+    if common.supervised {
+        follow_parent(|_line| {});
+    }
+    let mut health_server = None;
+    if let Some(port) = arguments.health_port {
+        let server = HealthServer::listen(common.address(port))?;
+        let health = server.address();
+        common.announce(Announcement::Health { health });
+        health_server = Some(server);
+    }
     let worker = tokio::select! {
         worker = baton_worker::Worker::start(options) => worker?,
         () = &mut shutdown => return Ok(()),
@@ -323,29 +300,8 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
     worker.serve(shutdown, common.drain_limit()).await
 }
 
-/// A node's folder belongs to root. Workers get one subfolder, and the rest stays as it is.
-pub fn prepare_folder(FolderArguments { folder, owner }: FolderArguments) -> Result<()> {
-    let folder = folder.join(baton_blocks::tiers::DISK_SUBFOLDER);
-    let prepare = || {
-        if !folder.exists() {
-            std::fs::create_dir_all(&folder)?;
-            std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o770))?;
-        }
-        std::os::unix::fs::lchown(&folder, Some(owner), Some(owner))
-    };
-    // The worker can serve without the tier, and will report it as degraded.
-    if let Err(error) = prepare() {
-        eprintln!(
-            "cannot prepare {} for kvCache.disk: {error}",
-            folder.display()
-        );
-    }
-    Ok(())
-}
-
-pub fn install(destination: &Path) -> Result<()> {
-    let copied = std::env::current_exe().and_then(|binary| std::fs::copy(binary, destination));
-    copied
-        .map(drop)
-        .with_context(|| format!("cannot write {}", destination.display()))
+fn shared_pool_password() -> Option<String> {
+    let password = std::env::var(POOL_PASSWORD_VARIABLE).ok()?;
+    // A Secret made from a file often ends in a line break.
+    Some(password.trim_end_matches(['\r', '\n']).to_owned())
 }

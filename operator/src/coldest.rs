@@ -1,78 +1,44 @@
-//! Before a pool loses pods, ranks them so that Kubernetes removes those whose caches are least used.
+//! Before a pool loses pods, ranks them so that Kubernetes removes those whose caches are least
+//! used.
 
-use baton_crds::names::{POOL_LABEL, ROUTER_LABEL};
-use k8s_openapi::api::apps::v1::Deployment;
+use baton_crds::names::ROUTER_LABEL;
+use baton_protocol::topology::{Topology, Worker};
 use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
 use kube::api::{ListParams, Patch, PatchParams};
-use kube::{Api, ResourceExt};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::build::ROLLOUT_ANNOTATION;
-use crate::reconcile::Context;
+use crate::observe::Observer;
 
+/// A ReplicaSet removes its cheapest pods first. A pod without this annotation costs 0.
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
-/// Whether applying `wanted` makes Kubernetes choose among the pods.
-pub fn has_choice(live: &Deployment, wanted: &Value) -> bool {
-    let running = live
-        .status
-        .as_ref()
-        .and_then(|status| status.ready_replicas)
-        .unwrap_or(0);
-    let (before, after) = (
-        live.spec
-            .as_ref()
-            .and_then(|spec| spec.replicas)
-            .unwrap_or(1),
-        &wanted["spec"]["replicas"],
-    );
-    let rolls = json!(live.annotations().get(ROLLOUT_ANNOTATION))
-        != wanted["metadata"]["annotations"][ROLLOUT_ANNOTATION];
-    running > 1
-        && (rolls
-            || after
-                .as_i64()
-                .is_some_and(|after| (1..before.into()).contains(&after)))
-}
-
-pub async fn mark(context: &Context, live: &Deployment, router: &str) -> anyhow::Result<()> {
-    let pods = Api::<Pod>::namespaced(
-        context.client.clone(),
-        &live.namespace().unwrap_or_default(),
-    );
-    let routers = pods
-        .list(&ListParams::default().labels(&format!("{ROUTER_LABEL}={router}")))
-        .await?;
-    let topology = context.observations.topology(&routers.items).await?;
-    for (rank, pod) in coldest_first(
-        &topology,
-        live.labels().get(POOL_LABEL).map_or("", String::as_str),
-    )
-    .enumerate()
-    {
-        let cost = json!({"metadata": {"annotations": {DELETION_COST: (rank + 1).to_string()}}});
-        pods.patch_metadata(pod, &PatchParams::default(), &Patch::Merge(cost))
+/// `pods` are those of the pool's namespace.
+pub async fn rank(
+    pods: &Api<Pod>,
+    observer: &Observer,
+    router: &str,
+    pool: &str,
+) -> anyhow::Result<()> {
+    let of_router = ListParams::default().labels(&format!("{ROUTER_LABEL}={router}"));
+    let routers = pods.list(&of_router).await?;
+    let topology = observer.topology(&routers.items).await?;
+    for (cost, worker) in (1..).zip(coldest_first(&topology, pool)) {
+        let patch = json!({"metadata": {"annotations": {DELETION_COST: cost.to_string()}}});
+        pods.patch_metadata(&worker.id, &PatchParams::default(), &Patch::Merge(patch))
             .await?;
     }
     Ok(())
 }
 
-fn coldest_first<'a>(topology: &'a Value, pool: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-    let mut workers: Vec<_> = topology["workers"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter(|worker| worker["pool"] == pool)
-        .collect();
-    workers.sort_by_key(|worker| {
-        (
-            worker["heat"].as_f64().unwrap_or(0.0) as u64,
-            worker["cached_blocks"]["device"].as_u64(),
-        )
+fn coldest_first<'a>(topology: &'a Topology, pool: &str) -> Vec<&'a Worker> {
+    let mut workers: Vec<_> = topology.workers.iter().collect();
+    workers.retain(|worker| worker.pool == pool);
+    workers.sort_by(|a, b| {
+        let by_blocks = a.cached_blocks.device.cmp(&b.cached_blocks.device);
+        a.heat.total_cmp(&b.heat).then(by_blocks)
     });
     workers
-        .into_iter()
-        .filter_map(|worker| worker["id"].as_str())
 }
 
 #[cfg(test)]
@@ -81,16 +47,15 @@ mod tests {
 
     #[test]
     fn reuse_ranks_workers_and_then_what_they_hold() {
-        let worker = |id, pool, heat, blocks| json!({"id": id, "pool": pool, "heat": heat, "cached_blocks": {"device": blocks}});
-        let workers = [
-            worker("hot", "p", 90.0, 1),
-            worker("full", "p", 0.0, 9),
-            worker("other", "q", 0.0, 0),
-            worker("empty", "p", 0.0, 0),
-        ];
-        assert_eq!(
-            Vec::from_iter(coldest_first(&json!({"workers": workers}), "p")),
-            ["empty", "full", "hot"]
-        );
+        let topology = json!({"workers": [
+            {"id": "hot", "pool": "p", "heat": 90.0, "cached_blocks": {"device": 1}},
+            {"id": "full", "pool": "p", "heat": 0.0, "cached_blocks": {"device": 9}},
+            {"id": "other", "pool": "q", "heat": 0.0, "cached_blocks": {"device": 0}},
+            {"id": "empty", "pool": "p", "heat": 0.0, "cached_blocks": {"device": 0}},
+        ]});
+        let topology = serde_json::from_value(topology).unwrap();
+        let ranked = coldest_first(&topology, "p");
+        let ids: Vec<_> = ranked.iter().map(|worker| &worker.id).collect();
+        assert_eq!(ids, ["empty", "full", "hot"]);
     }
 }

@@ -1,53 +1,36 @@
 //! Finds why a Deployment has not rolled out.
 
-use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ContainerStatus, Event, Pod, PodStatus};
+use k8s_openapi::api::apps::v1::{Deployment, DeploymentStatus};
+use k8s_openapi::api::core::v1::{
+    ContainerStateTerminated, ContainerStateWaiting, ContainerStatus, Event, Pod, PodStatus,
+};
 use kube::ResourceExt;
 
-use crate::status::Problem;
+use crate::children::wanted_replicas;
+use crate::problem::{Problem, Reason};
 
-pub const PROGRESSING: &str = "Progressing";
 /// 128, plus the number of SIGKILL.
 const KILLED_EXIT_CODE: i32 = 137;
 
-fn desired(deployment: &Deployment) -> i32 {
-    deployment
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.replicas)
-        .unwrap_or(1)
-}
-
 pub fn has_rolled_out(deployment: &Deployment) -> bool {
-    deployment.status.as_ref().is_some_and(|status| {
-        let counts = [
-            status.replicas,
-            status.updated_replicas,
-            status.available_replicas,
-        ];
-        status.observed_generation >= deployment.metadata.generation
-            && counts
-                .iter()
-                .all(|count| count.unwrap_or(0) == desired(deployment))
-    })
+    let Some(status) = &deployment.status else {
+        return false;
+    };
+    let wanted = wanted_replicas(deployment);
+    status.observed_generation >= deployment.metadata.generation
+        && status.replicas.unwrap_or(0) == wanted
+        && status.updated_replicas.unwrap_or(0) == wanted
+        && status.available_replicas.unwrap_or(0) == wanted
 }
 
-/// A volume that cannot be mounted shows only in Events.
 pub fn is_being_created(pod: &Pod) -> bool {
-    let statuses = pod
-        .status
-        .iter()
-        .flat_map(|status| status.container_statuses.iter().flatten());
-    let mut reasons = statuses.filter_map(|container| {
-        container
-            .state
-            .as_ref()?
-            .waiting
-            .as_ref()?
-            .reason
-            .as_deref()
-    });
-    reasons.any(|reason| matches!(reason, "ContainerCreating" | "PodInitializing"))
+    let Some(status) = &pod.status else {
+        return false;
+    };
+    status.container_statuses.iter().flatten().any(|container| {
+        let reason = waiting(container).and_then(|waiting| waiting.reason.as_deref());
+        matches!(reason, Some("ContainerCreating" | "PodInitializing"))
+    })
 }
 
 pub fn why_not_rolled_out(
@@ -56,126 +39,86 @@ pub fn why_not_rolled_out(
     failed_mounts: &[Event],
 ) -> Problem {
     let status = deployment.status.clone().unwrap_or_default();
-    let refused = status
-        .conditions
-        .iter()
-        .flatten()
-        .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True");
-    let refused = refused.map(|condition| Problem {
-        reason: "PodsRefused",
-        message: condition.message.clone().unwrap_or_default(),
-    });
-    let stuck = || {
-        pods.iter()
-            .filter(|pod| pod.metadata.deletion_timestamp.is_none())
-            .find_map(why_stuck)
-    };
-    let unmounted = || {
-        let concerns = |event: &&Event| {
-            pods.iter()
-                .any(|pod| is_being_created(pod) && pod.uid() == event.involved_object.uid)
-        };
-        Some(Problem {
-            reason: "VolumeMissing",
-            message: failed_mounts.iter().find(concerns)?.message.clone()?,
-        })
-    };
-    refused
-        .or_else(|| stuck().map(|problem| blame_the_surge(problem, deployment)))
-        .or_else(unmounted)
-        .unwrap_or_else(|| {
-            let [updated, available] =
-                [status.updated_replicas, status.available_replicas].map(Option::unwrap_or_default);
-            let message = format!(
-                "{} pods wanted, {updated} up to date, {available} available",
-                desired(deployment)
-            );
-            Problem {
-                reason: PROGRESSING,
-                message,
-            }
-        })
+    for condition in status.conditions.iter().flatten() {
+        if condition.type_ == "ReplicaFailure" && condition.status == "True" {
+            let message = condition.message.clone().unwrap_or_default();
+            return Problem::new(Reason::PodsRefused, message);
+        }
+    }
+    for pod in pods {
+        if pod.metadata.deletion_timestamp.is_none()
+            && let Some(problem) = pod.status.as_ref().and_then(why_stuck)
+        {
+            let problem = Problem::of_pod(&pod.name_any(), problem.reason, &problem.message);
+            return explain_a_missing_spare_gpu(problem, &status);
+        }
+    }
+    for event in failed_mounts {
+        let waits_for_it = |pod| is_being_created(pod) && pod.uid() == event.involved_object.uid;
+        if let Some(message) = &event.message
+            && pods.iter().any(waits_for_it)
+        {
+            return Problem::new(Reason::VolumeMissing, message);
+        }
+    }
+    let wanted = wanted_replicas(deployment);
+    let updated = status.updated_replicas.unwrap_or(0);
+    let available = status.available_replicas.unwrap_or(0);
+    let message = format!("{wanted} pods wanted, {updated} up to date, {available} available");
+    Problem::new(Reason::Progressing, message)
 }
 
-/// An old pod holds the GPU that its replacement waits for.
-fn blame_the_surge(problem: Problem, deployment: &Deployment) -> Problem {
-    let has_surged = deployment.status.as_ref().is_some_and(|status| {
-        status.replicas > status.updated_replicas && status.ready_replicas > Some(0)
-    });
-    if !(has_surged
-        && problem.reason == "Unschedulable"
-        && problem.message.contains("Insufficient nvidia.com/gpu"))
-    {
+/// In a rollout, an old pod may hold the GPU that its replacement waits for.
+fn explain_a_missing_spare_gpu(problem: Problem, status: &DeploymentStatus) -> Problem {
+    let has_old_pods = status.replicas > status.updated_replicas && status.ready_replicas > Some(0);
+    let lacks_a_gpu = problem.reason == Reason::Unschedulable
+        && problem.message.contains("Insufficient nvidia.com/gpu");
+    if !(has_old_pods && lacks_a_gpu) {
         return problem;
     }
-    let advice = "there is no spare GPU for a new pod; set spec.rollout.maxUnavailable to 1 so that an old one goes first";
-    Problem {
-        reason: "NoSpareGpu",
-        message: format!("{advice} ({})", problem.message),
-    }
+    let message = format!(
+        "there is no spare GPU for a new pod; set spec.rollout.maxUnavailable to 1 so that an old \
+         one goes first ({})",
+        problem.message
+    );
+    Problem::new(Reason::NoSpareGpu, message)
 }
 
-fn why_stuck(pod: &Pod) -> Option<Problem> {
-    let status = pod.status.as_ref()?;
-    let problem = |reason, detail: Option<&str>| {
-        Some(Problem {
-            reason,
-            message: format!("pod {}: {}", pod.name_any(), detail?),
-        })
-    };
-    if let Some(condition) = status
-        .conditions
-        .iter()
-        .flatten()
-        .find(|condition| condition.reason.as_deref() == Some("Unschedulable"))
-    {
-        return problem("Unschedulable", condition.message.as_deref());
+fn why_stuck(pod: &PodStatus) -> Option<Problem> {
+    for condition in pod.conditions.iter().flatten() {
+        if condition.reason.as_deref() == Some("Unschedulable") {
+            let message = condition.message.as_ref()?;
+            return Some(Problem::new(Reason::Unschedulable, message));
+        }
     }
-    let containers = status
-        .init_container_statuses
-        .iter()
-        .chain(&status.container_statuses)
-        .flatten();
-    containers
+    let init_containers = pod.init_container_statuses.iter().flatten();
+    init_containers
+        .chain(pod.container_statuses.iter().flatten())
         .filter(|container| !container.ready)
-        .find_map(|container| {
-            if has_stopped_being_ready(container, status) {
-                let detail = format!(
-                    "its container {} was ready, and now fails its readiness probe",
-                    container.name
-                );
-                return problem("Unresponsive", Some(&detail));
-            }
-            let waiting = container
-                .state
-                .as_ref()
-                .and_then(|state| state.waiting.as_ref());
-            let crash = [&container.state, &container.last_state]
-                .into_iter()
-                .find_map(|state| state.as_ref()?.terminated.as_ref());
-            match waiting.and_then(|waiting| waiting.reason.as_deref()) {
-                Some(reason) if reason.contains("Image") => {
-                    problem("ImagePullFailed", waiting?.message.as_deref())
-                }
-                Some("CreateContainerConfigError") => {
-                    problem("ContainerConfigInvalid", waiting?.message.as_deref())
-                }
-                _ => {
-                    // The message is the end of the log, where a failing `baton` prints its cause.
-                    let crash = crash.filter(|crash| crash.exit_code != 0)?;
-                    let cause = crash
-                        .message
-                        .iter()
-                        .flat_map(|log| log.lines())
-                        .rfind(|line| line.starts_with("error: "));
-                    let was_killed = crash.exit_code == KILLED_EXIT_CODE
-                        && crash.reason.as_deref() != Some("OOMKilled");
-                    let killed = "it was killed, as happens when it fails its liveness probe";
-                    let cause = cause.or(was_killed.then_some(killed));
-                    problem("Crashed", cause.or(crash.reason.as_deref()))
-                }
-            }
-        })
+        .find_map(|container| why_unready(container, pod))
+}
+
+fn why_unready(container: &ContainerStatus, pod: &PodStatus) -> Option<Problem> {
+    if has_stopped_being_ready(container, pod) {
+        let name = &container.name;
+        let message = format!("its container {name} was ready, and now fails its readiness probe");
+        return Some(Problem::new(Reason::Unresponsive, message));
+    }
+    if let Some(waiting) = waiting(container) {
+        let reason = match waiting.reason.as_deref().unwrap_or_default() {
+            "CreateContainerConfigError" => Some(Reason::ContainerConfigInvalid),
+            other if other.contains("Image") => Some(Reason::ImagePullFailed),
+            _ => None,
+        };
+        if let Some(reason) = reason {
+            return Some(Problem::new(reason, waiting.message.as_ref()?));
+        }
+    }
+    let exit = latest_exit(container)?;
+    if exit.exit_code == 0 {
+        return None;
+    }
+    Some(Problem::new(Reason::Crashed, cause_of(exit)?))
 }
 
 /// Whether the pod turned unready after this container had started. A container that is still
@@ -195,28 +138,59 @@ fn has_stopped_being_ready(container: &ContainerStatus, pod: &PodStatus) -> bool
     })
 }
 
+fn waiting(container: &ContainerStatus) -> Option<&ContainerStateWaiting> {
+    container.state.as_ref()?.waiting.as_ref()
+}
+
+fn latest_exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+    [&container.state, &container.last_state]
+        .into_iter()
+        .find_map(|state| state.as_ref()?.terminated.as_ref())
+}
+
+fn cause_of(exit: &ContainerStateTerminated) -> Option<&str> {
+    // The message is the end of the log, where a failing `baton` prints its cause.
+    let log = exit.message.as_deref().unwrap_or_default();
+    if let Some(line) = log.lines().rfind(|line| line.starts_with("error: ")) {
+        return Some(line);
+    }
+    if exit.exit_code == KILLED_EXIT_CODE && exit.reason.as_deref() != Some("OOMKilled") {
+        return Some("it was killed, as happens when it fails its liveness probe");
+    }
+    exit.reason.as_deref()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
 
-    fn deployment(observed: i64, [replicas, updated, available]: [i32; 3]) -> Deployment {
-        let status = json!({"observedGeneration": observed, "replicas": replicas, "updatedReplicas": updated, "availableReplicas": available});
-        from_value(
-            json!({"metadata": {"generation": 2}, "spec": {"replicas": 2}, "status": status}),
-        )
-        .unwrap()
+    /// A Deployment of two pods that has rolled out, but for one number in its status.
+    fn deployment_with(field: &str, value: i32) -> Deployment {
+        let mut status = json!({
+            "observedGeneration": 2, "replicas": 2, "updatedReplicas": 2, "availableReplicas": 2,
+        });
+        status[field] = value.into();
+        let metadata = json!({"generation": 2});
+        from_value(json!({"metadata": metadata, "spec": {"replicas": 2}, "status": status}))
+            .unwrap()
+    }
+
+    fn cause(pod_status: Value) -> String {
+        let pod = from_value(json!({"metadata": {"name": "p"}, "status": pod_status})).unwrap();
+        let problem = why_not_rolled_out(&deployment_with("availableReplicas", 1), &[pod], &[]);
+        format!("{}: {}", problem.reason, problem.message)
     }
 
     #[test]
     fn a_rollout_is_over_only_when_all_pods_are_new_and_available() {
-        assert!(has_rolled_out(&deployment(2, [2, 2, 2])));
+        assert!(has_rolled_out(&deployment_with("replicas", 2)));
         for unfinished in [
-            deployment(1, [2, 2, 2]),
-            deployment(2, [3, 2, 2]),
-            deployment(2, [2, 1, 2]),
-            deployment(2, [2, 2, 1]),
+            deployment_with("observedGeneration", 1),
+            deployment_with("replicas", 3),
+            deployment_with("updatedReplicas", 1),
+            deployment_with("availableReplicas", 1),
         ] {
             assert!(!has_rolled_out(&unfinished));
         }
@@ -224,44 +198,49 @@ mod tests {
 
     #[test]
     fn the_cause_comes_from_the_pod() {
-        let cause = |status: Value| {
-            let pod = from_value(json!({"metadata": {"name": "p"}, "status": status})).unwrap();
-            let Problem { reason, message } =
-                why_not_rolled_out(&deployment(2, [2, 2, 1]), &[pod], &[]);
-            format!("{reason}: {message}")
-        };
-        let unschedulable = json!({"conditions": [{"reason": "Unschedulable", "message": "Insufficient nvidia.com/gpu"}]});
+        let condition =
+            json!({"reason": "Unschedulable", "message": "Insufficient nvidia.com/gpu"});
         assert_eq!(
-            cause(unschedulable),
+            cause(json!({"conditions": [condition]})),
             "Unschedulable: pod p: Insufficient nvidia.com/gpu"
         );
-        let pull = json!({"containerStatuses": [{"state": {"waiting": {"reason": "ImagePullBackOff", "message": "not found"}}}]});
-        assert_eq!(cause(pull), "ImagePullFailed: pod p: not found");
-        let crash = json!({"containerStatuses": [{"lastState": {"terminated": {"exitCode": 1, "message": "INFO hi\nerror: no model\n"}}}]});
-        assert_eq!(cause(crash), "Crashed: pod p: error: no model");
-        let unready_since = |time: &str, last_state: Value| {
-            json!({
+        let pull = json!({"waiting": {"reason": "ImagePullBackOff", "message": "not found"}});
+        assert_eq!(
+            cause(json!({"containerStatuses": [{"state": pull}]})),
+            "ImagePullFailed: pod p: not found"
+        );
+        let crash = json!({"terminated": {"exitCode": 1, "message": "INFO hi\nerror: no model\n"}});
+        assert_eq!(
+            cause(json!({"containerStatuses": [{"lastState": crash}]})),
+            "Crashed: pod p: error: no model"
+        );
+        assert_eq!(
+            cause(json!({})),
+            "Progressing: 2 pods wanted, 2 up to date, 1 available"
+        );
+    }
+
+    #[test]
+    fn a_pod_that_stops_answering_is_told_from_one_that_is_starting() {
+        let unready_since = |time: &str, last_state: &Value| {
+            cause(json!({
                 "conditions": [{"type": "Ready", "status": "False", "lastTransitionTime": time}],
                 "containerStatuses": [{
                     "name": "worker",
                     "state": {"running": {"startedAt": "2030-01-01T10:00:00Z"}},
                     "lastState": last_state,
                 }],
-            })
+            }))
         };
         let killed = json!({"terminated": {"exitCode": 137, "reason": "Error"}});
         assert_eq!(
-            cause(unready_since("2030-01-01T11:00:00Z", killed.clone())),
+            unready_since("2030-01-01T11:00:00Z", &killed),
             "Unresponsive: pod p: its container worker was ready, and now fails its readiness probe"
         );
         assert_eq!(
-            cause(unready_since("2030-01-01T09:59:00Z", killed)),
+            unready_since("2030-01-01T09:59:00Z", &killed),
             "Crashed: pod p: it was killed, as happens when it fails its liveness probe"
         );
-        assert!(cause(unready_since("2030-01-01T09:59:00Z", json!({}))).starts_with("Progressing"));
-        assert_eq!(
-            cause(json!({})),
-            "Progressing: 2 pods wanted, 2 up to date, 1 available"
-        );
+        assert!(unready_since("2030-01-01T09:59:00Z", &json!({})).starts_with("Progressing"));
     }
 }

@@ -16,8 +16,9 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// Runs `work` whenever it leads, until `shutdown`. It then gives the lease up, so that another need not wait.
-    pub async fn run<F: Future<Output = ()>>(
+    /// Runs `work` whenever it leads, until `shutdown`. It then gives the lease up, so that another
+    /// replica need not wait.
+    pub(crate) async fn run<F: Future<Output = ()>>(
         self,
         client: Client,
         work: impl Fn() -> F,
@@ -47,17 +48,17 @@ impl Candidate {
         work: impl Fn() -> F,
     ) -> Result<std::convert::Infallible, LeaseManagerError> {
         let builder = LeaseManagerBuilder::new(client.clone(), &self.lease)
-            .with_namespace(client.default_namespace());
-        let builder = builder
+            .with_namespace(client.default_namespace())
             .with_identity(&self.identity)
             .with_duration(LEASE_SECONDS)
             .with_grace(RENEWAL_SECONDS);
         let manager = manager.insert(builder.build().await?);
         loop {
-            if manager.changed().await? {
+            let leads = manager.changed().await?;
+            if leads {
                 tracing::info!("leading");
                 tokio::select! {
-                    changed = manager.changed() => changed.map(drop)?,
+                    lost = manager.changed() => { lost?; }
                     () = work() => {}
                 }
             }

@@ -1,4 +1,5 @@
-//! Asks routers what only they know of a pool: whether its workers' caches are working. Serving never depends on it.
+//! Asks routers what only they know about a pool: whether its workers' caches are working. Serving
+//! never depends on it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
@@ -6,37 +7,34 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET, ROUTER_LABEL};
+use baton_protocol::topology::{RoutedBy, Topology, Worker};
 use futures::channel::mpsc::UnboundedSender;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
-use serde_json::Value;
 
-use crate::status::Problem;
+use crate::problem::{CacheProblems, Problem, Reason};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 const CALL_LIMIT: Duration = Duration::from_secs(3);
 const CONCURRENCY: usize = 8;
 
-/// A namespace and a name.
-type Key = (String, String);
-
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Findings {
-    pub routing: Option<Problem>,
-    pub blocks: Option<Problem>,
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct NamespacedName {
+    namespace: String,
+    name: String,
 }
 
-pub struct Observations {
+pub struct Observer {
     client: Client,
     http: reqwest::Client,
-    /// By pool. One that is absent has no worker that a router has described.
-    latest: Mutex<HashMap<Key, Findings>>,
+    /// By pool. A pool is absent if no router has described a worker of it.
+    latest: Mutex<HashMap<NamespacedName, CacheProblems>>,
 }
 
-impl Observations {
+impl Observer {
     pub fn new(client: Client) -> Self {
         let http = reqwest::Client::builder()
             .no_proxy()
@@ -50,150 +48,167 @@ impl Observations {
         }
     }
 
-    pub fn of(&self, namespace: &str, pool: &str) -> Option<Findings> {
-        self.latest
-            .lock()
-            .get(&(namespace.to_owned(), pool.to_owned()))
-            .cloned()
+    pub fn of(&self, namespace: &str, pool: &str) -> Option<CacheProblems> {
+        let pool = NamespacedName {
+            namespace: namespace.to_owned(),
+            name: pool.to_owned(),
+        };
+        self.latest.lock().get(&pool).cloned()
     }
 
-    /// Says when any findings have changed.
+    /// Asks every Router from time to time, and sends to `changed` when a pool's problems differ.
     pub async fn follow(&self, pods: Api<Pod>, changed: UnboundedSender<()>) {
+        let router_pods = ListParams::default().match_any().labels(ROUTER_LABEL);
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let Ok(pods) = pods
-                .list(&ListParams::default().match_any().labels(ROUTER_LABEL))
-                .await
-            else {
+            let Ok(pods) = pods.list(&router_pods).await else {
                 continue;
             };
-            let mut routers = BTreeMap::<Key, Vec<Pod>>::new();
-            for pod in pods {
-                routers
-                    .entry((
-                        pod.namespace().unwrap_or_default(),
-                        pod.labels()[ROUTER_LABEL].clone(),
-                    ))
-                    .or_default()
-                    .push(pod);
-            }
-            let asks = routers
-                .into_iter()
-                .map(async |((namespace, router), replicas)| {
-                    let topology = self.topology(&replicas).await;
-                    let topology = topology.inspect_err(
-                        |error| tracing::debug!(router, %error, "cannot ask a router"),
-                    );
-                    let found = findings(&topology.unwrap_or_default()).into_iter();
-                    stream::iter(
-                        found.map(move |(pool, findings)| ((namespace.clone(), pool), findings)),
-                    )
-                });
-            let latest: HashMap<Key, Findings> = stream::iter(asks)
-                .buffer_unordered(CONCURRENCY)
-                .flatten()
-                .collect()
-                .await;
-            let earlier = std::mem::replace(&mut *self.latest.lock(), latest.clone());
-            if latest
+            let found = self.ask_each_router(pods.items).await;
+            let mut latest = self.latest.lock();
+            let has_news = found
                 .iter()
-                .any(|(pool, findings)| earlier.get(pool) != Some(findings))
-            {
+                .any(|(pool, problems)| latest.get(pool) != Some(problems));
+            *latest = found;
+            if has_news {
                 let _ = changed.unbounded_send(());
             }
         }
     }
 
+    async fn ask_each_router(&self, pods: Vec<Pod>) -> HashMap<NamespacedName, CacheProblems> {
+        let mut routers = HashMap::<NamespacedName, Vec<Pod>>::new();
+        for pod in pods {
+            let router = NamespacedName {
+                namespace: pod.namespace().unwrap_or_default(),
+                name: pod.labels()[ROUTER_LABEL].clone(),
+            };
+            routers.entry(router).or_default().push(pod);
+        }
+        let mut answers = stream::iter(routers)
+            .map(|(router, replicas)| async move { (router, self.topology(&replicas).await) })
+            .buffer_unordered(CONCURRENCY);
+        let mut found = HashMap::new();
+        while let Some((router, answer)) = answers.next().await {
+            match answer {
+                Ok(topology) => {
+                    for (name, problems) in problems_by_pool(&topology) {
+                        let namespace = router.namespace.clone();
+                        found.insert(NamespacedName { namespace, name }, problems);
+                    }
+                }
+                Err(error) => tracing::debug!(router = router.name, %error, "cannot ask a router"),
+            }
+        }
+        found
+    }
+
     /// From any ready one of a Router's `replicas`.
-    pub async fn topology(&self, replicas: &[Pod]) -> Result<Value> {
-        let (namespace, address) = replicas
-            .iter()
-            .find_map(|pod| pod.namespace().zip(address(pod)))
-            .context("it has no ready pod")?;
-        let secret = Api::<Secret>::namespaced(self.client.clone(), &namespace)
-            .get(FLEET_TOKEN_SECRET)
-            .await?;
-        let token = secret
-            .data
-            .unwrap_or_default()
-            .remove(FLEET_TOKEN_KEY)
-            .context("the Secret has no token")?;
-        let request = self.http.get(format!(
-            "http://{}/topology",
-            SocketAddr::new(address, ADMIN_PORT)
-        ));
-        Ok(request
-            .bearer_auth(String::from_utf8(token.0)?.trim())
-            .send()
-            .await?
-            .error_for_status()?
-            .json()
-            .await?)
+    pub async fn topology(&self, replicas: &[Pod]) -> Result<Topology> {
+        for pod in replicas {
+            let Some(ip) = ip_if_ready(pod) else {
+                continue;
+            };
+            let namespace = pod.namespace().unwrap_or_default();
+            let token = self.fleet_token(&namespace).await?;
+            let url = format!("http://{}/topology", SocketAddr::new(ip, ADMIN_PORT));
+            let response = self.http.get(url).bearer_auth(token.trim()).send().await?;
+            return Ok(response.error_for_status()?.json().await?);
+        }
+        anyhow::bail!("it has no ready pod")
+    }
+
+    async fn fleet_token(&self, namespace: &str) -> Result<String> {
+        let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
+        let secret = secrets.get(FLEET_TOKEN_SECRET).await?;
+        let token = secret.data.unwrap_or_default().remove(FLEET_TOKEN_KEY);
+        let token = token.context("the Secret has no token")?;
+        Ok(String::from_utf8(token.0)?)
     }
 }
 
-fn address(pod: &Pod) -> Option<IpAddr> {
-    let status = pod
-        .status
-        .as_ref()
-        .filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+fn ip_if_ready(pod: &Pod) -> Option<IpAddr> {
+    let status = pod.status.as_ref()?;
     let is_ready = status
         .conditions
         .iter()
         .flatten()
-        .any(|is| is.type_ == "Ready" && is.status == "True");
-    status.pod_ip.as_ref().filter(|_| is_ready)?.parse().ok()
+        .any(|condition| condition.type_ == "Ready" && condition.status == "True");
+    if !is_ready || pod.metadata.deletion_timestamp.is_some() {
+        return None;
+    }
+    status.pod_ip.as_ref()?.parse().ok()
 }
 
 /// For each pool, the first problem of each kind among its workers.
-fn findings(topology: &Value) -> BTreeMap<String, Findings> {
-    let mut pools = BTreeMap::<String, Findings>::new();
-    for worker in topology["workers"].as_array().into_iter().flatten() {
-        let text = |field: &str| worker[field].as_str().unwrap_or_default();
-        let problem = |reason, cause: &str| Problem {
-            reason,
-            message: format!("pod {}: {cause}", text("id")),
-        };
-        let routing = text("routed_by")
-            .strip_prefix("load alone: ")
-            .map(|cause| problem("RoutedByLoad", cause));
-        let unsupported = worker["block_problem"]
-            .as_str()
-            .map(|cause| problem("LayoutUnsupported", cause));
-        let mut tiers = worker["tiers"].as_object().into_iter().flatten();
-        let degraded = tiers.find_map(|(name, tier)| {
-            Some(format!(
-                "the {name} tier is degraded: {}",
-                tier["problem"].as_str()?
-            ))
-        });
-        let pool = pools.entry(text("pool").to_owned()).or_default();
-        pool.routing = pool.routing.take().or(routing);
-        pool.blocks = pool
-            .blocks
-            .take()
-            .or(unsupported)
-            .or(degraded.map(|cause| problem("TierDegraded", &cause)));
+fn problems_by_pool(topology: &Topology) -> BTreeMap<String, CacheProblems> {
+    let mut pools = BTreeMap::<String, CacheProblems>::new();
+    for worker in &topology.workers {
+        let pool = pools.entry(worker.pool.clone()).or_default();
+        if pool.routing.is_none() {
+            pool.routing = routing_problem(worker);
+        }
+        if pool.blocks.is_none() {
+            pool.blocks = block_problem(worker);
+        }
     }
     pools
 }
 
+fn routing_problem(worker: &Worker) -> Option<Problem> {
+    match &worker.routed_by {
+        RoutedBy::LoadAlone { cause } => {
+            Some(Problem::of_pod(&worker.id, Reason::RoutedByLoad, cause))
+        }
+        RoutedBy::CacheAndLoad | RoutedBy::Other(_) => None,
+    }
+}
+
+fn block_problem(worker: &Worker) -> Option<Problem> {
+    if let Some(cause) = &worker.block_problem {
+        return Some(Problem::of_pod(
+            &worker.id,
+            Reason::LayoutUnsupported,
+            cause,
+        ));
+    }
+    for tier in &worker.tiers {
+        if let Some(problem) = &tier.problem {
+            let cause = format!("the {} tier is degraded: {problem}", tier.name);
+            return Some(Problem::of_pod(&worker.id, Reason::TierDegraded, &cause));
+        }
+    }
+    None
+}
+
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{from_value, json};
 
     use super::*;
 
     #[test]
     fn one_workers_problem_is_its_pools() {
-        let found = findings(&json!({"workers": [
-            {"id": "a-0", "pool": "a", "routed_by": "cache and load", "tiers": {"host": {"problem": null}}},
-            {"id": "b-0", "pool": "b", "routed_by": "load alone: no events", "block_problem": "two groups"},
+        let topology = json!({"workers": [
+            {
+                "id": "a-0", "pool": "a", "routed_by": "cache and load",
+                "tiers": {"host": {"problem": null}},
+            },
+            {
+                "id": "b-0", "pool": "b", "routed_by": "load alone: no events",
+                "block_problem": "two groups",
+            },
             {"id": "b-1", "pool": "b", "routed_by": "cache and load"},
-        ]}));
-        assert_eq!(found["a"], Findings::default());
-        let messages = [&found["b"].routing, &found["b"].blocks]
-            .map(|problem| problem.clone().unwrap().message);
-        assert_eq!(messages, ["pod b-0: no events", "pod b-0: two groups"]);
+        ]});
+        let found = problems_by_pool(&from_value(topology).unwrap());
+        assert_eq!(found["a"], CacheProblems::default());
+        let expected = CacheProblems {
+            routing: Some(Problem::new(Reason::RoutedByLoad, "pod b-0: no events")),
+            blocks: Some(Problem::new(
+                Reason::LayoutUnsupported,
+                "pod b-0: two groups",
+            )),
+        };
+        assert_eq!(found["b"], expected);
     }
 }

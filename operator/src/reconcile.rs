@@ -13,36 +13,50 @@ use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
-use crate::apply::{FIELD_MANAGER, Failure, apply};
-use crate::build::{self, Images, Workload};
-use crate::observe::Observations;
-use crate::status::{self, Problem};
-use crate::{coldest, diagnose, fleet_token};
+use crate::apply::apply;
+use crate::children::{DeploymentPlan, MANAGER, OperatorImage, Owner};
+use crate::failure::{Failure, is_conflict};
+use crate::observe::Observer;
+use crate::problem::{Problem, Reason};
+use crate::{coldest, diagnose, fleet_token, status};
 
 /// Watches bring every change. This is for one that a broken watch has missed.
 const RESYNC: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(5);
 
 pub struct Context {
-    pub client: Client,
-    images: Images,
-    pub observations: Observations,
+    client: Client,
+    image: OperatorImage,
+    pub observer: Observer,
     events: Recorder,
 }
 
 impl Context {
-    pub fn new(client: Client, images: Images, observations: Observations) -> Self {
+    pub fn new(client: Client, image: OperatorImage) -> Self {
         Self {
-            events: Recorder::new(client.clone(), FIELD_MANAGER.into()),
+            events: Recorder::new(client.clone(), MANAGER.into()),
+            observer: Observer::new(client.clone()),
             client,
-            images,
-            observations,
+            image,
         }
     }
 }
 
-#[tracing::instrument(skip_all, fields(kind = %K::kind(&()), namespace = resource.namespace(), resource = resource.name_any()))]
-pub async fn reconcile<K: Workload>(
+struct Readiness {
+    /// `None` if the resource is ready.
+    problem: Option<Problem>,
+    look_again_after: Duration,
+}
+
+#[tracing::instrument(
+    skip_all,
+    fields(
+        kind = %K::kind(&()),
+        namespace = resource.namespace(),
+        resource = resource.name_any(),
+    )
+)]
+pub async fn reconcile<K: Owner>(
     resource: Arc<DeserializeGuard<K>>,
     context: Arc<Context>,
 ) -> Result<Action, Failure> {
@@ -54,161 +68,158 @@ pub async fn reconcile<K: Workload>(
             return Ok(Action::await_change());
         }
     };
-    let (client, namespace) = (&context.client, resource.namespace().unwrap_or_default());
-    let live = Api::<Deployment>::namespaced(client.clone(), &namespace)
-        .get_opt(&resource.deployment_name())
-        .await?;
+    let namespace = resource.namespace().unwrap_or_default();
+    let deployments = Api::<Deployment>::namespaced(context.client.clone(), &namespace);
+    let live = deployments.get_opt(&resource.child_name()).await?;
+
     let applied = apply_children(resource, live.as_ref(), &context).await;
-    let (problem, look_again) = match &applied {
-        Ok(deployment) => examine(resource, deployment, client).await?,
-        // The child changed under us, and the next try will see how.
-        Err(Failure::Api(kube::Error::Api(status))) if status.code == 409 => {
+    let readiness = match &applied {
+        Ok(deployment) => examine(resource, deployment, &context.client).await?,
+        // Somebody else has changed the child, and the next try will see how.
+        Err(Failure::Api(error)) if is_conflict(error) => {
             return Ok(Action::requeue(Duration::ZERO));
         }
-        Err(failure) => (
-            Some(Problem {
-                reason: "ApplyFailed",
-                message: failure.to_string(),
-            }),
-            RETRY,
-        ),
+        Err(failure) => Readiness {
+            problem: Some(Problem::new(Reason::ApplyFailed, failure.to_string())),
+            look_again_after: RETRY,
+        },
     };
-    let findings = resource
-        .router()
-        .and_then(|_| context.observations.of(&namespace, &resource.name_any()));
+    let cache_problems = if resource.is_pool() {
+        context.observer.of(&namespace, &resource.name_any())
+    } else {
+        None
+    };
     let status = status::build(
         resource,
         applied.as_ref().ok().or(live.as_ref()),
-        problem,
-        findings,
+        readiness.problem,
+        cache_problems,
         jiff::Timestamp::now(),
     );
     if resource.status() != Some(&status) {
-        let patch =
-            json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "status": status});
-        let api = Api::<K>::namespaced(client.clone(), &namespace);
-        api.patch_status(
-            &resource.name_any(),
-            &PatchParams::apply(FIELD_MANAGER).force(),
-            &Patch::Apply(patch),
-        )
-        .await?;
-        announce(resource, &status, &context.events).await;
+        write_status(resource, &status, &context.client).await?;
+        record_events(resource, &status, &context.events).await;
     }
-    applied.map(|_| Action::requeue(look_again))
+    applied?;
+    Ok(Action::requeue(readiness.look_again_after))
 }
 
-/// An Event for each condition whose reason has changed, unless that is routine.
-async fn announce<K: Workload>(resource: &K, status: &Status, events: &Recorder) {
-    let earlier = resource
-        .status()
-        .map_or(&[][..], |status| &status.conditions);
-    for condition in &status.conditions {
-        let is_known = earlier
-            .iter()
-            .any(|old| (&old.type_, &old.reason) == (&condition.type_, &condition.reason));
-        let is_routine = condition.reason == diagnose::PROGRESSING
-            || (condition.status == "True" && condition.type_ != "Ready");
-        if !is_known && !is_routine {
-            let type_ = if condition.status == "True" {
-                EventType::Normal
-            } else {
-                EventType::Warning
-            };
-            let (reason, note) = (condition.reason.clone(), Some(condition.message.clone()));
-            let event = Event {
-                type_,
-                reason,
-                note,
-                action: "Reconcile".into(),
-                secondary: None,
-            };
-            if let Err(error) = events.publish(&event, &resource.object_ref(&())).await {
-                tracing::warn!(%error, "cannot record an event");
-            }
-        }
-    }
-}
-
-pub fn retry<K: Workload>(
+pub fn retry<K: Owner>(
     resource: Arc<DeserializeGuard<K>>,
     failure: &Failure,
     _: Arc<Context>,
 ) -> Action {
-    tracing::warn!(kind = %K::kind(&()), namespace = resource.namespace(), name = resource.name_any(), %failure, "reconcile failed");
+    tracing::warn!(
+        kind = %K::kind(&()),
+        namespace = resource.namespace(),
+        name = resource.name_any(),
+        %failure,
+        "reconcile failed"
+    );
     Action::requeue(RETRY)
 }
 
-async fn apply_children<K: Workload>(
+/// Returns the Deployment as it now is.
+async fn apply_children<K: Owner>(
     resource: &K,
     live: Option<&Deployment>,
     context: &Context,
 ) -> Result<Deployment, Failure> {
-    fleet_token::ensure(&context.client, resource).await?;
-    for child in build::supporting_children(resource) {
-        apply(&context.client, child).await?;
+    let client = &context.client;
+    fleet_token::ensure(client, resource).await?;
+    for child in resource.supporting_children() {
+        apply(client, child).await?;
     }
-    let wanted = build::deployment(resource, &context.images, live);
-    if let Some((live, router)) = live
-        .filter(|live| coldest::has_choice(live, &wanted))
-        .zip(resource.router())
-        && let Err(error) = coldest::mark(context, live, router).await
+    let plan = DeploymentPlan::new(resource, &context.image, live);
+    if let Some(live) = live
+        && let Some(router) = resource.router()
+        && plan.removes_some_pods_of(live)
     {
-        tracing::warn!(%error, "cannot tell which worker is coldest; Kubernetes will choose");
+        let namespace = resource.namespace().unwrap_or_default();
+        let pods = Api::namespaced(client.clone(), &namespace);
+        let pool = resource.name_any();
+        if let Err(error) = coldest::rank(&pods, &context.observer, router, &pool).await {
+            tracing::warn!(%error, "cannot tell which worker is coldest; Kubernetes will choose");
+        }
     }
-    Ok(serde_json::from_value(
-        apply(&context.client, wanted).await?,
-    )?)
+    let deployment = apply(client, plan.into_child()).await?;
+    Ok(serde_json::from_value(deployment)?)
 }
 
-/// Why the resource is not ready, and when to look again.
-async fn examine<K: Workload>(
+async fn examine<K: Owner>(
     resource: &K,
     deployment: &Deployment,
     client: &Client,
-) -> Result<(Option<Problem>, Duration), Failure> {
+) -> Result<Readiness, Failure> {
     let namespace = resource.namespace().unwrap_or_default();
-    if let Some(router) = resource.router()
-        && Api::<Router>::namespaced(client.clone(), &namespace)
-            .get_metadata_opt(router)
-            .await?
-            .is_none()
-    {
-        let message = format!("there is no Router named {router} in this namespace");
-        return Ok((
-            Some(Problem {
-                reason: "RouterNotFound",
-                message,
-            }),
-            RESYNC,
-        ));
+    let mut readiness = Readiness {
+        problem: None,
+        look_again_after: RESYNC,
+    };
+    if let Some(router) = resource.router() {
+        let routers = Api::<Router>::namespaced(client.clone(), &namespace);
+        if routers.get_metadata_opt(router).await?.is_none() {
+            let message = format!("there is no Router named {router} in this namespace");
+            readiness.problem = Some(Problem::new(Reason::RouterNotFound, message));
+            return Ok(readiness);
+        }
     }
     if diagnose::has_rolled_out(deployment) {
-        return Ok((None, RESYNC));
+        return Ok(readiness);
     }
+
     // The API server's cache will do, since a pod's next change brings another reconcile.
-    let (cached, mut failed_mounts, mut look_again) =
-        (ListParams::default().match_any(), Vec::new(), RESYNC);
+    let from_cache = ListParams::default().match_any();
     let pods = Api::<Pod>::namespaced(client.clone(), &namespace)
-        .list(&cached.labels(&resource.selector()))
+        .list(&from_cache.labels(&resource.selector()))
         .await?
         .items;
+    let mut failed_mounts = Vec::new();
+    // A volume that cannot be mounted shows only in Events, which are not watched.
     if pods.iter().any(diagnose::is_being_created) {
-        let events = Api::<v1::Event>::namespaced(client.clone(), &namespace);
-        (failed_mounts, look_again) = (
-            events
-                .list(&ListParams::default().fields("reason=FailedMount"))
-                .await?
-                .items,
-            RETRY,
-        );
+        failed_mounts = Api::<v1::Event>::namespaced(client.clone(), &namespace)
+            .list(&ListParams::default().fields("reason=FailedMount"))
+            .await?
+            .items;
+        readiness.look_again_after = RETRY;
     }
-    Ok((
-        Some(diagnose::why_not_rolled_out(
-            deployment,
-            &pods,
-            &failed_mounts,
-        )),
-        look_again,
-    ))
+    readiness.problem = Some(diagnose::why_not_rolled_out(
+        deployment,
+        &pods,
+        &failed_mounts,
+    ));
+    Ok(readiness)
+}
+
+async fn write_status<K: Owner>(
+    resource: &K,
+    status: &Status,
+    client: &Client,
+) -> Result<(), Failure> {
+    let api = Api::<K>::namespaced(client.clone(), &resource.namespace().unwrap_or_default());
+    let patch = json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "status": status});
+    let forced = PatchParams::apply(MANAGER).force();
+    api.patch_status(&resource.name_any(), &forced, &Patch::Apply(patch))
+        .await?;
+    Ok(())
+}
+
+async fn record_events<K: Owner>(resource: &K, status: &Status, events: &Recorder) {
+    for condition in status::notable_changes(resource, status) {
+        let type_ = if condition.status == "True" {
+            EventType::Normal
+        } else {
+            EventType::Warning
+        };
+        let event = Event {
+            type_,
+            reason: condition.reason.clone(),
+            note: Some(condition.message.clone()),
+            action: "Reconcile".into(),
+            secondary: None,
+        };
+        if let Err(error) = events.publish(&event, &resource.object_ref(&())).await {
+            tracing::warn!(%error, "cannot record an event");
+        }
+    }
 }

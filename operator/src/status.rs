@@ -4,96 +4,116 @@ use baton_crds::Status;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-use crate::build::{Workload, image_of};
-use crate::observe::Findings;
+use crate::children::{Owner, image_of};
+use crate::problem::{CacheProblems, Problem, Reason};
 
 const MAX_MESSAGE_CHARS: usize = 1000;
+
+/// A condition's type, with what it says while it is true.
+struct ConditionKind {
+    name: &'static str,
+    reason: &'static str,
+    message: &'static str,
+}
+
+const READY: ConditionKind = ConditionKind {
+    name: "Ready",
+    reason: "RolledOut",
+    message: "every pod runs the current spec",
+};
+const CACHE_AWARE_ROUTING: ConditionKind = ConditionKind {
+    name: "CacheAwareRouting",
+    reason: "Working",
+    message: "routers know what every worker has cached",
+};
+const BLOCKS_MANAGED: ConditionKind = ConditionKind {
+    name: "BlocksManaged",
+    reason: "Working",
+    message: "every worker's tiers and transfers are in use",
+};
 /// The condition that Flux and Helm read, as the kstatus convention has it.
 const RECONCILING: &str = "Reconciling";
 
-/// Why a condition is false.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Problem {
-    pub reason: &'static str,
-    pub message: String,
-}
-
-pub fn build<K: Workload>(
+pub fn build<K: Owner>(
     resource: &K,
     deployment: Option<&Deployment>,
-    problem: Option<Problem>,
-    findings: Option<Findings>,
+    why_not_ready: Option<Problem>,
+    cache_problems: Option<CacheProblems>,
     now: jiff::Timestamp,
 ) -> Status {
     let counts = deployment
         .and_then(|deployment| deployment.status.clone())
         .unwrap_or_default();
+    let replicas = counts.replicas.unwrap_or(0);
     let generation = resource.meta().generation.unwrap_or(0);
-    let earlier = resource
-        .status()
-        .map_or(&[][..], |status| &status.conditions);
-    let condition = |kind: &str, problem: Option<Problem>, reason, message: &str| {
-        let holds = if problem.is_none() { "True" } else { "False" };
-        let Problem { reason, message } = problem.unwrap_or(Problem {
-            reason,
-            message: message.into(),
-        });
-        let unchanged = earlier
-            .iter()
-            .find(|old| old.type_ == kind && old.status == holds);
-        Condition {
-            type_: kind.into(),
-            status: holds.into(),
-            reason: reason.into(),
-            message: message.chars().take(MAX_MESSAGE_CHARS).collect(),
+    let earlier = conditions_of(resource);
+    let condition = |kind: ConditionKind, problem: Option<Problem>| {
+        let mut condition = Condition {
+            type_: kind.name.into(),
+            status: "True".into(),
+            reason: kind.reason.into(),
+            message: kind.message.into(),
             observed_generation: Some(generation),
-            last_transition_time: unchanged
-                .map_or(Time(now), |old| old.last_transition_time.clone()),
+            last_transition_time: Time(now),
+        };
+        if let Some(problem) = problem {
+            condition.status = "False".into();
+            condition.reason = problem.reason.to_string();
+            condition.message = problem.message.chars().take(MAX_MESSAGE_CHARS).collect();
         }
+        let is_same = |old: &&Condition| old.type_ == kind.name && old.status == condition.status;
+        if let Some(unchanged) = earlier.iter().find(is_same) {
+            condition.last_transition_time = unchanged.last_transition_time.clone();
+        }
+        condition
     };
-    let mut conditions = vec![condition(
-        "Ready",
-        problem,
-        "RolledOut",
-        "every pod runs the current spec",
-    )];
-    match findings {
-        Some(Findings { routing, blocks }) => conditions.extend([
-            condition(
-                "CacheAwareRouting",
-                routing,
-                "Working",
-                "routers know what every worker has cached",
-            ),
-            condition(
-                "BlocksManaged",
-                blocks,
-                "Working",
-                "every worker's tiers and transfers are in use",
-            ),
-        ]),
+
+    let ready = condition(READY, why_not_ready);
+    let mut conditions = vec![ready.clone()];
+    if let Some(problems) = cache_problems {
+        conditions.push(condition(CACHE_AWARE_ROUTING, problems.routing));
+        conditions.push(condition(BLOCKS_MANAGED, problems.blocks));
+    } else if replicas > 0 {
         // No router has been asked yet, or none answers. What was last known stands.
-        None if counts.replicas > Some(0) => conditions.extend(
-            earlier
-                .iter()
-                .filter(|old| !["Ready", RECONCILING].contains(&old.type_.as_str()))
-                .cloned(),
-        ),
-        None => {}
+        let is_about_caches =
+            |old: &&Condition| old.type_ != READY.name && old.type_ != RECONCILING;
+        conditions.extend(earlier.iter().filter(is_about_caches).cloned());
     }
-    if conditions[0].status == "False" {
+    if ready.status == "False" {
         conditions.push(Condition {
             type_: RECONCILING.into(),
             status: "True".into(),
-            ..conditions[0].clone()
+            ..ready
         });
     }
     Status {
         observed_generation: generation,
-        replicas: counts.replicas.unwrap_or(0),
+        replicas,
         ready_replicas: counts.ready_replicas.unwrap_or(0),
         selector: resource.selector(),
-        image: deployment.and_then(image_of::<K>).unwrap_or_default(),
+        image: deployment.and_then(image_of).unwrap_or_default(),
         conditions,
+    }
+}
+
+/// The conditions of a new `status` that deserve an Event: those whose reason has changed, unless
+/// the change is routine.
+pub fn notable_changes<'a, K: Owner>(resource: &K, status: &'a Status) -> Vec<&'a Condition> {
+    let earlier = conditions_of(resource);
+    let is_notable = |new: &&Condition| {
+        let is_known = earlier
+            .iter()
+            .any(|old| old.type_ == new.type_ && old.reason == new.reason);
+        let is_routine = new.reason == Reason::Progressing.to_string()
+            || (new.status == "True" && new.type_ != READY.name);
+        !is_known && !is_routine
+    };
+    status.conditions.iter().filter(is_notable).collect()
+}
+
+fn conditions_of<K: Owner>(resource: &K) -> &[Condition] {
+    match resource.status() {
+        Some(status) => &status.conditions,
+        None => &[],
     }
 }

@@ -30,6 +30,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use baton_crds::{Role, WorkerPoolSpec};
 use baton_protocol::{FleetToken, wire};
+use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 
 use crate::command::Commands;
@@ -46,7 +47,8 @@ use crate::stall_detector::{HUNG_AFTER_SECONDS, StallDetector};
 pub fn choose_tls_provider() {
     #[allow(
         deprecated,
-        reason = "it lacks post-quantum key exchange, which the default provider needs a long C build for"
+        reason = "it lacks post-quantum key exchange, which the default provider \
+                  needs a long C build for"
     )]
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
@@ -76,7 +78,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub async fn start(options: Options) -> Result<Self> {
+    /// This and [`Self::serve`] are boxed, so that they are compiled in this crate, not the
+    /// binary's.
+    pub fn start(options: Options) -> LocalBoxFuture<'static, Result<Self>> {
+        Box::pin(Self::start_unboxed(options))
+    }
+
+    async fn start_unboxed(options: Options) -> Result<Self> {
         let spec = &options.spec;
         check_settings(spec)?;
         let folder = options.hub.model_folder(spec).await?;
@@ -136,9 +144,17 @@ impl Worker {
     }
 
     /// Serves until `shutdown`, and then for up to `drain_limit`, until its requests have finished.
-    pub async fn serve(
+    pub fn serve(
         self,
-        shutdown: impl Future<Output = ()>,
+        shutdown: LocalBoxFuture<'static, ()>,
+        drain_limit: Duration,
+    ) -> LocalBoxFuture<'static, Result<()>> {
+        Box::pin(self.serve_unboxed(shutdown, drain_limit))
+    }
+
+    async fn serve_unboxed(
+        self,
+        shutdown: LocalBoxFuture<'static, ()>,
         drain_limit: Duration,
     ) -> Result<()> {
         let drained = async {

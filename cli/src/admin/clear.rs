@@ -5,6 +5,7 @@ use baton_router::Cleared;
 use serde_json::json;
 
 use super::connection::NamedTarget;
+use crate::table;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,41 +22,33 @@ pub struct Arguments {
     tier: Vec<String>,
 }
 
-pub async fn run(
-    Arguments {
-        target,
-        pool,
-        model,
-        tier,
-    }: Arguments,
-) -> Result<()> {
-    let [pool, model, tier] = [pool, model, tier].map(|names| (!names.is_empty()).then_some(names));
-    let filters = json!({"pool": pool, "model": model, "tier": tier});
-    let reply = target
-        .connect()
-        .await?
-        .post("/clear_kv_blocks", &filters)
-        .await?;
-    match serde_json::from_value::<Vec<Cleared>>(reply.body["workers"].clone()) {
-        Ok(workers) if workers.is_empty() => {
-            println!("No worker is running, so nothing was cleared.")
+pub async fn run(arguments: Arguments) -> Result<()> {
+    // To the router, a filter that is null selects everything.
+    let filter = |names: Vec<String>| (!names.is_empty()).then_some(names);
+    let filters = json!({
+        "pool": filter(arguments.pool),
+        "model": filter(arguments.model),
+        "tier": filter(arguments.tier),
+    });
+    let router = arguments.target.connect().await?;
+    let reply = router.post("/clear_kv_blocks", &filters).await?;
+    // A reply lists the workers even if some of them failed.
+    if let Ok(workers) = serde_json::from_value::<Vec<Cleared>>(reply.body["workers"].clone()) {
+        if workers.is_empty() {
+            println!("No worker is running, so nothing was cleared.");
+        } else {
+            let rows = workers.into_iter().map(row);
+            print!("{}", table::render(["WORKER", "POOL", "RESULT"], rows));
         }
-        Ok(workers) => {
-            let row = |Cleared {
-                           id, pool, error, ..
-                       }| {
-                [
-                    id,
-                    pool,
-                    error.map_or("cleared".into(), |error| format!("failed: {error}")),
-                ]
-            };
-            print!(
-                "{}",
-                crate::table::render(["WORKER", "POOL", "RESULT"], workers.into_iter().map(row))
-            );
-        }
-        Err(_) => {}
     }
-    reply.success().map(drop)
+    reply.success()?;
+    Ok(())
+}
+
+fn row(worker: Cleared) -> [String; 3] {
+    let result = match worker.error {
+        Some(error) => format!("failed: {error}"),
+        None => "cleared".into(),
+    };
+    [worker.id, worker.pool, result]
 }

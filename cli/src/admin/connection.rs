@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET, ROUTER_LABEL};
@@ -13,6 +14,7 @@ use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use kube::{Api, ResourceExt};
 use serde_json::Value;
 
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const LOCAL_HINT: &str = "for `baton up`, pass --url http://127.0.0.1:9000";
 
 #[derive(clap::Args)]
@@ -88,7 +90,9 @@ impl Target {
                 .ok()
                 .with_context(|| format!("there is no usable kubeconfig; {LOCAL_HINT}"))?,
         };
-        config.default_namespace = self.namespace.unwrap_or(config.default_namespace);
+        if let Some(namespace) = self.namespace {
+            config.default_namespace = namespace;
+        }
         let client = kube::Client::try_from(config)?;
         let token = fleet_token(&client).await?;
         Ok(Connection {
@@ -119,18 +123,22 @@ async fn ready_pod(client: &kube::Client, router: Option<&str>) -> Result<String
         .iter()
         .map(|pod| pod.labels()[ROUTER_LABEL].as_str())
         .collect();
-    let router = router.or(routers.first().copied().filter(|_| routers.len() == 1));
-    let router = router.filter(|router| routers.contains(router));
-    let router = router.with_context(|| {
-        format!("name one of the Routers that have pods in {namespace}: {routers:?}")
-    })?;
+    let only_router = if routers.len() == 1 {
+        routers.first().copied()
+    } else {
+        None
+    };
+    let router = match router.or(only_router) {
+        Some(router) if routers.contains(router) => router,
+        _ => bail!("name one of the Routers that have pods in {namespace}: {routers:?}"),
+    };
     let is_ready = |pod: &&Pod| {
         let mut conditions = pod
             .status
             .iter()
             .flat_map(|status| status.conditions.iter().flatten());
         pod.metadata.deletion_timestamp.is_none()
-            && conditions.any(|is| is.type_ == "Ready" && is.status == "True")
+            && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
     };
     let pod = pods
         .iter()
@@ -168,48 +176,54 @@ impl Connection {
         if let Some(token) = &self.token {
             request = request.header(TOKEN_HEADER, format!("Bearer {}", token.trim()));
         }
-        let (place, status, bytes) = match &self.route {
+        match &self.route {
             Route::Url(url) => {
                 let request = request
                     .uri(format!("{url}{path}"))
                     .body(body)
                     .with_context(|| format!("bad URL {url}"))?;
-                let response = super::local_client()?.execute(request.try_into()?).await;
+                // A router is never behind the proxy that the environment may name.
+                let client = baton_worker::download::http_client()
+                    .no_proxy()
+                    .timeout(ANSWER_LIMIT)
+                    .build()?;
+                let response = client.execute(request.try_into()?).await;
                 let response = response.with_context(|| format!("cannot reach {url}"))?;
-                (url, response.status(), response.bytes().await?)
+                let status = response.status();
+                Reply::read(url, status, &response.bytes().await?)
             }
             Route::Pod { client, name } => {
-                let proxy = format!(
-                    "/api/v1/namespaces/{}/pods/{name}:{ADMIN_PORT}/proxy",
-                    client.default_namespace()
-                );
-                let response = client
-                    .send(request.uri(proxy + path).body(body.into())?)
-                    .await?;
-                (
-                    name,
-                    response.status(),
-                    response.into_body().collect_bytes().await?,
-                )
+                let namespace = client.default_namespace();
+                let pod = format!("/api/v1/namespaces/{namespace}/pods/{name}");
+                let request = request.uri(format!("{pod}:{ADMIN_PORT}/proxy{path}"));
+                let response = client.send(request.body(body.into())?).await?;
+                let status = response.status();
+                Reply::read(name, status, &response.into_body().collect_bytes().await?)
             }
-        };
-        match serde_json::from_slice::<Value>(&bytes) {
-            Ok(body) if body["error"]["code"] != "unknown_url" => Ok(Reply { status, body }),
-            _ => bail!(
-                "{place} answered {status}, and is not a router's admin port (usually {ADMIN_PORT})"
-            ),
         }
     }
 }
 
 impl Reply {
+    fn read(sender: &str, status: StatusCode, body: &[u8]) -> Result<Self> {
+        // A router's serving port answers in JSON too, but does not know the path.
+        match serde_json::from_slice::<Value>(body) {
+            Ok(body) if body["error"]["code"] != "unknown_url" => Ok(Self { status, body }),
+            _ => bail!(
+                "{sender} answered {status}, and is not a router's admin port (usually \
+                 {ADMIN_PORT})"
+            ),
+        }
+    }
+
     /// The body, or the router's or the API server's error.
     pub fn success(self) -> Result<Value> {
-        match self.body["error"]["message"]
-            .as_str()
-            .or(self.body["message"].as_str())
-        {
-            _ if self.status.is_success() => Ok(self.body),
+        if self.status.is_success() {
+            return Ok(self.body);
+        }
+        let from_router = self.body["error"]["message"].as_str();
+        let from_api_server = self.body["message"].as_str();
+        match from_router.or(from_api_server) {
             Some(message) => bail!("{message}"),
             None => bail!("the router answered {}", self.status),
         }

@@ -17,13 +17,8 @@ pub struct Arguments {
     json: bool,
 }
 
-pub async fn run(
-    Arguments {
-        request_id,
-        target,
-        json,
-    }: Arguments,
-) -> Result<()> {
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let request_id = arguments.request_id;
     let id = request_id.trim();
     let id = id
         .strip_prefix("chatcmpl-")
@@ -32,9 +27,10 @@ pub async fn run(
     let replica = replica_of(id).with_context(|| {
         format!("{request_id:?} is not a request id; take it from the x-request-id header")
     })?;
-    let router = target.connect(async |_| Ok(replica.to_owned())).await?;
+    let its_pod = async |_: &kube::Client| Ok(replica.to_owned());
+    let router = arguments.target.connect(its_pod).await?;
     let body = router.get(&format!("/explain/{id}")).await?;
-    if json {
+    if arguments.json {
         println!("{body:#}");
     } else {
         print!("{}", describe(&serde_json::from_value(body)?));
@@ -48,43 +44,18 @@ fn describe(explanation: &Explanation) -> String {
         model,
         prompt_tokens,
         basis,
-        candidates,
-        tokens,
         ..
     } = explanation;
-    let plan = |(rank, considered): (usize, &Considered)| {
-        let Considered {
-            decode,
-            prefill,
-            peer,
-            expected_reuse,
-            seconds,
-            cost,
-        } = considered.clone();
-        let [prefill_worker, peer] = [prefill, peer].map(|worker| worker.unwrap_or("-".into()));
-        let [queue, prefill, load, transfer, decoding, total] = [
-            cost.queue,
-            cost.prefill,
-            cost.load,
-            cost.transfer,
-            cost.decode,
-            seconds,
-        ]
-        .map(|seconds| format!("{:.1}", seconds * 1e3));
-        let decode = format!("{} {decode}", if rank == 0 { '*' } else { ' ' });
-        [
-            decode,
-            prefill_worker,
-            peer,
-            expected_reuse.to_string(),
-            queue,
-            prefill,
-            load,
-            transfer,
-            decoding,
-            total,
-        ]
-    };
+    let plans = plans_table(&explanation.candidates);
+    let outcomes = outcomes_table(explanation);
+    format!(
+        "Request {request_id}: {prompt_tokens} prompt tokens for {model}, placed by {basis}.\n\n\
+         The cheapest plans, with their costs in ms (* was chosen):\n{plans}\n{outcomes}"
+    )
+}
+
+/// The first plan is the one that was chosen.
+fn plans_table(plans: &[Considered]) -> String {
     let header = [
         "  DECODE ON",
         "PREFILL ON",
@@ -97,28 +68,41 @@ fn describe(explanation: &Explanation) -> String {
         "DECODE",
         "TOTAL",
     ];
-    let plans = table::render(header, candidates.iter().enumerate().map(plan));
-    let outcome = |(name, count): (&str, u32)| {
-        let name = name
+    let mut rows = Vec::new();
+    for plan in plans {
+        let mark = if rows.is_empty() { '*' } else { ' ' };
+        rows.push([
+            format!("{mark} {}", plan.decode),
+            plan.prefill.clone().unwrap_or("-".into()),
+            plan.peer.clone().unwrap_or("-".into()),
+            plan.expected_reuse.to_string(),
+            milliseconds(plan.cost.queue),
+            milliseconds(plan.cost.prefill),
+            milliseconds(plan.cost.load),
+            milliseconds(plan.cost.transfer),
+            milliseconds(plan.cost.decode),
+            milliseconds(plan.seconds),
+        ]);
+    }
+    table::render(header, rows)
+}
+
+fn milliseconds(seconds: f64) -> String {
+    format!("{:.1}", seconds * 1e3)
+}
+
+/// What became of the prompt's tokens.
+fn outcomes_table(explanation: &Explanation) -> String {
+    let mut rows = Vec::new();
+    for (name, tokens) in explanation.tokens.by_name() {
+        if tokens == 0 {
+            continue;
+        }
+        let outcome = name
             .replace("reused_", "reused from ")
             .replace("passed_over", "held elsewhere, passed over for load");
-        [
-            name,
-            count.to_string(),
-            format!(
-                "{:.1}%",
-                100.0 * f64::from(count) / f64::from(*prompt_tokens)
-            ),
-        ]
-    };
-    let outcomes = tokens
-        .by_name()
-        .into_iter()
-        .filter(|(_, count)| *count > 0)
-        .map(outcome);
-    format!(
-        "Request {request_id}: {prompt_tokens} prompt tokens for {model}, placed by {basis}.\n\n\
-         The cheapest plans, with their costs in ms (* was chosen):\n{plans}\n{}",
-        table::render(["OUTCOME", "TOKENS", "SHARE"], outcomes)
-    )
+        let percent = 100.0 * f64::from(tokens) / f64::from(explanation.prompt_tokens);
+        rows.push([outcome, tokens.to_string(), format!("{percent:.1}%")]);
+    }
+    table::render(["OUTCOME", "TOKENS", "SHARE"], rows)
 }

@@ -3,12 +3,14 @@
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use anyhow::Result;
-use serde_json::Value;
+use anyhow::{Context, Result};
+use baton_protocol::topology::{Pool, RoutedBy, TierState, Topology, Worker, WorkerState};
+use baton_protocol::wire::Device;
 
 use super::connection::NamedTarget;
 use crate::table;
 
+const EMPTY_CELL: &str = "-";
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
@@ -23,164 +25,160 @@ pub struct Arguments {
     json: bool,
 }
 
-pub async fn run(
-    Arguments {
-        target,
-        watch,
-        json,
-    }: Arguments,
-) -> Result<()> {
-    let (router, mut shown) = (target.connect().await?, String::new());
-    let opening = if watch && std::io::stdout().is_terminal() {
-        CLEAR_SCREEN
-    } else {
-        ""
-    };
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let router = arguments.target.connect().await?;
+    let mut shown = String::new();
     loop {
-        let topology = router.get("/topology").await?;
-        let text = if json {
-            format!("{topology:#}")
+        let body = router.get("/topology").await?;
+        let text = if arguments.json {
+            format!("{body:#}")
         } else {
-            describe(&topology)
+            describe(&serde_json::from_value(body).context("cannot read the router's topology")?)
         };
         if text != shown {
-            println!("{opening}{text}");
+            if arguments.watch && std::io::stdout().is_terminal() {
+                print!("{CLEAR_SCREEN}");
+            }
+            println!("{text}");
             shown = text;
         }
-        if !watch {
+        if !arguments.watch {
             return Ok(());
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => "-".into(),
-        Value::String(text) if text.is_empty() => "-".into(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
-}
-
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn describe(topology: &Value) -> String {
-    let (workers, unreachable) = (&topology["workers"], &topology["unreachable"]);
-    let pool = |pool: &Value| {
-        let members = || {
-            list(workers)
-                .chain(list(unreachable))
-                .filter(|worker| worker["pool"] == pool["name"])
-        };
-        let ready = members()
-            .filter(|worker| worker["state"] == "Ready")
-            .count();
-        [
-            cell(&pool["name"]),
-            cell(&pool["role"]),
-            cell(&pool["model"]),
-            format!("{ready}/{}", members().count()),
-        ]
-    };
-    let header = [
-        "WORKER", "STATE", "NODE", "ZONE", "RUNNING", "WAITING", "DEVICE", "HOST", "DISK", "SHARED",
-    ];
+fn describe(topology: &Topology) -> String {
+    let pools = topology.pools.iter().map(|pool| pool_row(pool, topology));
+    let workers = topology.workers.iter().map(worker_row);
     let mut sections = vec![
-        table::render(
-            ["POOL", "ROLE", "MODEL", "READY"],
-            list(&topology["pools"]).map(pool),
-        ),
-        table::render(header, list(workers).map(worker_row)),
+        table::render(["POOL", "ROLE", "MODEL", "READY"], pools),
+        table::render(WORKER_HEADER, workers),
     ];
-    let gpus: Vec<_> = list(workers)
-        .flat_map(|worker| list(&worker["devices"]).map(|gpu| gpu_row(worker, gpu)))
-        .collect();
-    if !gpus.is_empty() {
-        sections.push(table::render(
-            [
-                "WORKER",
-                "GPU",
-                "MEMORY",
-                "PCI ADDRESS",
-                "NUMA NODE",
-                "PEERS",
-                "UUID",
-            ],
-            gpus,
-        ));
+    let mut gpus = Vec::new();
+    for worker in &topology.workers {
+        gpus.extend(worker.devices.iter().map(|gpu| gpu_row(worker, gpu)));
     }
-    let limits = list(workers).flat_map(|worker| {
-        let routing = worker["routed_by"]
-            .as_str()
-            .filter(|basis| basis.starts_with("load alone"))
-            .map(|basis| format!("routed by {basis}"));
-        routing
-            .into_iter()
-            .chain(worker["block_problem"].as_str().map(str::to_owned))
-            .map(|limit| format!("{}: {limit}\n", cell(&worker["id"])))
-    });
-    let tier_problems = list(workers).flat_map(|worker| {
-        let tiers = worker["tiers"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(_, tier)| tier["state"] == "Degraded");
-        tiers.map(|(name, tier)| {
-            format!(
-                "{}: its {name} tier is degraded: {}\n",
-                cell(&worker["id"]),
-                cell(&tier["problem"])
-            )
-        })
-    });
-    let absences = list(unreachable).map(|worker| {
-        format!(
-            "{} is out of reach: {}\n",
-            cell(&worker["id"]),
-            cell(&worker["problem"])
-        )
-    });
-    sections.push(limits.chain(tier_problems).chain(absences).collect());
+    if !gpus.is_empty() {
+        sections.push(table::render(GPU_HEADER, gpus));
+    }
+    sections.push(problems(topology).join("\n"));
     sections.join("\n").trim_end().to_owned()
 }
 
-fn worker_row(worker: &Value) -> [String; 10] {
-    let fill = |tier: &str, capacity: &Value| match capacity
-        .as_f64()
-        .zip(worker["cached_blocks"][tier].as_f64())
-    {
-        Some((capacity, cached)) if capacity > 0.0 => {
-            format!("{cached}/{capacity} {:.0}%", 100.0 * cached / capacity)
+fn pool_row(pool: &Pool, topology: &Topology) -> [String; 4] {
+    let mut ready = 0;
+    let mut all = 0;
+    for worker in &topology.workers {
+        if worker.pool == pool.name {
+            all += 1;
+            if worker.state == WorkerState::Ready {
+                ready += 1;
+            }
         }
-        _ => "-".into(),
-    };
-    let [id, state, node, zone, running, waiting] =
-        ["id", "state", "node", "zone", "running", "waiting"].map(|field| cell(&worker[field]));
-    let [host, disk] =
-        ["host", "disk"].map(|tier| fill(tier, &worker["tiers"][tier]["capacity_blocks"]));
-    let (device, shared) = (
-        fill("device", &worker["capacity_blocks"]),
-        cell(&worker["tiers"]["pool"]["state"]),
-    );
+    }
+    let unreachable = topology.unreachable.iter();
+    all += unreachable
+        .filter(|worker| worker.pool == pool.name)
+        .count();
     [
-        id, state, node, zone, running, waiting, device, host, disk, shared,
+        cell(&pool.name),
+        pool.role.to_string(),
+        cell(&pool.model),
+        format!("{ready}/{all}"),
     ]
 }
 
-fn gpu_row(worker: &Value, gpu: &Value) -> [String; 7] {
-    let [name, pci_address, numa_node, uuid] =
-        ["name", "pci_address", "numa_node", "uuid"].map(|field| cell(&gpu[field]));
-    let memory = format!("{} MiB", gpu["memory_bytes"].as_u64().unwrap_or(0) >> 20);
+const WORKER_HEADER: [&str; 10] = [
+    "WORKER", "STATE", "NODE", "ZONE", "RUNNING", "WAITING", "DEVICE", "HOST", "DISK", "SHARED",
+];
+
+fn worker_row(worker: &Worker) -> [String; 10] {
+    let capacity_of = |tier| worker.tier(tier)?.capacity_blocks;
     [
-        cell(&worker["id"]),
-        name,
-        memory,
-        pci_address,
-        numa_node,
-        list(&gpu["peer_uuids"]).count().to_string(),
-        uuid,
+        cell(&worker.id),
+        worker.state.to_string(),
+        cell(&worker.node),
+        cell(&worker.zone),
+        worker.running.to_string(),
+        worker.waiting.to_string(),
+        how_full(worker.cached_blocks.device, Some(worker.capacity_blocks)),
+        how_full(worker.cached_blocks.host, capacity_of("host")),
+        how_full(worker.cached_blocks.disk, capacity_of("disk")),
+        optional_cell(worker.tier("pool").map(|shared_pool| &shared_pool.state)),
     ]
+}
+
+fn how_full(cached_blocks: usize, capacity_blocks: Option<u64>) -> String {
+    match capacity_blocks {
+        Some(capacity) if capacity > 0 => {
+            let percent = 100.0 * cached_blocks as f64 / capacity as f64;
+            format!("{cached_blocks}/{capacity} {percent:.0}%")
+        }
+        _ => EMPTY_CELL.into(),
+    }
+}
+
+const GPU_HEADER: [&str; 7] = [
+    "WORKER",
+    "GPU",
+    "MEMORY",
+    "PCI ADDRESS",
+    "NUMA NODE",
+    "PEERS",
+    "UUID",
+];
+
+fn gpu_row(worker: &Worker, gpu: &Device) -> [String; 7] {
+    [
+        cell(&worker.id),
+        cell(&gpu.name),
+        format!("{} MiB", gpu.memory_bytes >> 20),
+        cell(&gpu.pci_address),
+        optional_cell(gpu.numa_node),
+        gpu.peer_uuids.len().to_string(),
+        cell(&gpu.uuid),
+    ]
+}
+
+/// One line for each.
+fn problems(topology: &Topology) -> Vec<String> {
+    let mut lines = Vec::new();
+    for worker in &topology.workers {
+        if let RoutedBy::LoadAlone { .. } = worker.routed_by {
+            lines.push(format!("{}: routed by {}", worker.id, worker.routed_by));
+        }
+        if let Some(problem) = &worker.block_problem {
+            lines.push(format!("{}: {problem}", worker.id));
+        }
+    }
+    for worker in &topology.workers {
+        for tier in &worker.tiers {
+            if tier.state == TierState::Degraded {
+                let problem = optional_cell(tier.problem.as_ref());
+                let name = &tier.name;
+                lines.push(format!(
+                    "{}: its {name} tier is degraded: {problem}",
+                    worker.id
+                ));
+            }
+        }
+    }
+    for worker in &topology.unreachable {
+        let problem = optional_cell(worker.problem.as_ref());
+        lines.push(format!("{} is out of reach: {problem}", worker.id));
+    }
+    lines
+}
+
+fn cell(text: &str) -> String {
+    if text.is_empty() { EMPTY_CELL } else { text }.to_owned()
+}
+
+fn optional_cell(value: Option<impl ToString>) -> String {
+    match value {
+        Some(value) => cell(&value.to_string()),
+        None => EMPTY_CELL.into(),
+    }
 }

@@ -5,51 +5,43 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-/// The line of the field at `path`, such as `items[1].spec.role`, or else of the nearest field above it.
+/// The line of the field at `path`, such as `items[1].spec.role`, or else of the nearest field
+/// above it. `document` counts the documents of `text` from 0.
 pub fn line_of(text: &str, document: usize, path: &str) -> Option<usize> {
-    let steps: Vec<_> = path
-        .split(['.', '[', ']'])
-        .filter(|step| !step.is_empty())
-        .collect();
-    (1..=steps.len()).rev().find_map(|length| {
-        let (document, found) = (
-            serde_yaml::Deserializer::from_str(text).nth(document)?,
-            Cell::new(false),
-        );
-        // The parser tells positions only in errors, so the search ends in one.
-        let error = Seek {
-            steps: &steps[..length],
+    let mut steps: Vec<_> = path.split(['.', '[', ']']).collect();
+    steps.retain(|step| !step.is_empty());
+    while !steps.is_empty() {
+        let document = serde_yaml::Deserializer::from_str(text).nth(document)?;
+        let found = Cell::new(false);
+        let seek = Seek {
+            steps: &steps,
             found: &found,
+        };
+        // The parser tells positions only in errors, so a search that succeeds ends in one.
+        if let Err(error) = seek.deserialize(document)
+            && found.get()
+            && let Some(location) = error.location()
+        {
+            return Some(location.line());
         }
-        .deserialize(document)
-        .err()?;
-        error
-            .location()
-            .filter(|_| found.get())
-            .map(|place| place.line())
-    })
+        steps.pop();
+    }
+    None
 }
 
-/// For serde's "unknown field `a`, expected one of `b`, `c`", and the like for variants.
+/// The nearest known name, for serde's "unknown field `a`, expected one of `b`, `c`" and its like
+/// for variants.
 pub fn suggestion(message: &str) -> Option<&str> {
-    let mut quoted = message
-        .strip_prefix("unknown ")?
-        .split('`')
-        .skip(1)
-        .step_by(2);
+    let pieces = message.strip_prefix("unknown ")?.split('`');
+    let mut quoted = pieces.skip(1).step_by(2);
     let written = quoted.next()?.to_lowercase();
-    let distances = quoted.map(|known| {
-        (
-            strsim::damerau_levenshtein(&written, &known.to_lowercase()),
-            known,
-        )
-    });
-    distances
-        .min()
-        .filter(|(distance, known)| *distance <= known.len().div_ceil(3))
-        .map(|(_, known)| known)
+    let distance = |known: &str| strsim::damerau_levenshtein(&written, &known.to_lowercase());
+    let nearest = quoted.min_by_key(|known| (distance(known), *known))?;
+    let is_near_enough = distance(nearest) <= nearest.len().div_ceil(3);
+    is_near_enough.then_some(nearest)
 }
 
+/// Walks a document along `steps`, which are keys of maps and indexes of lists.
 #[derive(Clone, Copy)]
 struct Seek<'a> {
     steps: &'a [&'a str],
@@ -86,24 +78,22 @@ impl<'de> Visitor<'de> for Seek<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(is_next) = map.next_key_seed(Key(self))? {
             if is_next {
-                map.next_value_seed(self.onward())?
+                map.next_value_seed(self.onward())?;
             } else {
-                map.next_value::<IgnoredAny>().map(drop)?
+                map.next_value::<IgnoredAny>()?;
             }
         }
         Ok(())
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        for _ in 0..self
-            .steps
-            .first()
-            .and_then(|index| index.parse().ok())
-            .ok_or(A::Error::custom("no index"))?
-        {
+        let index = self.steps.first().and_then(|step| step.parse().ok());
+        let index: usize = index.ok_or(A::Error::custom("no index"))?;
+        for _ in 0..index {
             items.next_element::<IgnoredAny>()?;
         }
-        items.next_element_seed(self.onward()).map(drop)
+        items.next_element_seed(self.onward())?;
+        Ok(())
     }
 }
 
@@ -123,11 +113,11 @@ impl Visitor<'_> for Key<'_> {
     }
 
     fn visit_str<E: Error>(self, key: &str) -> Result<bool, E> {
-        self.0.found.set(self.0.steps == [key]);
-        if self.0.found.get() {
-            Err(E::custom("found"))
-        } else {
-            Ok(self.0.steps.first() == Some(&key))
+        let Self(seek) = self;
+        if seek.steps == [key] {
+            seek.found.set(true);
+            return Err(E::custom("found"));
         }
+        Ok(seek.steps.first() == Some(&key))
     }
 }

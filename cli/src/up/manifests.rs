@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use baton_crds::{API_GROUP, API_VERSION, Invalid, Router, SecretKeyRef, WorkerPool};
 use k8s_openapi::api::core::v1::Secret;
-use kube::ResourceExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -16,20 +15,21 @@ use crate::input::read_text;
 
 const QUICKSTART: &str = include_str!("../../../examples/quickstart.yaml");
 
-type Entries = BTreeMap<String, Vec<u8>>;
+type SecretData = BTreeMap<String, Vec<u8>>;
 
 /// One Router, and the pools and Secrets that go with it.
 pub struct Stack {
     pub router: Router,
     pub pools: Vec<WorkerPool>,
-    secrets: BTreeMap<String, Entries>,
+    secrets: BTreeMap<String, SecretData>,
 }
 
+/// What has been read so far, by name.
 #[derive(Default)]
-struct Found {
+struct Resources {
     routers: BTreeMap<String, Router>,
     pools: BTreeMap<String, WorkerPool>,
-    secrets: BTreeMap<String, Entries>,
+    secrets: BTreeMap<String, SecretData>,
 }
 
 /// A mistake that is in one field of a resource.
@@ -51,33 +51,33 @@ impl From<Invalid> for Mistake {
 
 impl Mistake {
     fn new(field: String, problem: String) -> Self {
-        let advice = locate::suggestion(&problem).map(|meant| format!("; did you mean `{meant}`?"));
-        Self {
-            field,
-            problem: problem + &advice.unwrap_or_default(),
-        }
+        let problem = match locate::suggestion(&problem) {
+            Some(meant) => format!("{problem}; did you mean `{meant}`?"),
+            None => problem,
+        };
+        Self { field, problem }
     }
 }
 
 impl Stack {
-    /// Each source is a file, a folder of them, or `-` for standard input. With none, the quickstart.
+    /// Each source is a file, a folder of them, or `-` for standard input. With none, it reads the
+    /// quickstart.
     pub fn read(sources: &[PathBuf]) -> Result<Self> {
-        let mut found = Found::default();
+        let mut resources = Resources::default();
         if sources.is_empty() {
-            found.add_file("the quickstart", QUICKSTART)?;
+            resources.add_file("the quickstart", QUICKSTART)?;
         }
         for source in sources {
-            for path in
-                files_of(source).with_context(|| format!("cannot list {}", source.display()))?
-            {
+            let files = files_of(source);
+            for path in files.with_context(|| format!("cannot list {}", source.display()))? {
                 let name = path.display().to_string();
-                found.add_file(&name, &read_text(&path).context(name.clone())?)?;
+                resources.add_file(&name, &read_text(&path).context(name.clone())?)?;
             }
         }
-        found.into_stack()
+        resources.into_stack()
     }
 
-    pub fn secret(&self, name: &str) -> Result<&Entries> {
+    pub fn secret(&self, name: &str) -> Result<&SecretData> {
         self.secrets
             .get(name)
             .with_context(|| format!("the manifests have no Secret named {name}"))
@@ -97,88 +97,86 @@ fn files_of(source: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !source.is_dir() {
         return Ok(vec![source.to_owned()]);
     }
-    let mut files = std::fs::read_dir(source)?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<std::io::Result<Vec<_>>>()?;
-    files.retain(|path| {
-        path.extension()
-            .is_some_and(|ending| ["yaml", "yml", "json"].iter().any(|known| ending == *known))
-    });
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(source)? {
+        let path = entry?.path();
+        let extension = path.extension().and_then(|extension| extension.to_str());
+        if matches!(extension, Some("yaml" | "yml" | "json")) {
+            files.push(path);
+        }
+    }
     files.sort();
     Ok(files)
 }
 
-impl Found {
+impl Resources {
     fn add_file(&mut self, name: &str, text: &str) -> Result<()> {
         for (index, document) in serde_yaml::Deserializer::from_str(text).enumerate() {
-            let read = || -> Result<Value> {
-                let mut document = serde_yaml::Value::deserialize(document)?;
-                document.apply_merge()?;
-                Ok(serde_json::to_value(document)?)
+            let object = read_document(document).context(name.to_owned())?;
+            let mut item_path = String::new();
+            let Err(error) = self.add(object, &mut item_path) else {
+                continue;
             };
-            let mut place = String::new();
-            self.add(read().context(name.to_owned())?, &mut place)
-                .map_err(|error| {
-                    let field = error
-                        .downcast_ref::<Mistake>()
-                        .map_or("kind", |mistake| &mistake.field);
-                    let line = [field, "kind"].iter().find_map(|field| {
-                        locate::line_of(text, index, &format!("{place}.{field}"))
-                    });
-                    error.context(line.map_or(name.to_owned(), |line| format!("{name}:{line}")))
-                })?;
+            let line_of = |field| locate::line_of(text, index, &format!("{item_path}.{field}"));
+            let mistake = error.downcast_ref::<Mistake>();
+            let line_of_field = mistake.and_then(|mistake| line_of(mistake.field.as_str()));
+            let place = match line_of_field.or_else(|| line_of("kind")) {
+                Some(line) => format!("{name}:{line}"),
+                None => name.to_owned(),
+            };
+            return Err(error.context(place));
         }
         Ok(())
     }
 
-    /// If it fails in an item of a list, it leaves the path to that item in `place`.
-    fn add(&mut self, mut object: Value, place: &mut String) -> Result<()> {
+    /// If it fails in an item of a list, it leaves the path to that item in `item_path`.
+    fn add(&mut self, mut object: Value, item_path: &mut String) -> Result<()> {
         if object.is_null() {
             return Ok(());
         }
-        let text = |pointer| {
-            object
-                .pointer(pointer)
-                .and_then(Value::as_str)
-                .map(str::to_owned)
-        };
-        let (Some(version), Some(kind)) = (text("/apiVersion"), text("/kind")) else {
-            bail!("a document has no apiVersion or no kind")
-        };
-        let name = text("/metadata/name").unwrap_or_default();
-        if let Some(Value::Array(items)) = object
-            .get_mut("items")
-            .filter(|_| kind.ends_with("List"))
-            .map(Value::take)
+        let text = |value: &Value| value.as_str().map(str::to_owned);
+        let incomplete = "a document has no apiVersion or no kind";
+        let version = text(&object["apiVersion"]).context(incomplete)?;
+        let kind = text(&object["kind"]).context(incomplete)?;
+        if kind.ends_with("List")
+            && let Some(Value::Array(items)) = object.get_mut("items")
         {
-            return items.into_iter().enumerate().try_for_each(|(index, item)| {
-                self.add(item, place)
-                    .inspect_err(|_| place.insert_str(0, &format!("items[{index}]")))
-            });
+            for (index, item) in items.drain(..).enumerate() {
+                if let Err(error) = self.add(item, item_path) {
+                    item_path.insert_str(0, &format!("items[{index}]"));
+                    return Err(error);
+                }
+            }
+            return Ok(());
         }
-        let mut add = || match (version.as_str(), kind.as_str()) {
-            ("v1", "Secret") => insert(&mut self.secrets, &name, entries(parse(object.take())?)?),
+        let name = text(&object["metadata"]["name"]).unwrap_or_default();
+        self.add_resource(&version, &kind, &name, object)
+            .with_context(|| format!("{kind} {name}"))
+    }
+
+    fn add_resource(&mut self, version: &str, kind: &str, name: &str, object: Value) -> Result<()> {
+        match (version, kind) {
+            ("v1", "Secret") => insert(&mut self.secrets, name, secret_data(parse(object)?)?),
             (API_VERSION, "Router") => {
-                let router: Router = parse(as_stored(object.take())?)?;
+                let router: Router = parse(as_stored(object)?)?;
                 router.validate().map_err(Mistake::from)?;
-                insert(&mut self.routers, &name, router)
+                insert(&mut self.routers, name, router)
             }
             (API_VERSION, "WorkerPool") => {
-                let pool: WorkerPool = parse(as_stored(object.take())?)?;
+                let pool: WorkerPool = parse(as_stored(object)?)?;
                 pool.validate().map_err(Mistake::from)?;
-                insert(&mut self.pools, &name, pool)
+                insert(&mut self.pools, name, pool)
             }
             _ if version.starts_with(API_GROUP) => {
                 bail!("Baton has the kinds Router and WorkerPool, in {API_VERSION}")
             }
             _ => Ok(()),
-        };
-        add().with_context(|| format!("{kind} {name}"))
+        }
     }
 
     fn into_stack(mut self) -> Result<Stack> {
         let names: Vec<_> = self.routers.keys().cloned().collect();
-        let (_, router) = self
+        let (router_name, router) = self
             .routers
             .pop_first()
             .with_context(|| format!("the manifests have no Router of {API_VERSION}"))?;
@@ -188,10 +186,11 @@ impl Found {
             names.join(" and ")
         );
         for (name, pool) in &self.pools {
-            let (wanted, present) = (&pool.spec.router, router.name_any());
+            let wanted = &pool.spec.router;
             ensure!(
-                *wanted == present,
-                "WorkerPool {name}: spec.router is {wanted}, but the Router is named {present}"
+                *wanted == router_name,
+                "WorkerPool {name}: spec.router is {wanted}, but the Router is named \
+                 {router_name}"
             );
         }
         Ok(Stack {
@@ -200,6 +199,12 @@ impl Found {
             secrets: self.secrets,
         })
     }
+}
+
+fn read_document(document: serde_yaml::Deserializer) -> Result<Value> {
+    let mut document = serde_yaml::Value::deserialize(document)?;
+    document.apply_merge()?;
+    Ok(serde_json::to_value(document)?)
 }
 
 fn insert<T>(known: &mut BTreeMap<String, T>, name: &str, value: T) -> Result<()> {
@@ -215,49 +220,41 @@ fn parse<T: DeserializeOwned>(object: Value) -> Result<T> {
         .map_err(|error| Mistake::new(error.path().to_string(), error.inner().to_string()))?)
 }
 
-/// What the API server does to a resource: it drops nulls and the status, and refuses unknown fields.
+/// Does what the API server does to a resource: drops nulls and the status, and refuses unknown
+/// fields.
 fn as_stored(mut object: Value) -> Result<Value> {
-    fn drop_nulls(value: &mut Value) {
-        if let Value::Object(fields) = value {
-            fields.retain(|_, value| !value.is_null());
-            fields.values_mut().for_each(drop_nulls);
-        }
-    }
     drop_nulls(&mut object);
     let fields = object.as_object_mut().expect("it has a kind");
     fields.remove("status");
     fields.entry("spec").or_insert(json!({}));
-    match fields
-        .keys()
-        .find(|field| !["apiVersion", "kind", "metadata", "spec"].contains(&field.as_str()))
-    {
-        Some(field) => {
-            bail!(Mistake::new(
-                field.clone(),
-                format!("unknown field `{field}`, expected `metadata` or `spec`")
-            ))
+    for field in fields.keys() {
+        if !["apiVersion", "kind", "metadata", "spec"].contains(&field.as_str()) {
+            let problem = format!("unknown field `{field}`, expected `metadata` or `spec`");
+            bail!(Mistake::new(field.clone(), problem));
         }
-        None => Ok(object),
+    }
+    Ok(object)
+}
+
+fn drop_nulls(value: &mut Value) {
+    if let Value::Object(fields) = value {
+        fields.retain(|_, value| !value.is_null());
+        for value in fields.values_mut() {
+            drop_nulls(value);
+        }
     }
 }
 
-fn entries(secret: Secret) -> Result<Entries> {
-    let data = secret
-        .data
-        .into_iter()
-        .flatten()
-        .map(|(key, value)| (key, value.0));
-    let entries: Entries = data
-        .chain(
-            secret
-                .string_data
-                .into_iter()
-                .flatten()
-                .map(|(key, value)| (key, value.into_bytes())),
-        )
-        .collect();
+fn secret_data(secret: Secret) -> Result<SecretData> {
+    let mut entries = SecretData::new();
+    for (key, bytes) in secret.data.unwrap_or_default() {
+        entries.insert(key, bytes.0);
+    }
+    for (key, text) in secret.string_data.unwrap_or_default() {
+        entries.insert(key, text.into_bytes());
+    }
     for key in entries.keys() {
-        // Kubernetes' own rule. Entries become file names.
+        // Kubernetes' own rule. SecretData become file names.
         let plain = key
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
@@ -284,24 +281,15 @@ mod tests {
 
     fn with_pool(spec: &str) -> String {
         format!(
-            "{ROUTER}\n---\n{{apiVersion: {API_VERSION}, kind: WorkerPool, metadata: {{name: p}}, spec: {spec}}}"
+            "{ROUTER}\n---\n\
+             {{apiVersion: {API_VERSION}, kind: WorkerPool, metadata: {{name: p}}, spec: {spec}}}"
         )
     }
 
     #[test]
     fn the_quickstart_reads_the_same_however_it_was_saved() {
-        let specs = |stack: Stack| {
-            (
-                stack.router.spec,
-                stack
-                    .pools
-                    .into_iter()
-                    .map(|pool| pool.spec)
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let expected = specs(Stack::read(&[]).unwrap());
-        assert_eq!(expected.1.len(), 2);
+        let expected = Stack::read(&[]).unwrap();
+        assert_eq!(expected.pools.len(), 2);
         let windows = format!("\u{feff}{}", QUICKSTART.replace('\n', "\r\n"));
         let documents: Vec<_> = serde_yaml::Deserializer::from_str(QUICKSTART)
             .map(|one| Value::deserialize(one).unwrap())
@@ -315,7 +303,9 @@ mod tests {
                 .to_string()
                 .into_bytes(),
         ] {
-            assert_eq!(specs(read(saved).unwrap()), expected);
+            let stack = read(saved).unwrap();
+            assert_eq!(json!(stack.router), json!(expected.router));
+            assert_eq!(json!(stack.pools), json!(expected.pools));
         }
     }
 
@@ -365,9 +355,11 @@ mod tests {
     fn anchors_and_what_kubectl_prints_are_read() {
         let shared =
             "{x: &shared {router: chat, model: {name: m}}, apiVersion: v1, kind: List, items: [";
-        let stored = "metadata: {name: p, namespace: n, uid: u, generation: 2, managedFields: [{manager: kubectl}]}, status: {replicas: 1}";
+        let stored = "metadata: {name: p, namespace: n, uid: u, generation: 2, \
+                      managedFields: [{manager: kubectl}]}, status: {replicas: 1}";
         let pool = format!(
-            "{{apiVersion: {API_VERSION}, kind: WorkerPool, {stored}, spec: {{<<: *shared, replicas: 3}}}}"
+            "{{apiVersion: {API_VERSION}, kind: WorkerPool, {stored}, \
+             spec: {{<<: *shared, replicas: 3}}}}"
         );
         assert_eq!(
             read(format!("{shared}{ROUTER}, {pool}]}}")).unwrap().pools[0]

@@ -1,19 +1,21 @@
 //! `baton up`: the manifests of a cluster, as processes on this machine.
 
-mod child;
-mod jobs;
+mod children;
 mod locate;
 mod manifests;
+mod supervisor;
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_crds::names::{ADMIN_PORT, SERVING_PORT};
-use baton_crds::{Role, WorkerPool, WorkerPoolSpec};
+use baton_crds::names::{ADMIN_PORT, READINESS_PATH, SERVING_PORT};
+use baton_crds::{Role, WorkerPool};
 use baton_protocol::FleetToken;
 use baton_router::discovery::{Membership, Pool};
+use baton_worker::GpuShare;
 use baton_worker::download::Hub;
 use kube::ResourceExt;
 use serde_json::json;
@@ -21,9 +23,10 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use self::child::supervise;
-use self::jobs::{RouterJob, WorkerJob};
+use self::children::{PoolSettings, RouterChild, RouterPorts, WorkerChild};
 use self::manifests::Stack;
+use self::supervisor::supervise;
+use crate::probe::Prober;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -46,7 +49,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         .prefix("baton-")
         .permissions(PermissionsExt::from_mode(0o700))
         .tempdir()?;
-    let (mut children, stopping) = (JoinSet::new(), CancellationToken::new());
+    let mut children = JoinSet::new();
+    let stopping = CancellationToken::new();
     let serve = async {
         let ports = start(&stack, &arguments, scratch.path(), &mut children, &stopping).await?;
         tokio::select! {
@@ -70,62 +74,64 @@ async fn start(
     scratch: &Path,
     children: &mut JoinSet<Result<()>>,
     stopping: &CancellationToken,
-) -> Result<watch::Receiver<[u16; 2]>> {
+) -> Result<watch::Receiver<RouterPorts>> {
     let token_file = scratch.join("fleet-token");
     std::fs::write(&token_file, FleetToken::generate()?)?;
     let api_keys = write_api_keys(stack, scratch)?;
-    let mut setups = Vec::new();
+    let mut pools = Vec::new();
     for pool in &stack.pools {
-        setups.push(
-            worker_setup(stack, pool, scratch)
-                .await
-                .with_context(|| format!("WorkerPool {}", pool.name_any()))?,
-        );
+        let settings = prepare_pool(stack, pool, scratch).await;
+        let settings = settings.with_context(|| format!("WorkerPool {}", pool.name_any()))?;
+        pools.push((pool.spec.replicas, settings));
     }
 
-    let pools = stack.pools.iter().map(|pool| Pool {
-        name: pool.name_any(),
-        model: pool.spec.model.name.clone(),
-        role: pool.spec.role,
-        awaited: pool.spec.replicas as usize,
+    let membership = watch::Sender::new(membership_without_workers(stack));
+    let (ports, bound_ports) = watch::channel(RouterPorts {
+        serving: arguments.port,
+        admin: arguments.admin_port,
     });
-    let membership = watch::Sender::new(Membership {
-        pools: pools.collect(),
-        endpoints: Vec::new(),
-    });
-    let (ports, bound_ports) = watch::channel([arguments.port, arguments.admin_port]);
-    let (name, spec) = (stack.router.name_any(), stack.router.spec.for_process());
-    let router = RouterJob {
-        name,
-        spec,
+    let router = RouterChild {
+        name: stack.router.name_any(),
+        spec: stack.router.spec.for_process(),
         token_file: token_file.clone(),
         api_keys,
         ports,
         membership: membership.subscribe(),
     };
     children.spawn(supervise(router, stopping.clone()));
-    let all_gpus = stack
-        .pools
-        .iter()
-        .map(|pool| usize::from(pool.spec.gpus) * pool.spec.replicas as usize)
-        .sum();
-    let mut gpus_taken = 0;
-    for (pool, (spec, pool_password)) in stack.pools.iter().zip(setups) {
-        for replica in 0..pool.spec.replicas {
-            let worker = WorkerJob {
-                name: format!("{}-{replica}", pool.name_any()),
-                pool: pool.name_any(),
-                spec: spec.clone(),
-                gpu_share: [gpus_taken, all_gpus],
-                pool_password: pool_password.clone(),
+
+    let gpus_of = |pool: &WorkerPool| usize::from(pool.spec.gpus) * pool.spec.replicas as usize;
+    let mut gpu_share = GpuShare {
+        first: 0,
+        of: stack.pools.iter().map(gpus_of).sum(),
+    };
+    for (replicas, pool) in pools {
+        for replica in 0..replicas {
+            let worker = WorkerChild {
+                name: format!("{}-{replica}", pool.name),
+                pool: pool.clone(),
+                gpu_share,
                 token_file: token_file.clone(),
                 membership: membership.clone(),
             };
-            gpus_taken += usize::from(pool.spec.gpus);
             children.spawn(supervise(worker, stopping.clone()));
+            gpu_share.first += usize::from(pool.spec.gpus);
         }
     }
     Ok(bound_ports)
+}
+
+fn membership_without_workers(stack: &Stack) -> Membership {
+    let pools = stack.pools.iter().map(|pool| Pool {
+        name: pool.name_any(),
+        model: pool.spec.model.name.clone(),
+        role: pool.spec.role,
+        awaited: pool.spec.replicas as usize,
+    });
+    Membership {
+        pools: pools.collect(),
+        endpoints: Vec::new(),
+    }
 }
 
 fn write_api_keys(stack: &Stack, scratch: &Path) -> Result<Option<PathBuf>> {
@@ -134,33 +140,24 @@ fn write_api_keys(stack: &Stack, scratch: &Path) -> Result<Option<PathBuf>> {
     };
     let folder = scratch.join("api-keys");
     std::fs::create_dir(&folder)?;
-    for (tenant, key) in stack
-        .secret(&reference.name)
-        .context("spec.apiKeysSecretRef")?
-    {
+    let keys = stack.secret(&reference.name);
+    for (tenant, key) in keys.context("spec.apiKeysSecretRef")? {
         std::fs::write(folder.join(tenant), key)?;
     }
     Ok(Some(folder))
 }
 
-/// Downloads the model here, once and with one progress bar, and points the workers at the folder. Also gives the
-/// shared pool's password.
-async fn worker_setup(
-    stack: &Stack,
-    pool: &WorkerPool,
-    scratch: &Path,
-) -> Result<(WorkerPoolSpec, Option<String>)> {
+/// Downloads the model here, once and with one progress bar, and points the workers at its folder.
+async fn prepare_pool(stack: &Stack, pool: &WorkerPool, scratch: &Path) -> Result<PoolSettings> {
     let mut spec = pool.spec.for_process();
     baton_worker::check_settings(&spec)?;
-    let password = spec
-        .kv_cache
-        .pool
-        .as_ref()
-        .and_then(|pool| pool.password_secret_ref.as_ref());
-    let password = password
-        .map(|reference| stack.secret_text(reference))
-        .transpose();
-    let password = password.context("spec.kvCache.pool.passwordSecretRef")?;
+    let mut shared_pool_password = None;
+    if let Some(shared_pool) = &spec.kv_cache.pool
+        && let Some(reference) = &shared_pool.password_secret_ref
+    {
+        let password = stack.secret_text(reference);
+        shared_pool_password = Some(password.context("spec.kvCache.pool.passwordSecretRef")?);
+    }
     if let Some(disk) = &mut spec.kv_cache.disk {
         // Like an emptyDir, it outlasts a worker's restart, but not the run.
         let folder = disk.path.get_or_insert_with(|| scratch.to_owned());
@@ -168,16 +165,17 @@ async fn worker_setup(
     }
     let mut hub = Hub::from_env();
     if let Some(reference) = &spec.model.token_secret_ref {
-        hub.token = Some(
-            stack
-                .secret_text(reference)
-                .context("spec.model.tokenSecretRef")?,
-        );
+        let token = stack.secret_text(reference);
+        hub.token = Some(token.context("spec.model.tokenSecretRef")?);
     }
     if pool.spec.replicas > 0 {
         spec.model.path = Some(hub.model_folder(&spec).await?);
     }
-    Ok((spec, password))
+    Ok(PoolSettings {
+        name: pool.name_any(),
+        spec,
+        shared_pool_password,
+    })
 }
 
 /// A worker takes any trouble with its disk for a degraded tier. But a path through a file is a
@@ -192,40 +190,43 @@ fn check_disk_folder(folder: &Path) -> Result<()> {
 }
 
 /// Prints how to use the stack, once it is ready.
-async fn greet(stack: &Stack, mut ports: watch::Receiver<[u16; 2]>) -> Result<()> {
+async fn greet(stack: &Stack, mut ports: watch::Receiver<RouterPorts>) -> Result<()> {
     if ports.changed().await.is_err() {
         // The router did not start, and its supervisor reports that.
         return Ok(());
     }
-    let [url, admin_url] = ports
-        .borrow()
-        .map(|port| format!("http://127.0.0.1:{port}"));
-    let client = crate::admin::local_client()?;
-    while !client
-        .get(format!("{admin_url}/readyz"))
-        .send()
-        .await
-        .is_ok_and(|response| response.status().is_success())
-    {
+    let ports = *ports.borrow();
+    let serving = SocketAddr::from((Ipv4Addr::LOCALHOST, ports.serving));
+    let admin = SocketAddr::from((Ipv4Addr::LOCALHOST, ports.admin));
+    let prober = Prober::new()?;
+    while prober.check(admin, READINESS_PATH).await.is_err() {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    println!("\nBaton is serving on {url} (admin: {admin_url}). Stop it with Ctrl-C.\n");
-    if let Some(pool) = stack
-        .pools
-        .iter()
-        .find(|pool| pool.spec.role != Role::Prefill)
-    {
-        let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
-        let body = json!({"model": pool.spec.model.name, "stream": true, "temperature": 0, "max_tokens": 64, "messages": messages});
-        let key = if stack.router.spec.api_keys_secret_ref.is_some() {
-            " -H \"Authorization: Bearer $API_KEY\""
-        } else {
-            ""
-        };
-        let quoted = body.to_string().replace('\'', r"'\''");
-        println!(
-            "curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{quoted}'\n"
-        );
+    println!(
+        "\nBaton is serving on http://{serving} (admin: http://{admin}). Stop it with Ctrl-C.\n"
+    );
+    if let Some(command) = example_request(stack, serving) {
+        println!("{command}\n");
     }
     Ok(())
+}
+
+/// A `curl` command, if any pool can generate.
+fn example_request(stack: &Stack, serving: SocketAddr) -> Option<String> {
+    let mut pools = stack.pools.iter();
+    let pool = pools.find(|pool| pool.spec.role != Role::Prefill)?;
+    let body = json!({
+        "model": pool.spec.model.name,
+        "stream": true,
+        "temperature": 0,
+        "max_tokens": 64,
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+    });
+    let body = body.to_string().replace('\'', r"'\''");
+    let mut headers = "-H 'Content-Type: application/json'".to_owned();
+    if stack.router.spec.api_keys_secret_ref.is_some() {
+        headers += r#" -H "Authorization: Bearer $API_KEY""#;
+    }
+    let url = format!("http://{serving}/v1/chat/completions");
+    Some(format!("curl -N {url} {headers} -d '{body}'"))
 }

@@ -1,110 +1,94 @@
 //! Server-side apply, for children that differ from what they should be.
+//!
+//! It works on JSON, because a `podTemplate` may bring fields that our Kubernetes types lack.
 
 mod edits;
 
 use baton_crds::names::{POOL_LABEL, ROUTER_LABEL};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::api::{DynamicObject, Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use crate::build::{MANAGED_BY, digest};
+use crate::children::{Child, MANAGED_BY_LABEL, MANAGER};
+use crate::failure::Failure;
 
-pub const FIELD_MANAGER: &str = "baton-operator";
-/// Shows when a field has been dropped from a child, which comparing the remaining fields cannot.
+/// Holds a digest of what was applied. It shows when a field has been dropped from a child, which
+/// comparing the remaining fields cannot.
 const APPLIED_ANNOTATION: &str = "serving.baton.dev/applied";
 
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("{}", api_message(.0))]
-    Api(#[from] kube::Error),
-    #[error("the {kind} {name} exists and belongs to something else")]
-    Taken { kind: String, name: String },
-    #[error(transparent)]
-    Json(#[from] serde_json::Error),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
-
-fn api_message(error: &kube::Error) -> String {
-    match error {
-        kube::Error::Api(status) => status.message.clone(),
-        other => other.to_string(),
-    }
-}
-
 /// Returns the child as it now is.
-pub async fn apply(client: &Client, mut child: Value) -> Result<Value, Failure> {
-    child["metadata"]["annotations"][APPLIED_ANNOTATION] = digest(&child).into();
-    let text = |pointer| {
-        child
-            .pointer(pointer)
-            .and_then(Value::as_str)
-            .expect("the builders set it")
-    };
-    let (group, version) = text("/apiVersion")
-        .split_once('/')
-        .unwrap_or(("", text("/apiVersion")));
-    let (kind, name) = (text("/kind"), text("/metadata/name"));
-    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-    let api = Api::<DynamicObject>::namespaced_with(
-        client.clone(),
-        text("/metadata/namespace"),
-        &resource,
-    );
-    let forced = PatchParams::apply(FIELD_MANAGER).force();
+pub async fn apply(client: &Client, child: Child) -> Result<Value, Failure> {
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), &child.namespace, &child.kind);
+    let name = &child.name;
+    let kind = &child.kind.kind;
+    let mut wanted = child.object;
+    wanted["metadata"]["annotations"][APPLIED_ANNOTATION] = digest(&wanted).into();
+
     if let Some(live) = api.get_opt(name).await? {
         let live = serde_json::to_value(live)?;
-        if !may_adopt(&live, &child) {
-            return Err(Failure::Taken {
-                kind: kind.to_owned(),
-                name: name.to_owned(),
+        if !may_adopt(&live, &wanted) {
+            return Err(Failure::NameTaken {
+                kind: kind.clone(),
+                name: name.clone(),
             });
-        } else if let Some(managers) = edits::claimed(&live) {
-            let claim = json!({"metadata": {"managedFields": managers, "resourceVersion": live["metadata"]["resourceVersion"]}});
+        }
+        if let Some(managed_fields) = edits::claim(&live) {
+            let claim = json!({"metadata": {
+                "managedFields": managed_fields,
+                "resourceVersion": live["metadata"]["resourceVersion"],
+            }});
             api.patch(name, &PatchParams::default(), &Patch::Merge(claim))
                 .await?;
-        } else if covers(&live, &child) {
-            return Ok(live);
-        } else if live["metadata"]["annotations"][APPLIED_ANNOTATION]
-            == child["metadata"]["annotations"][APPLIED_ANNOTATION]
+        } else if covers(&live, &wanted) || would_change_nothing(&api, name, &live, &wanted).await?
         {
-            // The API server respells some values, such as 0.5 CPUs, so only it can tell whether they differ.
-            let rehearsed = api
-                .patch(name, &forced.clone().dry_run(), &Patch::Apply(&child))
-                .await?;
-            if without_managers(serde_json::to_value(rehearsed)?) == without_managers(live.clone())
-            {
-                return Ok(live);
-            }
+            return Ok(live);
         }
     }
     tracing::info!(kind, name, "applying");
-    Ok(serde_json::to_value(
-        api.patch(name, &forced, &Patch::Apply(&child)).await?,
-    )?)
+    let forced = PatchParams::apply(MANAGER).force();
+    let applied = api.patch(name, &forced, &Patch::Apply(&wanted)).await?;
+    Ok(serde_json::to_value(applied)?)
 }
 
-fn without_managers(mut object: Value) -> Value {
-    object["metadata"]["managedFields"].take();
-    object
+fn digest(object: &Value) -> String {
+    blake3::hash(object.to_string().as_bytes()).to_hex()[..16].to_owned()
 }
 
-/// Only what was made for a resource of this kind and name, since it will be deleted with the resource.
-fn may_adopt(live: &Value, child: &Value) -> bool {
-    let same_label =
-        |label: &str| live["metadata"]["labels"][label] == child["metadata"]["labels"][label];
-    let owner = &child["metadata"]["ownerReferences"][0]["uid"];
-    let mut owners = live["metadata"]["ownerReferences"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    owners.any(|known| known["uid"] == *owner)
-        || [MANAGED_BY.0, POOL_LABEL, ROUTER_LABEL]
-            .into_iter()
-            .all(same_label)
+/// Asks the API server, by a dry run. It respells some values, such as 0.5 CPUs, so only it can
+/// tell. A digest that differs is no change in itself: another release may order fields otherwise.
+async fn would_change_nothing(
+    api: &Api<DynamicObject>,
+    name: &str,
+    live: &Value,
+    wanted: &Value,
+) -> Result<bool, Failure> {
+    let Some(live_digest) = live["metadata"]["annotations"].get(APPLIED_ANNOTATION) else {
+        return Ok(false);
+    };
+    let mut wanted = wanted.clone();
+    wanted["metadata"]["annotations"][APPLIED_ANNOTATION] = live_digest.clone();
+    let dry_run = PatchParams::apply(MANAGER).force().dry_run();
+    let outcome = api.patch(name, &dry_run, &Patch::Apply(&wanted)).await?;
+    let mut outcome = serde_json::to_value(outcome)?;
+    outcome["metadata"]["managedFields"] = live["metadata"]["managedFields"].clone();
+    Ok(outcome == *live)
 }
 
-/// Whether `live` has everything in `wanted`. The API server adds defaults, so equality would never hold.
+/// Only what was made for a resource of this kind and name, since it will be deleted with the
+/// resource.
+fn may_adopt(live: &Value, wanted: &Value) -> bool {
+    let live = &live["metadata"];
+    let wanted = &wanted["metadata"];
+    let mut live_owners = live["ownerReferences"].as_array().into_iter().flatten();
+    let is_owned = live_owners.any(|owner| owner["uid"] == wanted["ownerReferences"][0]["uid"]);
+    let has_our_labels = [MANAGED_BY_LABEL, POOL_LABEL, ROUTER_LABEL]
+        .iter()
+        .all(|label| live["labels"][label] == wanted["labels"][label]);
+    is_owned || has_our_labels
+}
+
+/// Whether `live` has everything in `wanted`. The API server adds defaults, so they are never
+/// equal.
 fn covers(live: &Value, wanted: &Value) -> bool {
     match (live, wanted) {
         (_, Value::Object(fields)) => fields.iter().all(|(key, value)| covers(&live[key], value)),

@@ -1,26 +1,31 @@
-use baton_crds::WorkerPool;
+use baton_crds::{Router, WorkerPool};
+use serde_json::{Value, from_value, json};
 
+use super::deployment::RECORD_ANNOTATION;
 use super::*;
 
+/// Each of the `changes` replaces a field of the spec.
 fn pool(changes: Value) -> WorkerPool {
     let mut spec = json!({"router": "chat", "model": {"name": "m"}});
-    merge(&mut spec, changes);
-    serde_json::from_value(
-        json!({"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": spec}),
-    )
-    .unwrap()
+    for (field, value) in changes.as_object().unwrap() {
+        spec[field] = value.clone();
+    }
+    let metadata = json!({"name": "p", "namespace": "n", "uid": "u"});
+    from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+}
+
+fn deployment<K: Owner>(owner: &K, operator_image: &str, live: Option<&Value>) -> Value {
+    let live = live.map(|live| from_value(live.clone()).unwrap());
+    let image = OperatorImage {
+        name: operator_image.into(),
+        pull_policy: "Never".into(),
+    };
+    let plan = DeploymentPlan::new(owner, &image, live.as_ref());
+    plan.into_child().object
 }
 
 fn build(changes: Value, operator_image: &str, live: Option<&Value>) -> Value {
-    let live = live.map(|live| serde_json::from_value(live.clone()).unwrap());
-    deployment(
-        &pool(changes),
-        &Images {
-            default: operator_image.into(),
-            pull_policy: "Never".into(),
-        },
-        live.as_ref(),
-    )
+    deployment(&pool(changes), operator_image, live)
 }
 
 fn container(deployment: &Value) -> &Value {
@@ -71,7 +76,7 @@ fn scaling_and_an_operator_upgrade_restart_nothing() {
 #[test]
 fn a_template_that_an_earlier_operator_made_is_kept() {
     let mut first = build(json!({}), "baton:1", None);
-    let record = &mut first["metadata"]["annotations"][ROLLOUT_ANNOTATION];
+    let record = &mut first["metadata"]["annotations"][RECORD_ANNOTATION];
     *record = record
         .as_str()
         .unwrap()
@@ -105,7 +110,10 @@ fn a_pod_template_merges_by_name_and_cannot_change_the_selector() {
     let overrides = json!({"podTemplate": {
         "metadata": {"labels": {"team": "a", "serving.baton.dev/pool": "other"}},
         "spec": {
-            "containers": [{"name": "sidecar", "image": "s"}, {"name": "worker", "env": [{"name": "RUST_LOG", "value": "debug"}]}],
+            "containers": [
+                {"name": "sidecar", "image": "s"},
+                {"name": "worker", "env": [{"name": "RUST_LOG", "value": "debug"}]},
+            ],
             "volumes": [{"name": "baton-model-cache", "hostPath": {"path": "/models"}}],
         },
     }});
@@ -126,7 +134,8 @@ fn a_pod_template_merges_by_name_and_cannot_change_the_selector() {
         .iter()
         .map(|variable| &variable["name"])
         .collect();
-    assert!(names[0] == "BATON_SPEC" && names[names.len() - 1] == "RUST_LOG");
+    assert_eq!(names[0], "BATON_SPEC");
+    assert_eq!(names[names.len() - 1], "RUST_LOG");
 }
 
 #[test]
@@ -185,4 +194,33 @@ fn a_pod_template_may_tune_a_probe_or_bring_its_own() {
     let readiness = &container(&built)["readinessProbe"];
     assert_eq!(readiness["periodSeconds"], 9);
     assert_eq!(readiness["httpGet"]["port"], "health");
+}
+
+/// Each line of the file has a resource, and the children that the first release made for it with
+/// the image `baton:1`. Never regenerate it.
+#[test]
+fn the_children_of_the_first_release_stay_as_they_are() {
+    fn check<K: Owner>(recorded: &Value) {
+        let owner: K = from_value(recorded["resource"].clone()).unwrap();
+        let others = owner.supporting_children().into_iter();
+        let others: Value = others.map(|child| child.object).collect();
+        assert_eq!(others, recorded["others"]);
+
+        let live = &recorded["deployment"];
+        assert_eq!(deployment(&owner, "baton:2", Some(live)), *live);
+
+        // Its next pods may still run the first release, which refuses what it does not know.
+        let fresh = deployment(&owner, "baton:2", None);
+        let spec_variable = |deployment| container(deployment)["env"][0].clone();
+        assert_eq!(spec_variable(&fresh), spec_variable(live));
+        assert_eq!(container(&fresh)["args"], container(live)["args"]);
+    }
+    for line in include_str!("released.jsonl").lines() {
+        let recorded: Value = serde_json::from_str(line).unwrap();
+        if recorded["resource"]["kind"] == "Router" {
+            check::<Router>(&recorded);
+        } else {
+            check::<WorkerPool>(&recorded);
+        }
+    }
 }

@@ -1,0 +1,157 @@
+//! The Deployment that runs a resource's pods, and the choice of when to restart them.
+
+use baton_crds::Spec;
+use k8s_openapi::api::apps::v1::{
+    Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment,
+};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::owner::{Child, Owner, child_metadata, pod_selector};
+use crate::pod;
+
+/// On a Deployment: its [`TemplateRecord`].
+pub const RECORD_ANNOTATION: &str = "serving.baton.dev/rollout";
+
+/// The operator's own image, which pods run unless their resource names another.
+#[derive(Debug, Clone)]
+pub struct OperatorImage {
+    pub name: String,
+    /// For every image of Baton that a pod runs.
+    pub pull_policy: String,
+}
+
+impl OperatorImage {
+    fn with_cuda(&self) -> String {
+        format!("{}-cuda", self.name)
+    }
+}
+
+/// A pod template, and what it was made from. The template is kept until its inputs change, so that
+/// a new operator restarts nothing, although it has another image and may build other pods.
+#[derive(Serialize, Deserialize)]
+struct TemplateRecord {
+    inputs: Value,
+    image: String,
+    template: Value,
+}
+
+impl TemplateRecord {
+    fn of(deployment: &Deployment) -> Option<Self> {
+        serde_json::from_str(deployment.annotations().get(RECORD_ANNOTATION)?).ok()
+    }
+
+    fn new<K: Owner>(owner: &K, image: pod::Image) -> Self {
+        let mut template = owner.pod_template(&image);
+        // After the `podTemplate`, because the Deployment and the Service select by this label.
+        pod::set_label(&mut template, K::LABEL, &owner.name_any());
+        Self {
+            inputs: owner.pod_inputs().to_json(),
+            image: image.name,
+            template,
+        }
+    }
+
+    /// Compares specs, not JSON, so that a field which the record lacks counts as its default.
+    fn is_current<K: Owner>(&self, owner: &K) -> bool {
+        K::Spec::deserialize(&self.inputs).is_ok_and(|inputs| inputs == owner.pod_inputs())
+    }
+}
+
+/// The Deployment that a resource should have.
+pub struct DeploymentPlan {
+    /// Without its pod template, which may have fields that this type lacks.
+    deployment: Deployment,
+    template: Value,
+}
+
+impl DeploymentPlan {
+    pub fn new<K: Owner>(owner: &K, operator: &OperatorImage, live: Option<&Deployment>) -> Self {
+        let record = match live.and_then(TemplateRecord::of) {
+            Some(record) if record.is_current(owner) => record,
+            _ => TemplateRecord::new(owner, choose_image(owner, operator, live)),
+        };
+        let scaling = owner.scaling();
+        let rolling_update = RollingUpdateDeployment {
+            max_surge: Some(IntOrString::Int(scaling.rollout.max_surge.into())),
+            max_unavailable: Some(IntOrString::Int(scaling.rollout.max_unavailable.into())),
+        };
+        let mut deployment = Deployment {
+            metadata: child_metadata(owner, owner.child_name()),
+            spec: Some(DeploymentSpec {
+                replicas: Some(scaling.replicas),
+                min_ready_seconds: scaling.min_ready_seconds,
+                strategy: Some(DeploymentStrategy {
+                    rolling_update: Some(rolling_update),
+                    type_: None,
+                }),
+                selector: pod_selector(owner),
+                ..Default::default()
+            }),
+            status: None,
+        };
+        let annotations = deployment.annotations_mut();
+        annotations.insert(RECORD_ANNOTATION.into(), json!(record).to_string());
+        Self {
+            deployment,
+            template: record.template,
+        }
+    }
+
+    /// Whether applying it makes Kubernetes choose which of several ready pods go first.
+    pub fn removes_some_pods_of(&self, live: &Deployment) -> bool {
+        let ready = live
+            .status
+            .as_ref()
+            .and_then(|status| status.ready_replicas);
+        let record = self.deployment.annotations().get(RECORD_ANNOTATION);
+        let rolls_out = record != live.annotations().get(RECORD_ANNOTATION);
+        let replicas = wanted_replicas(&self.deployment);
+        let scales_down = replicas > 0 && replicas < wanted_replicas(live);
+        ready.unwrap_or(0) > 1 && (rolls_out || scales_down)
+    }
+
+    pub fn into_child(self) -> Child {
+        let mut child = Child::new(self.deployment);
+        child.object["spec"]["template"] = self.template;
+        child
+    }
+}
+
+fn choose_image<K: Owner>(
+    owner: &K,
+    operator: &OperatorImage,
+    live: Option<&Deployment>,
+) -> pod::Image {
+    let name = if let Some(pinned) = owner.pinned_image() {
+        pinned.to_owned()
+    } else if live.is_none()
+        && let Some(status) = owner.status()
+        && Some(status.observed_generation) == owner.meta().generation
+        && !status.image.is_empty()
+    {
+        // A Deployment that was deleted by hand comes back with the image that it had.
+        status.image.clone()
+    } else if owner.needs_cuda_image() {
+        operator.with_cuda()
+    } else {
+        operator.name.clone()
+    };
+    pod::Image {
+        is_the_operators: name == operator.name || name == operator.with_cuda(),
+        name,
+        pull_policy: operator.pull_policy.clone(),
+    }
+}
+
+/// The image of Baton that its pod template was made with.
+pub fn image_of(deployment: &Deployment) -> Option<String> {
+    TemplateRecord::of(deployment).map(|record| record.image)
+}
+
+pub fn wanted_replicas(deployment: &Deployment) -> i32 {
+    let replicas = deployment.spec.as_ref().and_then(|spec| spec.replicas);
+    replicas.unwrap_or(1)
+}

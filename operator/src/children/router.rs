@@ -1,0 +1,121 @@
+//! A Router's children.
+
+use baton_crds::names::{ROUTER_LABEL, ROUTER_SUFFIX, SERVING_PORT};
+use baton_crds::{Rollout, Router, RouterSpec, Status};
+use k8s_openapi::api::core::v1::{Service, ServiceAccount, ServiceSpec};
+use k8s_openapi::api::rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject};
+use kube::ResourceExt;
+use serde_json::Value;
+
+use super::owner::{
+    Child, Owner, Scaling, child_metadata, disruption_budget, pod_labels, service_port,
+};
+use crate::pod;
+
+impl Owner for Router {
+    const LABEL: &'static str = ROUTER_LABEL;
+    type Spec = RouterSpec;
+
+    fn child_name(&self) -> String {
+        self.name_any() + ROUTER_SUFFIX
+    }
+
+    fn pod_inputs(&self) -> RouterSpec {
+        RouterSpec {
+            image: self.pinned_image().map(String::from),
+            pod_template: self.spec.pod_template.clone(),
+            ..self.spec.for_process()
+        }
+    }
+
+    fn pinned_image(&self) -> Option<&str> {
+        self.spec.image.as_deref().filter(|image| !image.is_empty())
+    }
+
+    fn needs_cuda_image(&self) -> bool {
+        false
+    }
+
+    fn pod_template(&self, image: &pod::Image) -> Value {
+        pod::router::template(self, self.child_name(), image)
+    }
+
+    fn scaling(&self) -> Scaling {
+        Scaling {
+            replicas: self.spec.replicas,
+            min_ready_seconds: None,
+            rollout: Rollout {
+                max_surge: 1,
+                max_unavailable: 0,
+            },
+        }
+    }
+
+    fn supporting_children(&self) -> Vec<Child> {
+        let account = ServiceAccount {
+            metadata: child_metadata(self, self.child_name()),
+            ..Default::default()
+        };
+        vec![
+            Child::new(service(self)),
+            Child::new(account),
+            Child::new(discovery_role(self)),
+            Child::new(role_binding(self)),
+            Child::new(disruption_budget(self)),
+        ]
+    }
+
+    fn status(&self) -> Option<&Status> {
+        self.status.as_ref()
+    }
+
+    fn router(&self) -> Option<&str> {
+        None
+    }
+}
+
+fn service(router: &Router) -> Service {
+    Service {
+        metadata: child_metadata(router, router.name_any()),
+        spec: Some(ServiceSpec {
+            selector: Some(pod_labels(router)),
+            ports: Some(vec![service_port("http", SERVING_PORT)]),
+            ..Default::default()
+        }),
+        status: None,
+    }
+}
+
+/// Lets routers find their pools and workers.
+fn discovery_role(router: &Router) -> Role {
+    let may_watch = |group: &str, resource: &str| PolicyRule {
+        api_groups: Some(vec![group.into()]),
+        resources: Some(vec![resource.into()]),
+        verbs: vec!["list".into(), "watch".into()],
+        ..Default::default()
+    };
+    Role {
+        metadata: child_metadata(router, router.child_name()),
+        rules: Some(vec![
+            may_watch("", "services"),
+            may_watch("discovery.k8s.io", "endpointslices"),
+        ]),
+    }
+}
+
+fn role_binding(router: &Router) -> RoleBinding {
+    RoleBinding {
+        metadata: child_metadata(router, router.child_name()),
+        role_ref: RoleRef {
+            api_group: "rbac.authorization.k8s.io".into(),
+            kind: "Role".into(),
+            name: router.child_name(),
+        },
+        subjects: Some(vec![Subject {
+            api_group: None,
+            kind: "ServiceAccount".into(),
+            name: router.child_name(),
+            namespace: router.namespace(),
+        }]),
+    }
+}

@@ -1,0 +1,176 @@
+//! A worker's pod.
+
+use baton_crds::names::{
+    HEALTH_PORT, HEALTH_PORT_VARIABLE, POOL_PASSWORD_VARIABLE, TRANSFER_PORT, WORKER_PORT,
+};
+use baton_crds::{DiskTier, Engine, EngineKind, Model, SecretKeyRef, WorkerPoolSpec};
+use k8s_openapi::api::core::v1::{
+    Capabilities, Container, EmptyDirVolumeSource, EnvVarSource, HostPathVolumeSource,
+    PersistentVolumeClaimVolumeSource, ResourceRequirements, SecretKeySelector, SecurityContext,
+    Volume,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde_json::Value;
+
+use super::common::{Image, PodBuilder, USER, locked_down};
+use super::probes;
+
+const CONTAINER: &str = "worker";
+const MODEL_CACHE_FOLDER: &str = "/var/cache/baton/models";
+const DISK_FOLDER: &str = "/var/cache/baton/blocks";
+
+const DEFAULT_VLLM_IMAGE: &str = "vllm/vllm-openai:v0.35.0";
+/// The init container that copies `baton` for a pod that runs an engine's image.
+const INSTALL_CONTAINER: &str = "install-baton";
+const INSTALL_FOLDER: &str = "/opt/baton";
+const INSTALLED_PROGRAM: &str = "/opt/baton/baton";
+
+pub fn template(spec: &WorkerPoolSpec, image: &Image) -> Value {
+    let mut process_spec = spec.for_process();
+    if let Some(disk) = &mut process_spec.kv_cache.disk {
+        disk.path = Some(DISK_FOLDER.into());
+    }
+    let mut builder = PodBuilder::new(CONTAINER, &process_spec, image, spec.pod_template.as_ref());
+    builder.pod.automount_service_account_token = Some(false);
+    builder.set_variable_from_field("BATON_NODE", "spec.nodeName");
+    builder.set_variable("HF_HOME", MODEL_CACHE_FOLDER);
+    builder.set_variable(HEALTH_PORT_VARIABLE, HEALTH_PORT);
+    if let Some(token) = &spec.model.token_secret_ref {
+        builder.set_variable_from("HF_TOKEN", secret_entry(token));
+    }
+    if let Some(shared_pool) = &spec.kv_cache.pool
+        && let Some(password) = &shared_pool.password_secret_ref
+    {
+        builder.set_variable_from(POOL_PASSWORD_VARIABLE, secret_entry(password));
+    }
+    builder.add_port("grpc", WORKER_PORT);
+    builder.add_port("transfer", TRANSFER_PORT);
+    builder.add_port("health", HEALTH_PORT);
+    // As PID 1 it would miss a SIGTERM that came before its handler, and use up its grace period.
+    builder.delay_sigterm(1);
+    if spec.gpus > 0 {
+        let gpus = Quantity(spec.gpus.to_string());
+        builder.main.resources = Some(ResourceRequirements {
+            limits: Some([("nvidia.com/gpu".into(), gpus)].into()),
+            ..Default::default()
+        });
+    }
+    builder.mount(model_cache(&spec.model), MODEL_CACHE_FOLDER);
+    if let Some(disk) = &spec.kv_cache.disk {
+        add_disk_tier(&mut builder, disk, image);
+    }
+    let mut program = "baton";
+    if spec.engine.kind == EngineKind::Vllm {
+        run_in_vllms_image(&mut builder, &spec.engine, image);
+        program = INSTALLED_PROGRAM;
+    }
+
+    let is_this_release = image.is_the_operators
+        && !builder.has_image_override(CONTAINER)
+        && !builder.has_image_override(INSTALL_CONTAINER);
+    if is_this_release {
+        probes::add_over_http(&mut builder.main, "health");
+    } else {
+        probes::add_through_program(&mut builder.main, program);
+    }
+    builder.finish()
+}
+
+fn model_cache(model: &Model) -> Volume {
+    const NAME: &str = "baton-model-cache";
+    let Some(claim) = &model.cache_claim_name else {
+        return empty_dir(NAME);
+    };
+    Volume {
+        name: NAME.into(),
+        persistent_volume_claim: Some(PersistentVolumeClaimVolumeSource {
+            claim_name: claim.clone(),
+            read_only: None,
+        }),
+        ..Default::default()
+    }
+}
+
+fn add_disk_tier(builder: &mut PodBuilder, disk: &DiskTier, image: &Image) {
+    const NAME: &str = "baton-disk-tier";
+    let Some(path) = &disk.path else {
+        builder.mount(empty_dir(NAME), DISK_FOLDER);
+        return;
+    };
+    let on_node = Volume {
+        name: NAME.into(),
+        host_path: Some(HostPathVolumeSource {
+            path: path.display().to_string(),
+            type_: Some("DirectoryOrCreate".into()),
+        }),
+        ..Default::default()
+    };
+    let mount = builder.mount(on_node, DISK_FOLDER).clone();
+
+    // The kubelet gives a node's folder to root, whatever the pod's fsGroup.
+    let may_change_owners = SecurityContext {
+        run_as_non_root: Some(false),
+        run_as_user: Some(0),
+        capabilities: Some(Capabilities {
+            add: Some(vec!["CHOWN".into(), "DAC_OVERRIDE".into()]),
+            drop: Some(vec!["ALL".into()]),
+        }),
+        ..locked_down()
+    };
+    let arguments = ["prepare-folder", DISK_FOLDER, "--owner", &USER.to_string()];
+    builder.add_init_container(Container {
+        security_context: Some(may_change_owners),
+        volume_mounts: Some(vec![mount]),
+        ..image.container("prepare-disk-tier", &arguments)
+    });
+}
+
+/// A GPU is granted to one container, so the worker runs in vLLM's, from a copy of its binary.
+fn run_in_vllms_image(builder: &mut PodBuilder, engine: &Engine, image: &Image) {
+    let mount = builder
+        .mount(empty_dir("baton-binary"), INSTALL_FOLDER)
+        .clone();
+    builder.add_init_container(Container {
+        volume_mounts: Some(vec![mount]),
+        ..image.container(INSTALL_CONTAINER, &["install", INSTALLED_PROGRAM])
+    });
+    let vllm_image = engine.image.as_deref().filter(|image| !image.is_empty());
+    builder.main.image = Some(vllm_image.unwrap_or(DEFAULT_VLLM_IMAGE).into());
+    builder.main.image_pull_policy = Some("IfNotPresent".into());
+    builder.main.command = Some(vec![INSTALLED_PROGRAM.into()]);
+
+    // vLLM and PyTorch keep compiled kernels in the user's folders, and the image lacks our user.
+    builder.set_variable("HOME", "/tmp");
+    builder.set_variable("USER", "baton");
+    builder.mount(empty_dir("baton-tmp"), "/tmp");
+
+    // Tensor parallelism needs far more than a container's 64 MiB.
+    let shared_memory = Volume {
+        name: "baton-shm".into(),
+        empty_dir: Some(EmptyDirVolumeSource {
+            medium: Some("Memory".into()),
+            size_limit: None,
+        }),
+        ..Default::default()
+    };
+    builder.mount(shared_memory, "/dev/shm");
+}
+
+fn empty_dir(name: &str) -> Volume {
+    Volume {
+        name: name.into(),
+        empty_dir: Some(EmptyDirVolumeSource::default()),
+        ..Default::default()
+    }
+}
+
+fn secret_entry(reference: &SecretKeyRef) -> EnvVarSource {
+    EnvVarSource {
+        secret_key_ref: Some(SecretKeySelector {
+            name: reference.name.clone(),
+            key: reference.key.clone(),
+            optional: None,
+        }),
+        ..Default::default()
+    }
+}

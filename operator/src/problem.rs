@@ -1,0 +1,55 @@
+//! What can make a condition false.
+
+use std::fmt;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self { reason, message }
+    }
+
+    pub fn of_pod(pod: &str, reason: Reason, cause: &str) -> Self {
+        Self::new(reason, format!("pod {pod}: {cause}"))
+    }
+}
+
+/// Statuses and Events show these names as they are, and `docs/operations.md` explains them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reason {
+    // Of `Ready`.
+    ApplyFailed,
+    ContainerConfigInvalid,
+    Crashed,
+    ImagePullFailed,
+    NoSpareGpu,
+    PodsRefused,
+    Progressing,
+    RouterNotFound,
+    Unresponsive,
+    Unschedulable,
+    VolumeMissing,
+    // Of `CacheAwareRouting`.
+    RoutedByLoad,
+    // Of `BlocksManaged`.
+    LayoutUnsupported,
+    TierDegraded,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{self:?}")
+    }
+}
+
+/// What a router has said about the caches of a pool's workers.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct CacheProblems {
+    pub routing: Option<Problem>,
+    pub blocks: Option<Problem>,
+}
