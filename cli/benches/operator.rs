@@ -1,4 +1,5 @@
-//! `e2e/run scale`: the operator and 500 pools, on the empty cluster of `KUBECONFIG`. The method is in docs/performance.md.
+//! `e2e/run scale`: the operator and 500 pools, on the empty cluster of `KUBECONFIG`. The method is
+//! in docs/performance.md.
 
 use std::time::{Duration, Instant};
 
@@ -42,17 +43,18 @@ async fn await_reasons(reasons: &[&str]) {
 
 /// Kubernetes' own controllers are rate-limited, and a pool's status follows its Deployment's.
 async fn await_deployments() {
-    while kubectl("get deployments -o jsonpath={.items[*].status.replicas}")
-        .await
-        .split(' ')
-        .count()
-        <= POOLS
-    {
+    loop {
+        let counts = kubectl("get deployments -o jsonpath={.items[*].status.replicas}").await;
+        // One per pool, and the Router's.
+        if counts.split(' ').count() == POOLS + 1 {
+            return;
+        }
         tokio::time::sleep(Duration::from_secs(2)).await;
     }
 }
 
-/// The operator writes children and statuses by server-side apply, which nothing else on the cluster uses but its lease.
+/// The operator writes children and statuses by server-side apply, which nothing else on the
+/// cluster uses, apart from its lease.
 async fn count_writes() -> f64 {
     let metrics = kubectl("get --raw /metrics").await;
     let is_write = |line: &&str| {
@@ -80,7 +82,8 @@ async fn main() {
     )
     .await;
     let start = || Process::spawn(baton().args(["operator", "--image", "baton"]));
-    let (mut operator, started) = (start(), Instant::now());
+    let mut operator = start();
+    let started = Instant::now();
     await_reasons(&["Progressing", "Unschedulable"]).await;
     println!(
         "{POOLS} pools have their children and a status after {:.0?}",
@@ -89,7 +92,8 @@ async fn main() {
     await_reasons(&["Unschedulable"]).await;
     await_deployments().await;
     tokio::time::sleep(Duration::from_secs(15)).await;
-    let (usage, settled) = (Usage::of(operator.pid), count_writes().await);
+    let usage = Usage::of(operator.pid);
+    let settled = count_writes().await;
     println!(
         "Until their pods had settled: {settled} writes, {:.1?} of CPU, at most {:.0} MiB",
         usage.cpu, usage.peak_mib

@@ -4,15 +4,11 @@ use baton_e2e::{Signal, eventually, signal};
 
 use super::*;
 
+/// Of the workers and the router.
 async fn pids(stack: &Up) -> Vec<u64> {
-    let router = stack.topology().await["router"].clone();
-    stack
-        .workers()
-        .await
-        .iter()
-        .chain([&router])
-        .map(pid)
-        .collect()
+    let mut pids: Vec<_> = stack.workers().await.iter().map(pid).collect();
+    pids.push(pid(&stack.topology().await["router"]));
+    pids
 }
 
 /// A field of `ps`, which is empty for a process that is gone.
@@ -38,10 +34,9 @@ async fn no_child_outlives_it_however_it_is_stopped() {
         signal(stack.process.pid, how);
         assert_eq!(stack.process.exit().await.success(), how != Signal::KILL);
         let gone = |child: &u64| {
-            ps("stat", *child)
-                .chars()
-                .next()
-                .is_none_or(|state| state == 'Z')
+            let state = ps("stat", *child);
+            let is_zombie = state.starts_with('Z');
+            state.is_empty() || is_zombie
         };
         eventually("the children are gone", async || {
             children.iter().all(gone).then_some(())
@@ -54,9 +49,12 @@ async fn no_child_outlives_it_however_it_is_stopped() {
 async fn children_that_die_are_restarted() {
     let model = TinyModel::new(1);
     let stack = split(&model, json!({})).await;
-    let (request, before) = (TinyModel::request(1, 50, 10), pids(&stack).await);
+    let request = TinyModel::request(1, 50, 10);
+    let before = pids(&stack).await;
     let expected = stack.ask(request.clone()).await.token_ids();
-    before.iter().for_each(|child| signal(*child, Signal::KILL));
+    for child in &before {
+        signal(*child, Signal::KILL);
+    }
     eventually("all are restarted", async || {
         (stack.process.log().matches("worker joined").count() >= 4).then_some(())
     })
@@ -268,7 +266,8 @@ async fn a_probe_passes_only_while_the_worker_answers() {
 
 #[tokio::test]
 async fn what_cannot_be_honoured_stops_it_with_the_name() {
-    let (model, gemma) = (TinyModel::new(1), TinyModel::new(1));
+    let model = TinyModel::new(1);
+    let gemma = TinyModel::new(1);
     gemma.write(
         "config.json",
         json!({"architectures": ["Gemma2ForCausalLM"]}),

@@ -5,18 +5,19 @@ use serde_json::{Value, json};
 
 use crate::kubectl::*;
 
-const CHILDREN: &str = "baton,deployments,services,serviceaccounts,roles,rolebindings,netpol,secrets -l !app.kubernetes.io/instance,!owner";
+/// The resources and their children, without what Helm has made.
+const CHILDREN: &str = "\
+    baton,deployments,services,serviceaccounts,roles,rolebindings,netpol,secrets \
+    -l !app.kubernetes.io/instance,!owner";
+const OPERATOR_PODS: &str = "app.kubernetes.io/name=baton";
 const POOL: &str = "workerpool/tiny";
 
 pub async fn test() {
     // The API server respells the CPU request and drops the false.
-    let container =
-        json!({"name": "worker", "stdin": false, "resources": {"requests": {"cpu": 0.01}}});
     let mut pool = tiny_pool(json!({}));
-    pool["spec"]["podTemplate"]["spec"]["containers"][0] = baton_e2e::merged(
-        pool["spec"]["podTemplate"]["spec"]["containers"][0].take(),
-        container,
-    );
+    let container = &mut pool["spec"]["podTemplate"]["spec"]["containers"][0];
+    container["stdin"] = false.into();
+    container["resources"] = json!({"requests": {"cpu": 0.01}});
     let longest = "n".repeat(55);
     let idle = resource(
         "WorkerPool",
@@ -52,52 +53,39 @@ pub async fn test() {
     works_as_a_kubectl_plugin().await;
 }
 
-async fn versions() -> Vec<Value> {
-    let all = get(CHILDREN).await["items"].take();
-    all.as_array()
-        .unwrap()
-        .iter()
-        .map(|item| {
-            json!([
-                item["kind"],
-                item["metadata"]["name"],
-                item["metadata"]["resourceVersion"]
-            ])
-        })
-        .collect()
+async fn versions() -> Vec<String> {
+    let mut versions = Vec::new();
+    for item in get(CHILDREN).await["items"].as_array().unwrap() {
+        let name = &item["metadata"]["name"];
+        let version = &item["metadata"]["resourceVersion"];
+        versions.push(format!("{} {name} {version}", item["kind"]));
+    }
+    versions
 }
 
-async fn a_new_operator_writes_and_restarts_nothing(stack: &Value) {
-    const OPERATORS: &str = "app.kubernetes.io/name=baton";
-    let (before, workers, old_operators) = (
-        versions().await,
-        pod_names(TINY_PODS).await,
-        pod_names(OPERATORS).await,
-    );
-    run(&format!(
-        "helm upgrade baton charts/baton --wait --set replicas=2 {}",
-        image_values("-next")
-    ))
-    .await;
-    let logs = async || run(&format!("kubectl logs -l {OPERATORS} --tail 1000")).await;
+/// `values` are flags for `helm upgrade`, which must replace the operator's pod.
+pub async fn assert_an_upgrade_writes_nothing(values: &str) {
+    let before = versions().await;
+    let old_operator = pod_names(OPERATOR_PODS).await.remove(0);
+    run(&format!("helm upgrade baton charts/baton --wait {values}")).await;
     eventually("a new operator leads", async || {
-        let holder = get("lease baton-operator").await["spec"]["holderIdentity"].take();
-        holder
-            .as_str()
-            .filter(|holder| !holder.starts_with(&old_operators[0]))
-            .map(drop)
+        let lease = get("lease baton-operator").await;
+        let holder = lease["spec"]["holderIdentity"].as_str()?;
+        (!holder.starts_with(&old_operator)).then_some(())
     })
     .await;
     // Long enough for it to reconcile everything, and to ask the routers.
     tokio::time::sleep(std::time::Duration::from_secs(13)).await;
     assert_eq!(versions().await, before);
-    assert_eq!(
-        (
-            logs().await.matches("leading").count(),
-            logs().await.matches("applying").count()
-        ),
-        (1, 0)
-    );
+    let logs = run(&format!("kubectl logs -l {OPERATOR_PODS} --tail 1000")).await;
+    assert_eq!(logs.matches("leading").count(), 1);
+    assert_eq!(logs.matches("applying").count(), 0);
+}
+
+async fn a_new_operator_writes_and_restarts_nothing(stack: &Value) {
+    let workers = pod_names(TINY_PODS).await;
+    let values = format!("--set replicas=2 {}", image_values(&next_image()));
+    assert_an_upgrade_writes_nothing(&values).await;
     assert_eq!(
         attempt("kubectl diff -f -", &stack.to_string()).await,
         Ok(String::new())
@@ -114,28 +102,20 @@ async fn a_new_operator_writes_and_restarts_nothing(stack: &Value) {
     .await;
     let pool = get(POOL).await;
     assert_eq!(pod_names(TINY_PODS).await, workers);
-    assert_eq!(pool["status"]["image"], setting("BATON_E2E_IMAGE"));
+    assert_eq!(pool["status"]["image"], this_image());
     assert_eq!(
         get("router/tiny").await["status"]["image"],
-        setting("BATON_E2E_IMAGE") + "-next",
+        next_image(),
         "it had to restart anyway"
     );
-    assert!(
-        pool["metadata"]["finalizers"].is_null()
-            && !pool["metadata"]["annotations"]
-                .to_string()
-                .contains("serving.baton.dev/rollout")
-    );
+    assert!(pool["metadata"]["finalizers"].is_null());
+    assert!(pool["metadata"]["annotations"]["serving.baton.dev/rollout"].is_null());
 }
 
 async fn hand_edits_are_put_back() {
     let content = async |child| {
-        let found: Value = serde_json::from_str(
-            &attempt(&format!("kubectl get {child} -o json"), "")
-                .await
-                .ok()?,
-        )
-        .unwrap();
+        let printed = attempt(&format!("kubectl get {child} -o json"), "").await;
+        let found: Value = serde_json::from_str(&printed.ok()?).unwrap();
         Some(json!([found["spec"], found["rules"], found["type"]]))
     };
     for (child, edit) in [
@@ -181,11 +161,8 @@ async fn an_autoscaler_can_own_the_replicas() {
 
 async fn works_as_a_kubectl_plugin() {
     let folder = tempfile::tempdir().unwrap();
-    std::os::unix::fs::symlink(
-        baton_e2e::baton().as_std().get_program(),
-        folder.path().join("kubectl-baton"),
-    )
-    .unwrap();
+    std::os::unix::fs::symlink(baton_e2e::baton_path(), folder.path().join("kubectl-baton"))
+        .unwrap();
     let mut kubectl = tokio::process::Command::new("kubectl");
     kubectl.env(
         "PATH",
@@ -203,7 +180,7 @@ async fn works_as_a_kubectl_plugin() {
 pub async fn works_in_one_namespace_without_helm() {
     let rendered = run(&format!(
         "helm template baton charts/baton --set singleNamespace=true {}",
-        image_values("")
+        image_values(&this_image())
     ))
     .await;
     assert!(!rendered.contains("ClusterRole"));
@@ -212,20 +189,13 @@ pub async fn works_in_one_namespace_without_helm() {
         .unwrap();
     patch(POOL, json!({"replicas": 0})).await;
     let can = async |action: &str| {
-        attempt(
-            &format!(
-                "kubectl auth can-i {action} --as system:serviceaccount:{NAMESPACE}:baton-operator"
-            ),
-            "",
-        )
-        .await
-        .is_ok()
+        let account = format!("system:serviceaccount:{NAMESPACE}:baton-operator");
+        let question = format!("kubectl auth can-i {action} --as {account}");
+        attempt(&question, "").await.is_ok()
     };
-    assert!(
-        can("list deployments").await
-            && !can("list deployments -n default").await
-            && !can("get secrets/hub").await
-    );
+    assert!(can("list deployments").await);
+    assert!(!can("list deployments -n default").await);
+    assert!(!can("get secrets/hub").await);
 
     run("kubectl delete secret baton-fleet-token").await;
     eventually("the token is back", async || {

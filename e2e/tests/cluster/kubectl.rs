@@ -3,6 +3,7 @@
 use std::process::Stdio;
 
 use baton_e2e::{TinyModel, eventually, merged};
+use baton_protocol::topology::Topology;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -72,30 +73,79 @@ pub async fn pod_names(selector: &str) -> Vec<String> {
         .collect()
 }
 
-/// Waits for the `Ready` condition of the resource's current generation to have `reason`, and returns its message.
+/// Counts terminating pods too.
+pub async fn count_pods(selector: &str) -> usize {
+    let pods = get(&format!("pods -l {selector}")).await;
+    pods["items"].as_array().unwrap().len()
+}
+
+pub async fn node_of_first_pod(selector: &str) -> String {
+    let pods = get(&format!("pods -l {selector}")).await;
+    let node = &pods["items"][0]["spec"]["nodeName"];
+    node.as_str().unwrap().to_owned()
+}
+
+pub async fn only_pod(resource: &str) -> String {
+    let status = get(resource).await["status"].take();
+    let selector = status["selector"].as_str().unwrap();
+    pod_names(selector).await.remove(0)
+}
+
+pub async fn restarts_of(pod: &str) -> u64 {
+    let status = get(&format!("pod/{pod}")).await["status"].take();
+    let container = &status["containerStatuses"][0];
+    container["restartCount"].as_u64().unwrap()
+}
+
+/// Null if the resource, as `get` gives it, has no such condition.
+pub fn condition(resource: &Value, kind: &str) -> Value {
+    let mut conditions = resource["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let found = conditions.find(|condition| condition["type"] == kind);
+    found.cloned().unwrap_or_default()
+}
+
+/// Waits for the `Ready` condition of the resource's current generation to have `reason`, and
+/// returns its message.
 pub async fn await_reason(resource: &str, reason: &str) -> String {
     eventually(&format!("{resource} is {reason}"), async || {
         let found = get(resource).await;
-        let condition = &found["status"]["conditions"][0];
-        let current = found["status"]["observedGeneration"] == found["metadata"]["generation"];
-        (current && condition["reason"] == reason)
-            .then(|| condition["message"].as_str().unwrap().to_owned())
+        let ready = condition(&found, "Ready");
+        let is_current = found["status"]["observedGeneration"] == found["metadata"]["generation"];
+        let message = ready["message"].as_str()?.to_owned();
+        (is_current && ready["reason"] == reason).then_some(message)
     })
     .await
 }
 
+/// Changes to a WorkerPool that give it SmolLM2.
 pub fn model_from_node() -> Value {
+    let mount = json!({"name": "model", "mountPath": "/model", "readOnly": true});
     json!({"spec": {
         "model": {"path": "/model"},
         "podTemplate": {"spec": {
-            "containers": [{"name": "worker", "volumeMounts": [{"name": "model", "mountPath": "/model", "readOnly": true}]}],
+            "containers": [{"name": "worker", "volumeMounts": [mount]}],
             "volumes": [{"name": "model", "hostPath": {"path": setting("BATON_E2E_MODEL")}}],
         }},
     }})
 }
 
+/// A pool that serves the model `m`, and uses little CPU.
+pub fn simulated_pool(name: &str, router: &str, changes: Value) -> Value {
+    let spec = json!({"router": router, "model": {"name": "m"}, "engine": {"kind": "Simulated"}});
+    let pool = resource("WorkerPool", name, merged(spec, changes));
+    merged(pool, model_from_node())
+}
+
 pub fn resource(kind: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": baton_crds::API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec})
+    json!({
+        "apiVersion": baton_crds::API_VERSION,
+        "kind": kind,
+        "metadata": {"name": name},
+        "spec": spec,
+    })
 }
 
 pub fn list(items: impl IntoIterator<Item = Value>) -> Value {
@@ -108,34 +158,51 @@ pub fn documents(yaml: &str) -> Vec<Value> {
         .collect()
 }
 
-pub fn image_values(suffix: &str) -> String {
-    let image = setting("BATON_E2E_IMAGE");
+pub fn this_image() -> String {
+    setting("BATON_E2E_IMAGE")
+}
+
+/// The same binary under another tag.
+pub fn next_image() -> String {
+    this_image() + "-next"
+}
+
+/// Helm's flags for an operator that runs `image`.
+pub fn image_values(image: &str) -> String {
     let (repository, tag) = image.rsplit_once(':').unwrap();
-    format!(
-        "--set-string image.repository={repository},image.tag={tag}{suffix},image.pullPolicy=Never"
-    )
+    format!("--set-string image.repository={repository},image.tag={tag},image.pullPolicy=Never")
+}
+
+pub async fn install_chart(image: &str) {
+    let values = image_values(image);
+    run(&format!(
+        "helm install baton charts/baton --create-namespace --wait {values}"
+    ))
+    .await;
+}
+
+/// Changes a spec.
+pub async fn begin_patch(resource: &str, spec: Value) {
+    let patch = json!({"spec": spec});
+    run(&format!("kubectl patch {resource} --type merge -p {patch}")).await;
 }
 
 /// Changes a spec, and returns when that has rolled out.
 pub async fn patch(resource: &str, spec: Value) {
-    run(&format!(
-        "kubectl patch {resource} --type merge -p {}",
-        json!({"spec": spec})
-    ))
-    .await;
+    begin_patch(resource, spec).await;
     await_reason(resource, "RolledOut").await;
 }
 
 pub async fn post(router: &str, route: &str, request: Value) -> Result<Value, String> {
     let path = format!("/api/v1/namespaces/{NAMESPACE}/services/{router}:8000/proxy/v1/{route}");
-    Ok(serde_json::from_str(
-        &attempt(
-            &format!("kubectl create --raw {path} -f -"),
-            &request.to_string(),
-        )
-        .await?,
-    )
-    .unwrap())
+    let command = format!("kubectl create --raw {path} -f -");
+    let answer = attempt(&command, &request.to_string()).await?;
+    Ok(serde_json::from_str(&answer).unwrap())
+}
+
+pub async fn topology(router: &str) -> Topology {
+    let printed = baton(&format!("status {router} --json")).await.unwrap();
+    serde_json::from_str(&printed).unwrap()
 }
 
 pub async fn baton(words: &str) -> Result<String, String> {
@@ -147,7 +214,8 @@ pub async fn baton(words: &str) -> Result<String, String> {
     .await
 }
 
-/// Two revisions of a model, each small enough for a ConfigMap. A restricted pod may not mount a node's folder.
+/// Two revisions of a model, each small enough for a ConfigMap. A restricted pod may not mount
+/// a node's folder.
 pub async fn provide_tiny_models() {
     for revision in [1, 2] {
         let model = TinyModel::new(revision);
@@ -160,12 +228,22 @@ pub async fn provide_tiny_models() {
 }
 
 pub fn tiny_pool(changes: Value) -> Value {
-    let volumes = [1, 2]
-        .map(|revision| json!({"name": format!("m{revision}"), "configMap": {"name": format!("model-{revision}")}}));
-    let mounts =
-        [1, 2].map(|revision| json!({"name": format!("m{revision}"), "mountPath": format!("/models/{revision}")}));
-    let pod = json!({"spec": {"containers": [{"name": "worker", "volumeMounts": mounts}], "volumes": volumes}});
-    let spec = json!({"router": "tiny", "model": {"name": "m", "path": "/models/1"}, "engine": {"threads": 1}, "podTemplate": pod});
+    let mounts = json!([
+        {"name": "m1", "mountPath": "/models/1"},
+        {"name": "m2", "mountPath": "/models/2"},
+    ]);
+    let spec = json!({
+        "router": "tiny",
+        "model": {"name": "m", "path": "/models/1"},
+        "engine": {"threads": 1},
+        "podTemplate": {"spec": {
+            "containers": [{"name": "worker", "volumeMounts": mounts}],
+            "volumes": [
+                {"name": "m1", "configMap": {"name": "model-1"}},
+                {"name": "m2", "configMap": {"name": "model-2"}},
+            ],
+        }},
+    });
     resource("WorkerPool", "tiny", merged(spec, changes))
 }
 

@@ -8,13 +8,9 @@ use serde_json::json;
 use crate::kubectl::*;
 
 #[tokio::test]
-#[ignore = "it needs a route to Services and the API server's process, which `e2e/run outage` provides"]
+#[ignore = "`e2e/run outage` gives it a route to Services, and the API server's process"]
 async fn no_request_fails_while_the_operator_and_the_api_server_are_stopped() {
-    run(&format!(
-        "helm install baton charts/baton --create-namespace --wait {}",
-        image_values("")
-    ))
-    .await;
+    install_chart(&this_image()).await;
     provide_tiny_models().await;
     apply(list([
         tiny_pool(json!({"replicas": 2})),
@@ -23,23 +19,15 @@ async fn no_request_fails_while_the_operator_and_the_api_server_are_stopped() {
     .await
     .unwrap();
     run("kubectl wait baton --all --for=condition=Ready --timeout=180s").await;
-    let api = Api::new(
-        &format!(
-            "http://{}:8000",
-            get("service tiny").await["spec"]["clusterIP"]
-                .as_str()
-                .unwrap()
-        ),
-        "",
-    );
+    let service = get("service tiny").await;
+    let ip = service["spec"]["clusterIP"].as_str().unwrap();
+    let api = Api::new(&format!("http://{ip}:8000"), "");
     run("kubectl scale deployment baton-operator --replicas 0").await;
     run("kubectl wait pods -l app.kubernetes.io/name=baton --for=delete").await;
 
-    let (server, started, mut served) = (
-        setting("BATON_E2E_API_SERVER_PID").parse().unwrap(),
-        Instant::now(),
-        0,
-    );
+    let server = setting("BATON_E2E_API_SERVER_PID").parse().unwrap();
+    let started = Instant::now();
+    let mut served = 0;
     signal(server, Signal::STOP);
     while started.elapsed() < Duration::from_secs(60) {
         api.ask(TinyModel::request(served, 100, 100)).await;

@@ -1,6 +1,7 @@
 //! The quickstart, with the real model.
 
 use baton_e2e::{SMOLLM2, eventually, merged};
+use baton_protocol::topology::{Worker, WorkerState};
 use serde_json::{Value, json};
 
 use crate::kubectl::*;
@@ -122,61 +123,32 @@ async fn scales() {
 
 async fn keeps_blocks_on_a_node_and_clears_them() {
     const PREFILLERS: &str = "serving.baton.dev/pool=chat-prefill";
-    let node = get(&format!("pods -l {PREFILLERS}")).await["items"][0]["spec"]["nodeName"].take();
+    let node = node_of_first_pod(PREFILLERS).await;
+    let folder = format!("{}-blocks", setting("BATON_E2E_MODEL"));
     let on_node = json!({
-        "kvCache": {"disk": {"size": "64Mi", "path": format!("{}-blocks", setting("BATON_E2E_MODEL"))}},
+        "kvCache": {"disk": {"size": "64Mi", "path": folder}},
         "podTemplate": {"spec": {"nodeName": node}},
     });
-    for (pool, spec) in [
-        ("chat-prefill", on_node),
-        (
-            "chat-decode",
-            json!({"kvCache": {"disk": {"size": "64Mi"}}}),
-        ),
-    ] {
-        patch(&format!("workerpool/{pool}"), spec).await;
-    }
-    let await_two_with = async |disk_blocks: u64| {
-        eventually(
-            &format!("both workers have {disk_blocks} blocks on disk"),
-            async || {
-                let topology: Value =
-                    serde_json::from_str(&baton("status chat --json").await.unwrap()).unwrap();
-                let workers = topology["workers"].as_array().unwrap();
-                let has_them = |worker: &Value| {
-                    worker["state"] == "Ready" && worker["cached_blocks"]["disk"] == disk_blocks
-                };
-                (workers.len() == 2
-                    && workers.iter().all(has_them)
-                    && topology["unreachable"] == json!([]))
-                .then_some(())
-            },
-        )
-        .await
-    };
+    patch("workerpool/chat-prefill", on_node).await;
+    let in_pod = json!({"kvCache": {"disk": {"size": "64Mi"}}});
+    patch("workerpool/chat-decode", in_pod).await;
     // The old pods have passed their blocks on.
-    await_two_with(2).await;
+    await_blocks_on_each_disk(2).await;
     baton("clear").await.unwrap();
-    await_two_with(0).await;
+    await_blocks_on_each_disk(0).await;
     ask_through_the_service().await.unwrap();
-    await_two_with(2).await;
+    await_blocks_on_each_disk(2).await;
     for replicas in [0, 1] {
         run(&format!(
             "kubectl scale workerpool chat-prefill --replicas {replicas}"
         ))
         .await;
-        let pods = async || {
-            get(&format!("pods -l {PREFILLERS}")).await["items"]
-                .as_array()
-                .unwrap()
-                .len()
-        };
         eventually("the pool has scaled", async || {
-            (pods().await == replicas).then_some(())
+            (count_pods(PREFILLERS).await == replicas).then_some(())
         })
         .await;
     }
-    await_two_with(2).await;
+    await_blocks_on_each_disk(2).await;
     assert_eq!(
         baton("clear").await.unwrap().matches(" cleared\n").count(),
         2
@@ -191,4 +163,16 @@ async fn keeps_blocks_on_a_node_and_clears_them() {
             .unwrap_err()
             .contains("{\"chat\"}")
     );
+}
+
+async fn await_blocks_on_each_disk(blocks: usize) {
+    let has_them =
+        |worker: &Worker| worker.state == WorkerState::Ready && worker.cached_blocks.disk == blocks;
+    let what = format!("both workers have {blocks} blocks on disk");
+    eventually(&what, async || {
+        let topology = topology("chat").await;
+        let has_only_two = topology.workers.len() == 2 && topology.unreachable.is_empty();
+        (has_only_two && topology.workers.iter().all(has_them)).then_some(())
+    })
+    .await;
 }

@@ -82,14 +82,14 @@ async fn nonsense_is_refused_as_baton_up_refuses_it() {
     }
 }
 
-/// Kinds that the cluster lacks can only be parsed. The values in them go through the chart's schema.
+/// Kinds that the cluster lacks can only be parsed. The values in them go through the chart's
+/// schema.
 async fn the_examples_are_accepted() {
     let mut known = documents(&run("kubectl kustomize examples/kustomize").await);
     assert_eq!(known[1]["spec"]["router"], "staging-chat");
     for file in ["argocd", "autoscaling", "flux", "vllm-gpu"] {
-        for mut document in
-            documents(&std::fs::read_to_string(format!("{ROOT}/examples/{file}.yaml")).unwrap())
-        {
+        let yaml = std::fs::read_to_string(format!("{ROOT}/examples/{file}.yaml")).unwrap();
+        for mut document in documents(&yaml) {
             if let Some(values) = document
                 .pointer("/spec/values")
                 .or(document.pointer("/spec/source/helm/valuesObject"))
@@ -98,12 +98,10 @@ async fn the_examples_are_accepted() {
                     .await
                     .unwrap();
             }
-            document["metadata"]["namespace"].take();
-            known.extend(Some(document).filter(|document| {
-                ["v1", baton_crds::API_VERSION]
-                    .iter()
-                    .any(|version| document["apiVersion"] == *version)
-            }));
+            if document["apiVersion"] == "v1" || document["apiVersion"] == baton_crds::API_VERSION {
+                document["metadata"]["namespace"] = Value::Null;
+                known.push(document);
+            }
         }
     }
     attempt(
@@ -138,12 +136,11 @@ async fn the_status_has_the_cause_of_trouble() {
     run("kubectl delete service odd").await;
 
     // Baton's image stands in for vLLM's, and shows that the copied binary runs there.
-    let in_stock_image =
-        json!({"gpus": 2, "engine": {"kind": "VLLM", "image": setting("BATON_E2E_IMAGE")}});
-    let tiered = json!({"engine": {"kind": "Simulated"}, "kvCache": {"pool": {"url": "redis://127.0.0.1:1"}}});
+    let in_stock_image = json!({"gpus": 2, "engine": {"kind": "VLLM", "image": this_image()}});
+    let absent_redis = json!({"kvCache": {"pool": {"url": "redis://127.0.0.1:1"}}});
     apply(list([
         merged(pool("no-vllm", in_stock_image), model_from_node()),
-        merged(pool("no-redis", tiered), model_from_node()),
+        simulated_pool("no-redis", "odd", absent_redis),
         pool("no-gpus", json!({"gpus": 999, "engine": {"kind": "VLLM"}})),
         pool("no-image", json!({"image": "localhost/absent:1"})),
         pool("no-claim", json!({"model": {"cacheClaimName": "models"}})),
@@ -211,16 +208,9 @@ async fn the_status_has_the_cause_of_trouble() {
     run("kubectl wait workerpool/no-gpus --for=condition=Reconciling").await;
     run("kubectl wait workerpool/no-redis --for=condition=BlocksManaged=False --timeout=120s")
         .await;
-    let conditions = get("workerpool/no-redis").await["status"]["conditions"].take();
-    assert_eq!(
-        [&conditions[1]["type"], &conditions[1]["status"]],
-        ["CacheAwareRouting", "True"]
-    );
-    assert!(
-        conditions[2]["message"]
-            .as_str()
-            .unwrap()
-            .contains("the pool tier is degraded"),
-        "{conditions}"
-    );
+    let no_redis = get("workerpool/no-redis").await;
+    assert_eq!(condition(&no_redis, "CacheAwareRouting")["status"], "True");
+    let blocks = condition(&no_redis, "BlocksManaged");
+    let message = blocks["message"].as_str().unwrap();
+    assert!(message.contains("the pool tier is degraded"), "{blocks}");
 }

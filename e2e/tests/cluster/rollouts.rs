@@ -36,10 +36,8 @@ async fn under_load(change: impl Future<Output = ()>) {
     let is_over = Cell::new(false);
     let client = async || {
         while !is_over.get() {
-            assert_eq!(
-                ask(TinyModel::request(fastrand::u64(..), 10, 1000)).await["usage"]["completion_tokens"],
-                1000
-            );
+            let answer = ask(TinyModel::request(fastrand::u64(..), 10, 1000)).await;
+            assert_eq!(answer["usage"]["completion_tokens"], 1000);
         }
     };
     let changing = async {
@@ -51,14 +49,9 @@ async fn under_load(change: impl Future<Output = ()>) {
 }
 
 async fn await_old_pods() {
-    let all = async || {
-        get(&format!("pods -l {TINY_PODS}")).await["items"]
-            .as_array()
-            .unwrap()
-            .len()
-    };
     eventually("the old pods have gone", async || {
-        (json!(all().await) == get(POOL).await["spec"]["replicas"]).then_some(())
+        let pods = count_pods(TINY_PODS).await;
+        (get(POOL).await["spec"]["replicas"] == pods).then_some(())
     })
     .await;
 }
@@ -81,24 +74,19 @@ async fn the_cache_outlasts_a_scale_down_and_a_rollout() {
     assert_eq!(hit_rate().await, 0.0);
     let before = hit_rate().await;
     assert!(before > 0.5);
-    let topology: Value =
-        serde_json::from_str(&baton("status tiny --json").await.unwrap()).unwrap();
-    let heat = |worker: &Value| worker["heat"].as_f64().unwrap() as u64;
-    let workers = topology["workers"].as_array().unwrap();
+    let workers = topology("tiny").await.workers;
 
     patch(POOL, json!({"replicas": 2})).await;
     await_old_pods().await;
     let survivors = pod_names(TINY_PODS).await;
     let gone = workers
         .iter()
-        .find(|worker| !survivors.iter().any(|pod| worker["id"] == **pod))
+        .find(|worker| !survivors.contains(&worker.id))
         .unwrap();
-    assert!(
-        workers
-            .iter()
-            .all(|worker| heat(gone) <= heat(worker) * 21 / 20),
-        "{topology:#}"
-    );
+    // Heat decays, so two workers that were within 5% of each other may have changed places.
+    for worker in &workers {
+        assert!(gone.heat <= worker.heat * 1.05, "{workers:#?}");
+    }
     assert!(hit_rate().await >= 0.8 * before);
 
     under_load(patch(POOL, json!({"engine": {"threads": 2}}))).await;
@@ -115,10 +103,7 @@ async fn the_cache_outlasts_a_scale_down_and_a_rollout() {
 }
 
 async fn without_a_spare_gpu_the_status_says_what_to_set() {
-    let node = get(&format!("pods -l {TINY_PODS}")).await["items"][0]["spec"]["nodeName"]
-        .as_str()
-        .unwrap()
-        .to_owned();
+    let node = node_of_first_pod(TINY_PODS).await;
     let gpus = json!({"nvidia.com/gpu": "8"});
     let status = json!({"status": {"capacity": gpus, "allocatable": gpus}});
     run(&format!(
@@ -126,17 +111,11 @@ async fn without_a_spare_gpu_the_status_says_what_to_set() {
     ))
     .await;
     let mut pod = get(POOL).await["spec"]["podTemplate"]["spec"].take();
-    (pod["containers"][0]["resources"], pod["nodeSelector"]) = (
-        json!({"limits": gpus}),
-        json!({"kubernetes.io/hostname": node}),
-    );
+    pod["containers"][0]["resources"] = json!({"limits": gpus});
+    pod["nodeSelector"] = json!({"kubernetes.io/hostname": node});
     patch(POOL, json!({"podTemplate": {"spec": pod}})).await;
 
-    run(&format!(
-        "kubectl patch {POOL} --type merge -p {}",
-        json!({"spec": {"engine": {"threads": 1}}})
-    ))
-    .await;
+    begin_patch(POOL, json!({"engine": {"threads": 1}})).await;
     assert!(
         await_reason(POOL, "NoSpareGpu")
             .await
