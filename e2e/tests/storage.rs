@@ -1,12 +1,16 @@
 //! The tiers against what they need more than Rust for: `redis-server`, `openssl`, and a small file system to fill.
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::SeqCst;
 
 use baton_e2e::{
     Api, Damage, Process, Signal, TinyModel, Up, eventually, free_port, merged, pool, router, run,
     signal,
 };
 use serde_json::{Value, json};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::process::Command;
 
 struct Redis {
@@ -52,6 +56,23 @@ impl Redis {
     fn keys(&self) -> Vec<String> {
         self.query(redis::cmd("KEYS").arg("*"))
     }
+
+    /// Demotes it to a replica.
+    fn follow(&self, primary_port: u16) {
+        self.query(redis::cmd("REPLICAOF").arg("127.0.0.1").arg(primary_port))
+    }
+
+    fn cluster(&self, subcommand: &str) -> String {
+        self.query(redis::cmd("CLUSTER").arg(subcommand))
+    }
+
+    fn meet(&self, other: &Self) {
+        let (_name, bus_port): (String, u16) =
+            other.query(redis::cmd("CONFIG").arg("GET").arg("cluster-port"));
+        let mut meet = redis::cmd("CLUSTER");
+        meet.arg("MEET").arg("127.0.0.1");
+        self.query(meet.arg(other.port).arg(bus_port))
+    }
 }
 
 fn url(port: u16) -> String {
@@ -81,6 +102,11 @@ async fn await_tier(api: &Api, tier: &str, state: &str) -> String {
     api.worker_when("w-0", |worker| worker["tiers"][tier]["state"] == state)
         .await["tiers"][tier]["problem"]
         .to_string()
+}
+
+async fn await_log(stack: &Up, line: &str, times: usize) {
+    let is_logged = async || (stack.process.log().matches(line).count() >= times).then_some(());
+    eventually(&format!("{line:?} is logged {times} times"), is_logged).await;
 }
 
 /// Stores a new prompt, and takes it back from the pool alone.
@@ -290,44 +316,138 @@ async fn tls_and_a_password_from_a_secret() {
 }
 
 #[tokio::test]
-async fn a_cluster_is_found_from_one_node_and_cleared_on_all() {
-    let mut nodes = Vec::new();
-    for _ in 0..3 {
-        nodes.push(
-            Redis::start(
-                free_port(),
-                &format!("--cluster-enabled yes --cluster-port {}", free_port()),
-            )
-            .await,
-        );
-    }
-    for (node, slots) in nodes.iter().zip([[0, 5000], [5001, 11000], [11001, 16383]]) {
-        node.query::<()>(redis::cmd("CLUSTER").arg("ADDSLOTSRANGE").arg(&slots));
-        let (_, bus): (String, u16) =
-            node.query(redis::cmd("CONFIG").arg("GET").arg("cluster-port"));
-        nodes[0].query::<()>(
-            redis::cmd("CLUSTER")
-                .arg("MEET")
-                .arg("127.0.0.1")
-                .arg(node.port)
-                .arg(bus),
-        );
-    }
-    let is_whole = |node: &Redis| {
-        node.query::<String>(redis::cmd("CLUSTER").arg("INFO"))
-            .contains("cluster_state:ok")
-    };
-    eventually("the cluster has formed", async || {
-        nodes.iter().all(is_whole).then_some(())
-    })
-    .await;
+async fn a_demoted_primary_leads_to_the_new_one() {
+    let old = Redis::start(free_port(), "").await;
+    let new = Redis::start(free_port(), "").await;
+    let stack = connected(&TinyModel::heavy(1), old.port).await;
+    round_trip(&stack, 1).await;
 
+    old.follow(new.port);
+    await_log(&stack, "connected to the shared pool", 2).await;
+    await_tier(&stack, "pool", "Ready").await;
+    round_trip(&stack, 2).await;
+    assert_eq!(new.keys().len(), 12);
+}
+
+/// As a Service does when its selector moves: connections that are open stay with the old server.
+async fn forward(listener: TcpListener, target_port: Arc<AtomicU16>) {
+    while let Ok((mut client, _)) = listener.accept().await {
+        let target = ("127.0.0.1", target_port.load(SeqCst));
+        let mut server = TcpStream::connect(target).await.unwrap();
+        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+    }
+}
+
+#[tokio::test]
+async fn a_write_refused_as_readonly_makes_the_worker_look_up_its_url_again() {
+    // Without INFO, only a write can tell that the server has been demoted.
+    let old = Redis::start(free_port(), "--user default on nopass ~* +@all -info").await;
+    let new = Redis::start(free_port(), "").await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let service_port = listener.local_addr().unwrap().port();
+    let target_port = Arc::new(AtomicU16::new(old.port));
+    tokio::spawn(forward(listener, target_port.clone()));
+    let stack = connected(&TinyModel::heavy(1), service_port).await;
+    round_trip(&stack, 1).await;
+
+    target_port.store(new.port, SeqCst);
+    old.follow(new.port);
+    stack.ask(usual(2)).await;
+    await_log(&stack, "connected to the shared pool", 2).await;
+    await_tier(&stack, "pool", "Ready").await;
+    round_trip(&stack, 3).await;
+    assert!(new.keys().len() >= 12);
+}
+
+#[tokio::test]
+async fn a_replica_without_its_primary_is_degraded_until_it_is_promoted() {
+    let redis = Redis::start(free_port(), "").await;
+    let mut primary = Redis::start(free_port(), "").await;
+    let stack = connected(&TinyModel::heavy(1), redis.port).await;
+    primary.process.child.kill().await.unwrap();
+    redis.follow(primary.port);
+    let problem = await_tier(&stack, "pool", "Degraded").await;
+    assert!(problem.contains("read-only replica"), "{problem}");
+
+    redis.query::<()>(redis::cmd("REPLICAOF").arg("NO").arg("ONE"));
+    await_tier(&stack, "pool", "Ready").await;
+    round_trip(&stack, 1).await;
+}
+
+async fn cluster_node() -> Redis {
+    let bus_port = free_port();
+    let options = format!(
+        "--cluster-enabled yes --cluster-port {bus_port} --cluster-node-timeout 2000 \
+         --repl-diskless-sync-delay 0"
+    );
+    Redis::start(free_port(), &options).await
+}
+
+/// Three primaries.
+async fn cluster() -> Vec<Redis> {
+    let mut nodes = Vec::new();
+    for slots in [[0, 5000], [5001, 11000], [11001, 16383]] {
+        let node = cluster_node().await;
+        node.query::<()>(redis::cmd("CLUSTER").arg("ADDSLOTSRANGE").arg(&slots));
+        if let Some(first) = nodes.first() {
+            node.meet(first);
+        }
+        nodes.push(node);
+    }
+    let is_whole = |node: &Redis| node.cluster("INFO").contains("cluster_state:ok");
+    let all_are_whole = async || nodes.iter().all(is_whole).then_some(());
+    eventually("the cluster has formed", all_are_whole).await;
+    nodes
+}
+
+#[tokio::test]
+async fn a_cluster_is_found_from_one_node_and_cleared_on_all() {
+    let nodes = cluster().await;
     let stack = connected(&TinyModel::heavy(1), nodes[1].port).await;
     round_trip(&stack, 1).await;
     round_trip(&stack, 2).await;
     assert!(nodes.iter().all(|node| !node.keys().is_empty()));
     assert_eq!(stack.clear("?tier=pool").await.status, 200);
     assert!(nodes.iter().all(|node| node.keys().is_empty()));
+}
+
+#[tokio::test]
+async fn a_cluster_is_found_again_after_the_node_in_the_url_dies_or_freezes() {
+    for fault in [Signal::KILL, Signal::STOP] {
+        let nodes = cluster().await;
+        let seed = &nodes[0];
+        let seed_id = seed.cluster("MYID");
+        let replica = cluster_node().await;
+        replica.meet(seed);
+        let knows_the_seed = async || replica.cluster("NODES").contains(&seed_id).then_some(());
+        eventually("the replica has joined", knows_the_seed).await;
+        replica.query::<()>(redis::cmd("CLUSTER").arg("REPLICATE").arg(&seed_id));
+        let can_take_over = async || {
+            let link: String = replica.query(redis::cmd("INFO").arg("replication"));
+            let is_known = nodes
+                .iter()
+                .all(|node| node.cluster("NODES").contains("slave"));
+            (link.contains("master_link_status:up") && is_known).then_some(())
+        };
+        eventually("the replica can take over", can_take_over).await;
+        let stack = connected(&TinyModel::heavy(1), seed.port).await;
+        round_trip(&stack, 1).await;
+
+        signal(seed.process.pid, fault);
+        await_tier(&stack, "pool", "Degraded").await;
+        await_tier(&stack, "pool", "Ready").await;
+        let is_whole = |node: &Redis| node.cluster("INFO").contains("cluster_state:ok");
+        let all_are_whole = async || {
+            nodes[1..]
+                .iter()
+                .chain([&replica])
+                .all(is_whole)
+                .then_some(())
+        };
+        eventually("every node has seen the failover", all_are_whole).await;
+        round_trip(&stack, 2).await;
+        assert_eq!(stack.clear("?tier=pool").await.status, 200);
+    }
 }
 
 struct SmallDisk(tempfile::TempDir);

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::health::Health;
 use super::offload::{Job, Order, Queue};
-use super::remote::Remote;
+use super::remote::{Disconnected, Remote};
 use super::shelf::Shelf;
 use super::{Event, Level, Listener, Status};
 use crate::{BlockSource, OpenBlock};
@@ -245,30 +245,21 @@ impl Tier {
                 match self.write_watched(&job).await {
                     Ok(0) => {}
                     Ok(_) => self.health.lock().write_error = None,
-                    Err(error) => self.note_write_error(format!("cannot write: {error:#}")),
+                    Err(error) => self.note_write_error(&error),
                 }
             }
             self.queue.finish_first();
         }
     }
 
-    fn note_write_error(&self, problem: String) {
-        // A lost connection is reported for as long as it lasts, and no longer.
-        let is_cut_off =
-            matches!(&self.backend, Backend::Remote(remote) if remote.problem().is_some());
-        if !is_cut_off
-            && self
-                .health
-                .lock()
-                .write_error
-                .replace(problem.clone())
-                .is_none()
-        {
-            tracing::warn!(
-                tier = self.level.name(),
-                problem,
-                "blocks are not being stored"
-            );
+    fn note_write_error(&self, error: &anyhow::Error) {
+        if !error.is::<Disconnected>() {
+            let problem = format!("cannot write: {error:#}");
+            let before = self.health.lock().write_error.replace(problem.clone());
+            if before.is_none() {
+                let tier = self.level.name();
+                tracing::warn!(tier, problem, "blocks are not being stored");
+            }
         }
         // They would fail one by one, each holding device blocks until its turn.
         self.queue.abandon_all();

@@ -10,15 +10,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, bail};
 use baton_protocol::{BlockHash, Identity};
-use futures::future::{join_all, try_join_all};
+use futures::future::{join_all, select_ok, try_join_all};
 use redis::{RedisResult, Value, cmd};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use self::connection::Connection;
 pub use self::connection::Server;
+use self::connection::{Connection, Opened};
 use super::offload::Job;
 use super::tier::{Batch, Stop};
 use crate::checksum::checksum;
@@ -27,10 +27,17 @@ use crate::checksum::checksum;
 const LIFETIME_SECONDS: u64 = 24 * 3600;
 /// For connecting, and for every command but a read, which has the deadline of its request.
 const DEADLINE: Duration = Duration::from_millis(1500);
-const PING_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// Even with writes waiting.
 const SHORTEST_RETRY: Duration = Duration::from_millis(50);
+/// Error codes which say that another server has taken over, or soon will.
+const FAILOVER_CODES: [&str; 5] = ["READONLY", "MASTERDOWN", "CLUSTERDOWN", "MOVED", "LOADING"];
+
+/// It needs no other report: [`Remote::problem`] gives it for as long as it lasts, and no longer.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Disconnected(String);
 
 pub(super) struct Remote {
     identity: Identity,
@@ -58,54 +65,59 @@ impl Remote {
     }
 
     async fn keep_connected(self: Arc<Self>, server: Server) {
+        let mut cluster_nodes = Vec::new();
         loop {
-            if let Ok(connection) = self.vital(DEADLINE, Connection::open(&server)).await {
-                tracing::info!("connected to the shared pool");
-                drop(self.link.send_replace(Ok(connection.clone())));
-                let mut link = self.link.subscribe();
-                while timeout(PING_INTERVAL, link.wait_for(Result::is_err))
-                    .await
-                    .is_err()
-                {
-                    let _ = self.vital(DEADLINE, connection.ping()).await;
+            match open(&server, &cluster_nodes).await {
+                Ok(Opened { connection, nodes }) => {
+                    cluster_nodes = nodes;
+                    self.use_until_it_fails(connection).await;
                 }
+                Err(error) => drop(self.disconnect(&error)),
             }
             sleep(SHORTEST_RETRY).await;
             let _ = timeout(RETRY_INTERVAL, self.wanted.notified()).await;
         }
     }
 
-    /// As [`Self::vital`], but a command that the server refuses leaves the connection up.
+    async fn use_until_it_fails(&self, connection: Connection) {
+        tracing::info!("connected to the shared pool");
+        drop(self.link.send_replace(Ok(connection.clone())));
+        let mut link = self.link.subscribe();
+        while timeout(CHECK_INTERVAL, link.wait_for(Result::is_err))
+            .await
+            .is_err()
+        {
+            if let Err(error) = in_time(DEADLINE, connection.check()).await {
+                self.disconnect(&error);
+            }
+        }
+    }
+
+    /// Any failure ends the connection, except that of a command which a sound primary refuses.
     async fn within<T>(
         &self,
         deadline: Duration,
         work: impl Future<Output = RedisResult<T>>,
     ) -> Result<T> {
-        let answered = async {
-            match work.await {
-                Err(error) if error.code() == Some("OOM") => Ok(Err(anyhow!("the server is full"))),
-                Err(error) if error.code().is_some() => Ok(Err(error.into())),
-                other => other.map(Ok),
-            }
+        let error = match in_time(deadline, async { Ok(work.await) }).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => match error.code() {
+                Some("OOM") => bail!("the server is full"),
+                Some(code) if !FAILOVER_CODES.contains(&code) => return Err(error.into()),
+                _ => error.into(),
+            },
+            Err(late) => late,
         };
-        self.vital(deadline, answered).await?
+        Err(self.disconnect(&error).into())
     }
 
-    /// Any failure ends the connection.
-    async fn vital<T>(
-        &self,
-        deadline: Duration,
-        work: impl Future<Output = RedisResult<T>>,
-    ) -> Result<T> {
-        let problem = match timeout(deadline, work).await {
-            Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => format!("it is not connected: {error}"),
-            Err(_) => "it is not connected: the server did not answer in time".to_owned(),
-        };
-        if self.link.send_replace(Err(problem.clone())).err().as_ref() != Some(&problem) {
+    fn disconnect(&self, cause: &anyhow::Error) -> Disconnected {
+        let problem = format!("it is not connected: {cause}");
+        let before = self.link.send_replace(Err(problem.clone()));
+        if before.err().as_ref() != Some(&problem) {
             tracing::warn!(problem, "going on without the shared pool");
         }
-        Err(anyhow!(problem))
+        Disconnected(problem)
     }
 
     /// Starts a connection if none is under way, and waits for that attempt.
@@ -115,7 +127,7 @@ impl Remote {
             self.wanted.notify_one();
             link.changed().await?;
         }
-        link.borrow().clone().map_err(|problem| anyhow!(problem))
+        Ok(link.borrow().clone().map_err(Disconnected)?)
     }
 
     fn key(&self, hash: BlockHash) -> String {
@@ -161,13 +173,13 @@ impl Remote {
             }
         };
         let gets: Vec<_> = batch.hashes.iter().copied().map(get).collect();
-        let values = self
-            .within(deadline, try_join_all(gets))
-            .await
-            .map_err(|error| match self.problem() {
-                Some(_already_reported) => Stop::Missing,
-                None => Stop::Failed(error.to_string()),
-            })?;
+        let values =
+            self.within(deadline, try_join_all(gets))
+                .await
+                .map_err(|error| match error.downcast() {
+                    Ok(Disconnected(_)) => Stop::Missing,
+                    Err(error) => Stop::Failed(error.to_string()),
+                })?;
         for ((hash, block), value) in batch.hashes.iter().zip(&mut batch.blocks).zip(values) {
             let stored = match &value {
                 Value::Nil => return Err(Stop::Missing),
@@ -269,4 +281,25 @@ impl Remote {
         }
         Ok(())
     }
+}
+
+/// The configured server comes first, since the nodes that a cluster had may have been replaced.
+async fn open(server: &Server, cluster_nodes: &[Server]) -> Result<Opened> {
+    let opened = in_time(DEADLINE, Connection::open(server)).await;
+    if opened.is_ok() || cluster_nodes.is_empty() {
+        return opened;
+    }
+    let attempts: Vec<_> = cluster_nodes
+        .iter()
+        .map(|node| Box::pin(Connection::open(node)))
+        .collect();
+    match in_time(DEADLINE, select_ok(attempts)).await {
+        Ok((through_a_node, _slower_attempts)) => Ok(through_a_node),
+        Err(_) => opened,
+    }
+}
+
+async fn in_time<T>(deadline: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = timeout(deadline, work).await;
+    outcome.context("the server did not answer in time")?
 }
