@@ -205,6 +205,24 @@ async fn a_damaged_block_is_rejected_computed_and_stored_again() {
 }
 
 #[tokio::test]
+async fn one_request_mends_a_prefix_that_is_damaged_throughout() {
+    let redis = Redis::start(free_port(), "").await;
+    let stack = connected(&TinyModel::heavy(1), redis.port).await;
+    let expected = stack.ask(usual(1)).await.token_ids();
+    stack.at_rest(1).await;
+    for key in redis.keys() {
+        redis.query::<()>(redis::cmd("SET").arg(key).arg("damaged"));
+    }
+    for (requests, cached_tokens) in [(2, 0), (3, 192)] {
+        stack.clear("?tier=device").await;
+        let reply = stack.ask(usual(1)).await;
+        assert_eq!(reply.token_ids(), expected);
+        assert_eq!(reply.cached_tokens(), cached_tokens);
+        stack.at_rest(requests).await;
+    }
+}
+
+#[tokio::test]
 async fn the_pool_may_be_down_at_start_freeze_die_and_come_back() {
     let (model, port) = (TinyModel::heavy(1), free_port());
     let stack = worker(&model, json!({"pool": {"url": url(port)}})).await;

@@ -204,6 +204,25 @@ async fn a_damaged_disk_block_is_rejected_computed_and_stored_again() {
 }
 
 #[tokio::test]
+async fn one_request_mends_a_prefix_that_is_damaged_throughout() {
+    let model = TinyModel::heavy(1);
+    let folder = tempfile::tempdir().unwrap();
+    let stack = one_worker(&model, with_disk(&folder)).await;
+    let expected = stack.ask(usual(1)).await.token_ids();
+    stack.at_rest(1).await;
+    let zeros = vec![0; 12 * TinyModel::BLOCK_BYTES];
+    fs::write(disk_file(&folder, "blocks"), zeros).unwrap();
+
+    for (requests, cached_tokens) in [(2, 0), (3, 192)] {
+        stack.clear("?tier=device").await;
+        let reply = stack.ask(usual(1)).await;
+        assert_eq!(reply.token_ids(), expected);
+        assert_eq!(reply.cached_tokens(), cached_tokens);
+        stack.at_rest(requests).await;
+    }
+}
+
+#[tokio::test]
 async fn a_kill_during_writes_leaves_only_whole_blocks() {
     let (model, folder) = (TinyModel::heavy(1), tempfile::tempdir().unwrap());
     // It is full after one prompt, so that the kills meet slots that are being written over.

@@ -76,12 +76,6 @@ impl Shelf {
         } else {
             self.read_in_halves(&slots, batch)
         };
-        if outcome.is_err() {
-            self.slots.forget(batch.hashes[batch.filled]);
-            self.medium
-                .iter()
-                .for_each(|medium| medium.erase(slots[batch.filled].slot()));
-        }
         outcome.and(if slots.len() < batch.hashes.len() {
             Err(Stop::Missing)
         } else {
@@ -289,6 +283,20 @@ impl Shelf {
         self.checksums[slot.slot()].store(checksum, Relaxed);
         prompt.push(slot.seal(job.order.hashes[depth]));
         job.note_stored(depth);
+    }
+
+    /// Removes those of the blocks that it has.
+    pub fn remove(&self, hashes: &[BlockHash]) {
+        for hash in hashes.iter().rev() {
+            // While the slot is held, no new block can be written to it and be erased by mistake.
+            let Some(slot) = self.slots.get(*hash) else {
+                continue;
+            };
+            self.slots.forget(*hash);
+            if let Some(medium) = &self.medium {
+                medium.erase(slot.slot());
+            }
+        }
     }
 
     pub fn clear(&self) -> io::Result<()> {

@@ -205,6 +205,26 @@ fn any_damage_to_the_files_costs_blocks_and_never_gives_a_wrong_one() {
     }
 }
 
+#[tokio::test]
+async fn one_load_and_one_offload_mend_a_prompt_however_many_of_its_blocks_are_damaged() {
+    let folder = tempfile::tempdir().unwrap();
+    let on_host = Rig::with(Some(8), None);
+    let on_disk = Rig::with(None, Some((folder.path(), 8)));
+    for rig in [on_host, on_disk] {
+        rig.store(&prompt(1, 8)).await;
+        let Backend::Shelf(shelf) = &rig.tiers.tiers[0].backend else {
+            unreachable!("the rig has no shared pool");
+        };
+        for checksum in &shelf.checksums[2..] {
+            checksum.fetch_xor(1, SeqCst);
+        }
+        assert_eq!(rig.load(&prompt(1, 8)).await.len(), 2);
+        rig.store(&prompt(1, 8)).await;
+        assert_eq!(rig.load(&prompt(1, 8)).await.len(), 8);
+        assert_eq!(rig.count(Event::Rejected), 1);
+    }
+}
+
 /// Files that users have stored must open in every later release, so these bytes may never change.
 #[test]
 fn version_1_opens_and_an_unknown_version_is_left_untouched() {

@@ -53,7 +53,7 @@ pub(super) struct Batch {
 pub(super) struct Tier {
     pub level: Level,
     pub queue: Queue,
-    backend: Backend,
+    pub backend: Backend,
     batch_blocks: usize,
     health: Mutex<Health>,
     /// Held while a job is written, so that a clear can wait for it.
@@ -175,8 +175,16 @@ impl Tier {
             empty.extend(blocks.drain(filled..));
             loaded.extend(blocks);
             batch_blocks = self.batch_blocks;
-            if !self.note_read(outcome) {
-                break;
+            self.note_read(&outcome);
+            match outcome {
+                Ok(()) => {}
+                Err(Stop::Missing) => break,
+                // A server's refusal says nothing about the blocks, which other workers use too.
+                Err(Stop::Failed(_)) if self.level == Level::SharedPool => break,
+                Err(Stop::Damaged | Stop::Failed(_)) => {
+                    self.remove(&prompt[present + loaded.len()..]).await;
+                    break;
+                }
             }
         }
         self.health
@@ -215,9 +223,22 @@ impl Tier {
         Some((batch, outcome))
     }
 
-    /// Returns whether the load can go on.
-    fn note_read(&self, outcome: Result<(), Stop>) -> bool {
-        self.health.lock().read_error = match &outcome {
+    /// Removes a bad block and the rest of its prompt. Damage seldom stops at one block, and the
+    /// request is about to compute them all, so its offload stores a sound copy of each.
+    async fn remove(&self, hashes: &[BlockHash]) {
+        match self.backend.clone() {
+            Backend::Shelf(shelf) => {
+                let hashes = hashes.to_vec();
+                let removing = spawn_blocking(move || shelf.remove(&hashes));
+                let _ = timeout(SHORTEST_DEADLINE, removing).await;
+            }
+            Backend::Remote(remote) => remote.remove(hashes, LONGEST_DEADLINE).await,
+            Backend::Absent(_) => {}
+        }
+    }
+
+    fn note_read(&self, outcome: &Result<(), Stop>) {
+        self.health.lock().read_error = match outcome {
             Err(Stop::Failed(error)) => Some(format!("cannot read: {error}")),
             _ => None,
         };
@@ -228,7 +249,6 @@ impl Tier {
             );
             (self.listener)(Event::Rejected);
         }
-        outcome.is_ok()
     }
 
     pub fn offload(&self, order: Arc<Order>, blocks: Arc<dyn BlockSource>) {

@@ -192,12 +192,6 @@ impl Remote {
                     && **sum == checksum(self.identity.key(*hash), bytes).to_le_bytes()
             };
             let Some((bytes, _)) = stored.filter(is_sound) else {
-                let _ = self
-                    .within(
-                        deadline,
-                        connection.query::<()>(cmd("UNLINK").arg(self.key(*hash))),
-                    )
-                    .await;
                 return Err(Stop::Damaged);
             };
             target.copy_from_slice(bytes);
@@ -205,6 +199,16 @@ impl Remote {
             batch.filled += 1;
         }
         Ok(())
+    }
+
+    /// If it fails, the next load finds the damage again.
+    pub async fn remove(&self, hashes: &[BlockHash], deadline: Duration) {
+        let Ok(connection) = self.link.borrow().clone() else {
+            return;
+        };
+        let keys: Vec<_> = hashes.iter().map(|hash| self.key(*hash)).collect();
+        let unlink = cmd("UNLINK").arg(keys).take();
+        let _ = self.within(deadline, connection.query::<()>(&unlink)).await;
     }
 
     /// Renews the job's blocks that the pool has, and stores the others. Gives how many it stored.
