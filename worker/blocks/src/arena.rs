@@ -106,12 +106,12 @@ impl OpenBlock {
         if draft.is_empty() {
             Ok(())
         } else {
-            Self::fill_all(std::slice::from_mut(self), &[&draft])
+            Self::fill_all(&mut [self], &[&draft])
         }
     }
 
     /// Fills blocks of one pool. On a GPU it takes one kernel for all.
-    pub(crate) fn fill_all(blocks: &mut [Self], sources: &[&[u8]]) -> io::Result<()> {
+    pub(crate) fn fill_all(blocks: &mut [&mut Self], sources: &[&[u8]]) -> io::Result<()> {
         blocks.iter_mut().for_each(|block| block.draft = Vec::new());
         let Some(gpu) = blocks.first().and_then(|first| first.guard.arena().gpu()) else {
             blocks

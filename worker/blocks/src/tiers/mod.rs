@@ -2,6 +2,7 @@
 //! the prompt blocks that it has, and [`Tiers::load`] for those that it lacks. Neither can fail: a block that
 //! is absent, late or damaged is left for the engine to compute.
 
+mod batch;
 mod disk;
 mod health;
 mod offload;
@@ -169,7 +170,8 @@ impl Tiers {
     }
 
     /// Fills blocks of `empty` with `prompt[present..]`, for as long as some tier down to `farthest` has the next
-    /// one and beats `recompute`, the time to compute a block. A read that stalls keeps the blocks that it was given.
+    /// one and beats `recompute`, the time to compute a block. The other blocks stay in `empty`, even if a read stalls or the
+    /// load is cancelled.
     pub async fn load(
         &self,
         prompt: &[BlockHash],

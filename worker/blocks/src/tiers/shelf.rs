@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use baton_protocol::{BlockHash, Identity};
 
+use super::batch::{Stop, Target};
 use super::offload::Job;
-use super::tier::{Batch, Stop};
 use super::{Event, Level, Listener};
 use crate::checksum::checksum;
 use crate::{BlockCache, Chain, OpenBlock, Place, SealedBlock};
@@ -25,10 +25,12 @@ pub(super) struct Label {
     pub checksum: u64,
 }
 
-/// Its calls may block.
+/// Its calls may block, except [`Medium::read_if_cached`].
 pub(super) trait Medium: Send + Sync {
     fn write(&self, slot: usize, label: &Label, bytes: &[u8]) -> io::Result<()>;
     fn read(&self, slot: usize, bytes: &mut [u8]) -> io::Result<()>;
+    /// As `read`, if that can be done without waiting for the disk. It says whether it could.
+    fn read_if_cached(&self, slot: usize, bytes: &mut [u8]) -> bool;
     /// Keeps a block from coming back after a restart.
     fn erase(&self, slot: usize);
     fn erase_all(&self) -> io::Result<()>;
@@ -69,91 +71,95 @@ impl Shelf {
         })
     }
 
-    pub fn read(&self, batch: &mut Batch) -> Result<(), Stop> {
-        let slots = self.slots.lookup(&batch.hashes);
-        let outcome = if self.serves_a_gpu {
-            self.read_together(&slots, batch)
+    pub fn read(&self, targets: &[Target]) -> Result<(), Stop> {
+        let hashes: Vec<_> = targets.iter().map(|target| target.hash).collect();
+        let slots = self.slots.lookup(&hashes);
+        let found = &targets[..slots.len()];
+        if self.serves_a_gpu {
+            self.read_together(&slots, &hashes, found)?;
         } else {
-            self.read_in_halves(&slots, batch)
-        };
-        outcome.and(if slots.len() < batch.hashes.len() {
-            Err(Stop::Missing)
-        } else {
-            Ok(())
-        })
+            self.read_in_halves(&slots, found)?;
+        }
+        if found.len() < targets.len() {
+            return Err(Stop::Missing);
+        }
+        Ok(())
     }
 
     /// One core that copies and then checks falls well short of the memory's speed.
-    fn read_in_halves(&self, slots: &[SealedBlock], batch: &mut Batch) -> Result<(), Stop> {
+    fn read_in_halves(&self, slots: &[SealedBlock], targets: &[Target]) -> Result<(), Stop> {
+        if slots.len() < 2 {
+            return self.read_each(slots, targets);
+        }
         let half = slots.len().div_ceil(2);
-        let (first, second) = batch.blocks.split_at_mut(half);
-        let mut read_second = || self.read_each(&slots[half..], &batch.hashes[half..], second);
-        let halves = std::thread::scope(|scope| {
-            let helper = (half < slots.len()).then(|| scope.spawn(&mut read_second));
-            let first = self.read_each(&slots[..half], &batch.hashes, first);
-            [
-                Some(first),
-                helper.map(|helper| helper.join().expect("a read does not panic")),
-            ]
-        });
-        halves
-            .into_iter()
-            .flatten()
-            .try_for_each(|(filled, outcome)| {
-                batch.filled += filled;
-                outcome
-            })
+        std::thread::scope(|scope| {
+            let helper = scope.spawn(|| self.read_each(&slots[half..], &targets[half..]));
+            let first_half = self.read_each(&slots[..half], &targets[..half]);
+            let second_half = helper.join().expect("a read does not panic");
+            first_half.and(second_half)
+        })
     }
 
-    /// Checks each block where it has arrived, while it is in the CPU's cache. Gives how many it filled.
-    fn read_each(
-        &self,
-        slots: &[SealedBlock],
-        hashes: &[BlockHash],
-        blocks: &mut [OpenBlock],
-    ) -> (usize, Result<(), Stop>) {
-        let mut filled = 0;
-        let outcome = slots
-            .iter()
-            .zip(hashes)
-            .zip(blocks)
-            .try_for_each(|((slot, hash), block)| {
-                let bytes = block.bytes_mut();
-                match &self.medium {
-                    Some(medium) => medium.read(slot.slot(), bytes)?,
-                    None => bytes.copy_from_slice(slot.bytes()),
-                }
-                if checksum(self.identity.key(*hash), bytes)
-                    != self.checksums[slot.slot()].load(Relaxed)
-                {
+    fn read_each(&self, slots: &[SealedBlock], targets: &[Target]) -> Result<(), Stop> {
+        let mut buffer = Vec::new();
+        for (slot, target) in slots.iter().zip(targets) {
+            // A block is checked where it has arrived, while it is in the CPU's cache.
+            let verify = |bytes: &[u8]| {
+                let expected = self.checksums[slot.slot()].load(Relaxed);
+                if checksum(self.identity.key(target.hash), bytes) != expected {
                     return Err(Stop::Damaged);
                 }
-                block.commit()?;
-                filled += 1;
-                Ok(())
-            });
-        (filled, outcome)
+                Ok(true)
+            };
+            let copy = |source: &[u8]| {
+                target.fill_with(|bytes| {
+                    bytes.copy_from_slice(source);
+                    verify(bytes)
+                })
+            };
+            let Some(medium) = &self.medium else {
+                copy(slot.bytes())?;
+                continue;
+            };
+            let was_cached = target.fill_with(|bytes| {
+                if medium.read_if_cached(slot.slot(), bytes) {
+                    return verify(bytes);
+                }
+                buffer.resize(bytes.len(), 0);
+                Ok(false)
+            })?;
+            if !was_cached {
+                // This read may never return, so it must not have the target's memory.
+                medium.read(slot.slot(), &mut buffer)?;
+                copy(&buffer)?;
+            }
+        }
+        Ok(())
     }
 
     /// Checks the slots while the GPU reads them.
-    fn read_together(&self, slots: &[SealedBlock], batch: &mut Batch) -> Result<(), Stop> {
+    fn read_together(
+        &self,
+        slots: &[SealedBlock],
+        hashes: &[BlockHash],
+        targets: &[Target],
+    ) -> Result<(), Stop> {
         let sources: Vec<_> = slots.iter().map(SealedBlock::bytes).collect();
-        let (sums, copied) = std::thread::scope(|scope| {
-            let sums = scope.spawn(|| self.sums(&batch.hashes, &sources));
-            let copied = OpenBlock::fill_all(&mut batch.blocks[..slots.len()], &sources);
-            (sums.join().expect("a checksum does not panic"), copied)
-        });
-        copied?;
-        batch.filled = slots
-            .iter()
-            .zip(sums)
-            .take_while(|(slot, sum)| self.checksums[slot.slot()].load(Relaxed) == *sum)
-            .count();
-        if batch.filled < slots.len() {
-            Err(Stop::Damaged)
-        } else {
-            Ok(())
+        let filled = Target::fill_all_with(targets, |blocks| {
+            std::thread::scope(|scope| {
+                let sums = scope.spawn(|| self.sums(hashes, &sources));
+                OpenBlock::fill_all(blocks, &sources)?;
+                let sums = sums.join().expect("a checksum does not panic");
+                let is_sound = |(slot, sum): &(&SealedBlock, u64)| {
+                    self.checksums[slot.slot()].load(Relaxed) == *sum
+                };
+                Ok(slots.iter().zip(sums).take_while(is_sound).count())
+            })
+        })?;
+        if filled < slots.len() {
+            return Err(Stop::Damaged);
         }
+        Ok(())
     }
 
     fn sums(&self, hashes: &[BlockHash], blocks: &[&[u8]]) -> Vec<u64> {
@@ -302,15 +308,5 @@ impl Shelf {
     pub fn clear(&self) -> io::Result<()> {
         self.slots.clear();
         self.medium.iter().try_for_each(|medium| medium.erase_all())
-    }
-}
-
-impl From<io::Error> for Stop {
-    fn from(error: io::Error) -> Self {
-        if error.kind() == io::ErrorKind::UnexpectedEof {
-            Self::Damaged
-        } else {
-            Self::Failed(error.to_string())
-        }
     }
 }

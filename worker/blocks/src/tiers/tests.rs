@@ -308,6 +308,10 @@ impl Medium for Gated {
         Ok(())
     }
 
+    fn read_if_cached(&self, _: usize, _: &mut [u8]) -> bool {
+        false
+    }
+
     fn erase(&self, _: usize) {}
 
     fn erase_all(&self) -> std::io::Result<()> {
@@ -351,6 +355,31 @@ async fn a_stalled_read_is_left_behind_and_the_tier_comes_back() {
     drop(permits);
     await_problem(&rig, None).await;
     assert_eq!(rig.load(&prompt(1, 1)).await, [Level::Disk]);
+}
+
+#[tokio::test]
+async fn a_stalled_read_keeps_no_device_block_after_its_deadline_or_a_cancellation() {
+    for patience in [Duration::from_millis(50), Duration::from_secs(60)] {
+        let (rig, permits) = gated();
+        let prompt = prompt(1, 1);
+        permits.send(()).unwrap();
+        rig.store(&prompt).await;
+
+        let mut empty = rig.device.allocate(1).unwrap().into();
+        let loading = rig
+            .tiers
+            .load(&prompt, 0, &mut empty, Level::Disk, RECOMPUTE);
+        drop(tokio::time::timeout(patience, loading).await);
+        assert_eq!(empty.len(), 1);
+
+        // The read that returns late must not write over what the request has computed since.
+        empty[0].bytes_mut().fill(7);
+        drop(permits);
+        await_problem(&rig, None).await;
+        assert_eq!(empty[0].bytes_mut(), [7; BLOCK_BYTES]);
+        drop(empty);
+        assert_eq!(rig.device.held(), 0);
+    }
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::batch::{Batch, Stop, Target};
 use super::health::Health;
 use super::offload::{Job, Order, Queue};
 use super::remote::{Disconnected, Remote};
@@ -34,20 +35,6 @@ pub(super) enum Backend {
     Remote(Arc<Remote>),
     /// With the reason.
     Absent(String),
-}
-
-/// Why a read ended before its last block.
-pub(super) enum Stop {
-    Missing,
-    Damaged,
-    Failed(String),
-}
-
-pub(super) struct Batch {
-    pub hashes: Vec<BlockHash>,
-    pub blocks: Vec<OpenBlock>,
-    /// How many of the blocks hold verified bytes.
-    pub filled: usize,
 }
 
 pub(super) struct Tier {
@@ -155,30 +142,17 @@ impl Tier {
             {
                 break;
             }
-            let batch = Batch {
-                hashes: wanted[..count].to_vec(),
-                blocks: empty.drain(..count).collect(),
-                filled: 0,
-            };
+            let batch = Batch::lend(&wanted[..count], empty);
             let deadline = recompute
                 .saturating_mul(count as u32)
                 .clamp(SHORTEST_DEADLINE, LONGEST_DEADLINE);
-            let Some((
-                Batch {
-                    mut blocks, filled, ..
-                },
-                outcome,
-            )) = self.read(batch, deadline).await
-            else {
-                break;
-            };
-            empty.extend(blocks.drain(filled..));
-            loaded.extend(blocks);
+            let outcome = self.read(batch.targets.clone(), deadline).await;
+            loaded.extend(batch.into_filled());
             batch_blocks = self.batch_blocks;
             self.note_read(&outcome);
             match outcome {
                 Ok(()) => {}
-                Err(Stop::Missing) => break,
+                Err(Stop::Missing | Stop::Stalled) => break,
                 // A server's refusal says nothing about the blocks, which other workers use too.
                 Err(Stop::Failed(_)) if self.level == Level::SharedPool => break,
                 Err(Stop::Damaged | Stop::Failed(_)) => {
@@ -193,34 +167,28 @@ impl Tier {
         loaded
     }
 
-    /// `None` if the read has stalled, and still has the batch.
     async fn read(
         self: &Arc<Self>,
-        mut batch: Batch,
+        targets: Arc<[Target]>,
         deadline: Duration,
-    ) -> Option<(Batch, Result<(), Stop>)> {
-        let outcome = match self.backend.clone() {
+    ) -> Result<(), Stop> {
+        match self.backend.clone() {
             Backend::Absent(_) => Err(Stop::Missing),
-            Backend::Remote(remote) => remote.read(&mut batch, deadline).await,
+            Backend::Remote(remote) => remote.read(&targets, deadline).await,
             Backend::Shelf(shelf) => {
-                let mut reading = spawn_blocking(move || {
-                    let outcome = shelf.read(&mut batch);
-                    (batch, outcome)
-                });
-                if let Ok(read) = timeout(deadline, &mut reading).await {
-                    return read.ok();
+                let mut reading = spawn_blocking(move || shelf.read(&targets));
+                if let Ok(outcome) = timeout(deadline, &mut reading).await {
+                    return outcome.unwrap_or(Err(Stop::Missing));
                 }
                 self.health.lock().overdue += 1;
                 let tier = self.clone();
                 tokio::spawn(async move {
                     drop(reading.await);
                     tier.health.lock().overdue -= 1;
-                    (tier.listener)(Event::Released);
                 });
-                return None;
+                Err(Stop::Stalled)
             }
-        };
-        Some((batch, outcome))
+        }
     }
 
     /// Removes a bad block and the rest of its prompt. Damage seldom stops at one block, and the

@@ -239,6 +239,21 @@ impl Medium for Files {
             .read_exact_at(bytes, (slot * self.block_bytes) as u64)
     }
 
+    #[cfg(target_os = "linux")]
+    fn read_if_cached(&self, slot: usize, bytes: &mut [u8]) -> bool {
+        use rustix::io::{ReadWriteFlags, preadv2};
+
+        let length = bytes.len();
+        let offset = (slot * self.block_bytes) as u64;
+        let buffers = &mut [io::IoSliceMut::new(bytes)];
+        preadv2(&self.blocks, buffers, offset, ReadWriteFlags::NOWAIT) == Ok(length)
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn read_if_cached(&self, _: usize, _: &mut [u8]) -> bool {
+        false
+    }
+
     fn erase(&self, slot: usize) {
         // If this fails, the block is rejected once more after a restart.
         let _ = self.write_entry(slot, &[0; RECORD_BYTES]);

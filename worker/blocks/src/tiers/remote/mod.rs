@@ -19,8 +19,8 @@ use tokio::time::{sleep, timeout};
 
 pub use self::connection::Server;
 use self::connection::{Connection, Opened};
+use super::batch::{Stop, Target};
 use super::offload::Job;
-use super::tier::{Batch, Stop};
 use crate::checksum::checksum;
 
 /// Each use renews it. It frees old revisions' blocks on a server that evicts nothing.
@@ -161,7 +161,7 @@ impl Remote {
         self.within(deadline, bisect).await.unwrap_or(0)
     }
 
-    pub async fn read(&self, batch: &mut Batch, deadline: Duration) -> Result<(), Stop> {
+    pub async fn read(&self, targets: &[Target], deadline: Duration) -> Result<(), Stop> {
         let connection = self.link.borrow().clone().map_err(|_| Stop::Missing)?;
         let get = |hash: BlockHash| {
             let (connection, command) = (&connection, cmd("GET").arg(self.key(hash)).take());
@@ -172,7 +172,7 @@ impl Remote {
                 }
             }
         };
-        let gets: Vec<_> = batch.hashes.iter().copied().map(get).collect();
+        let gets: Vec<_> = targets.iter().map(|target| get(target.hash)).collect();
         let values =
             self.within(deadline, try_join_all(gets))
                 .await
@@ -180,23 +180,21 @@ impl Remote {
                     Ok(Disconnected(_)) => Stop::Missing,
                     Err(error) => Stop::Failed(error.to_string()),
                 })?;
-        for ((hash, block), value) in batch.hashes.iter().zip(&mut batch.blocks).zip(values) {
+        for (target, value) in targets.iter().zip(values) {
             let stored = match &value {
                 Value::Nil => return Err(Stop::Missing),
-                Value::BulkString(stored) => stored.split_last_chunk(),
-                _ => None,
+                Value::BulkString(stored) => stored,
+                _ => return Err(Stop::Damaged),
             };
-            let target = block.bytes_mut();
-            let is_sound = |(bytes, sum): &(&[u8], &[u8; 8])| {
-                bytes.len() == target.len()
-                    && **sum == checksum(self.identity.key(*hash), bytes).to_le_bytes()
-            };
-            let Some((bytes, _)) = stored.filter(is_sound) else {
-                return Err(Stop::Damaged);
-            };
-            target.copy_from_slice(bytes);
-            block.commit()?;
-            batch.filled += 1;
+            let (bytes, sum) = stored.split_last_chunk().ok_or(Stop::Damaged)?;
+            target.fill_with(|block| {
+                let key = self.identity.key(target.hash);
+                if bytes.len() != block.len() || u64::from_le_bytes(*sum) != checksum(key, bytes) {
+                    return Err(Stop::Damaged);
+                }
+                block.copy_from_slice(bytes);
+                Ok(true)
+            })?;
         }
         Ok(())
     }
