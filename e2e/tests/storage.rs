@@ -516,3 +516,20 @@ async fn a_full_disk_is_degraded_loses_no_answer_and_recovers() {
         .await;
     await_tier(&stack, "disk", "Ready").await;
 }
+
+#[tokio::test]
+async fn a_read_only_folder_is_degraded_and_loses_no_answer() {
+    let model = TinyModel::heavy(1);
+    let disk = SmallDisk(tempfile::tempdir().unwrap());
+    let folder = disk.0.path();
+    // Permissions would not stop root.
+    shell(folder, "mount -t tmpfs -o ro tmpfs \"$PWD\"").await;
+    let stack = worker(&model, json!({"disk": {"size": "1Gi", "path": folder}})).await;
+    let problem = await_tier(&stack, "disk", "Degraded").await;
+    assert!(problem.contains("Read-only file system"), "{problem}");
+
+    let first = stack.ask(usual(1)).await;
+    stack.at_rest(1).await;
+    assert_eq!(stack.clear("").await.status, 200);
+    assert_eq!(stack.ask(usual(1)).await.token_ids(), first.token_ids());
+}

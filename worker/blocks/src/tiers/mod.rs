@@ -115,12 +115,12 @@ impl Tiers {
         }
         if let Some((folder, capacity)) = disk {
             let backend = match disk::open(&folder, identity, block_bytes, capacity, &listener) {
-                Err(error) if disk::is_full(&error) => {
-                    Backend::Absent(format!("it could not be opened: {error}"))
+                Ok(shelf) => Backend::Shelf(Arc::new(shelf)),
+                Err(error) => {
+                    let problem = format!("cannot use {}: {error}", folder.display());
+                    tracing::warn!(problem, "going on without the disk tier");
+                    Backend::Absent(problem)
                 }
-                opened => Backend::Shelf(Arc::new(opened.with_context(|| {
-                    format!("cannot use {} for kvCache.disk", folder.display())
-                })?)),
             };
             backends.push((Level::Disk, backend));
         }

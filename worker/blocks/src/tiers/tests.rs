@@ -292,6 +292,21 @@ fn workers_share_a_folder_and_spare_files_are_cleared_or_expire() {
     assert!(file(folder.path(), "0.blocks").exists() && !file(folder.path(), "1.blocks").exists());
 }
 
+#[tokio::test]
+async fn a_disk_tier_that_cannot_be_opened_says_why_and_leaves_the_host_tier_working() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir_all(file(folder.path(), "0.index")).unwrap();
+    let rig = Rig::with(Some(2), Some((folder.path(), 4)));
+    let problem = rig.tiers.statuses()[1].problem.clone().unwrap();
+    assert!(problem.contains("Is a directory"), "{problem}");
+    assert!(
+        problem.contains(folder.path().to_str().unwrap()),
+        "{problem}"
+    );
+    rig.store(&prompt(1, 4)).await;
+    assert_eq!(rig.load(&prompt(1, 4)).await, [Level::Host; 2]);
+}
+
 /// Keeps one block, and every read and write waits for a permit.
 struct Gated(Mutex<Vec<u8>>, Mutex<mpsc::Receiver<()>>);
 

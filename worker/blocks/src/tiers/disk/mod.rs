@@ -40,13 +40,6 @@ pub(super) fn capacity(bytes: u64, block_bytes: usize) -> usize {
     (bytes as usize).saturating_sub(RECORD_BYTES) / (block_bytes + RECORD_BYTES)
 }
 
-pub(super) fn is_full(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-    )
-}
-
 pub(super) fn open(
     folder: &Path,
     identity: Identity,
