@@ -43,6 +43,9 @@ enum Command {
     /// Copy this binary (what a vLLM pod's init container runs)
     #[command(hide = true)]
     Install { destination: std::path::PathBuf },
+    /// Compile and follow JSON schemas (what a native worker runs as its child)
+    #[command(hide = true)]
+    SchemaProcess,
 }
 
 fn main() {
@@ -62,6 +65,7 @@ async fn run_and_exit(command: Command) {
         Command::Clear(arguments) => admin::clear::run(arguments).await,
         Command::PrepareFolder(arguments) => init::prepare_folder(arguments),
         Command::Install { destination } => init::install(&destination),
+        Command::SchemaProcess => baton_worker::schema::run_child(),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Check(arguments) => check::run(arguments).await,
         Command::Completions { shell } => print_completions(shell),

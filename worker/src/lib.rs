@@ -18,7 +18,7 @@ mod publisher;
 mod reporter;
 pub mod request;
 pub mod scheduler;
-mod schema;
+pub mod schema;
 mod service;
 mod settings;
 mod stall_detector;

@@ -259,8 +259,15 @@ impl Sequence {
         self.advance_to(present.0.min(self.tokens.len() - 1));
     }
 
-    /// Takes its part in the coming step. A decode always runs, and prompts share the `budget`.
+    /// Takes its part in the coming step. A decode runs unless its schema's mask is late, and
+    /// prompts share the `budget`.
     pub(super) fn schedule(&mut self, cache: &BlockCache, budget: &mut Tokens) {
+        if let Some(constraint) = &self.constraint
+            && !constraint.is_ready()
+        {
+            self.scheduled = 0;
+            return;
+        }
         if !self.has_prompt_to_compute() {
             self.scheduled = 1;
         } else if budget.0 > 0 {

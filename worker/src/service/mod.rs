@@ -69,10 +69,11 @@ impl Service {
             engine.block_size,
             commands.stall_detector.clone(),
         );
+        let to_wake = commands.clone();
         let sessions = Sessions {
             role: hello.role(),
-            schemas: SchemaCompiler::new(engine.vocab_size),
             shared_settings: SharedSettings::default(),
+            schemas: SchemaCompiler::new(engine.vocab_size, move || to_wake.wake()),
             engine,
             text_files: text_files.clone(),
             reporter: reporter.clone(),

@@ -1,6 +1,7 @@
 //! One router's stream of commands: starts and cancels its requests.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_protocol::wire::{self, Output, Role, command::Action};
 use baton_protocol::{BlockHash, Blocks, Ticket};
@@ -14,6 +15,9 @@ use crate::reporter::Reporter;
 use crate::request::{Request, Work};
 use crate::schema::SchemaCompiler;
 use crate::store::Store;
+
+/// How often a request that waits for its schema looks whether it has been cancelled.
+const CANCELLATION_CHECK: Duration = Duration::from_millis(100);
 
 /// What all routers' sessions share.
 pub struct Sessions {
@@ -114,7 +118,17 @@ impl Sessions {
 
     async fn submit_with_constraint(self: Arc<Self>, request: Request) {
         let ticket = request.ticket;
-        match self.clone().add_constraint(request).await {
+        // A cancelled request must not keep its place in the queue of schemas to compile.
+        let cancelled = async {
+            while self.outputs.is_open(ticket) {
+                tokio::time::sleep(CANCELLATION_CHECK).await;
+            }
+        };
+        let constrained = tokio::select! {
+            constrained = self.add_constraint(request) => constrained,
+            () = cancelled => return,
+        };
+        match constrained {
             Ok(request) => self.commands.send(Command::Submit(Box::new(request))).await,
             Err(error) => self
                 .outputs
@@ -126,21 +140,18 @@ impl Sessions {
         }
     }
 
-    async fn add_constraint(self: Arc<Self>, mut request: Request) -> anyhow::Result<Request> {
-        let compile = move || {
-            if let Work::Decode(decode) = &request.work
-                && let Some(schema) = &decode.json_schema
-            {
-                let answer_start = request.prompt.len() - decode.resumed_tokens as usize;
-                let answered = &request.prompt[answer_start..];
-                let tokenizer = &self.text_files.tokenizer_json;
-                let constraint =
-                    self.schemas
-                        .compile(tokenizer, schema, &decode.end_tokens, answered)?;
-                request.constraint = Some(Box::new(constraint));
-            }
-            Ok(request)
-        };
-        tokio::task::spawn_blocking(compile).await?
+    async fn add_constraint(&self, mut request: Request) -> anyhow::Result<Request> {
+        if let Work::Decode(decode) = &request.work
+            && let Some(schema) = &decode.json_schema
+        {
+            let answer_start = request.prompt.len() - decode.resumed_tokens as usize;
+            let answered = &request.prompt[answer_start..];
+            let tokenizer = &self.text_files.tokenizer_json;
+            let compiling = self
+                .schemas
+                .compile(tokenizer, schema, &decode.end_tokens, answered);
+            request.constraint = Some(Box::new(compiling.await?));
+        }
+        Ok(request)
     }
 }

@@ -28,6 +28,8 @@ use crate::store::Store;
 
 /// How often a worker that holds requests but cannot run any plans again, so that leases expire.
 const REPLAN_INTERVAL: Duration = Duration::from_millis(100);
+/// The most that waiting for schemas' masks may add to a step, as a share of its time.
+const MASK_WAIT_SHARE: f64 = 0.125;
 
 pub struct StepLoop {
     scheduler: Scheduler,
@@ -219,7 +221,9 @@ impl StepLoop {
         let picks = self
             .executor
             .execute(batch, shape, &self.commands.stall_detector)?;
-        self.scheduler.learn(shape, started.elapsed());
+        let took = started.elapsed();
+        self.scheduler.learn(shape, took);
+        self.await_masks(took.mul_f64(MASK_WAIT_SHARE));
 
         let token_of = |pick: &Pick| match pick {
             Pick::Token { token, .. } => *token,
@@ -242,6 +246,17 @@ impl StepLoop {
         }
         self.outputs.deliver(outputs);
         Ok(())
+    }
+
+    /// Gives the batch's next masks a moment to arrive. A sequence whose mask is later misses a
+    /// step.
+    fn await_masks(&mut self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        for sequence in self.scheduler.batch() {
+            if let Some(constraint) = &sequence.constraint {
+                constraint.wait_until(deadline);
+            }
+        }
     }
 
     fn await_prefill(&mut self, ticket: Ticket, prefill: Source) {
