@@ -1,1 +1,4 @@
-"""Relays vLLM's KV connector calls to the Baton worker that started it. The worker makes every decision."""
+"""Relays vLLM's KV connector calls to the Baton worker that started it.
+
+The worker makes every decision.
+"""

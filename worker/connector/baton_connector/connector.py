@@ -1,20 +1,35 @@
 """The class that vLLM loads, once in its scheduler and once in each of its workers."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.config.kv_transfer import KVCacheAccess
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    SupportsHMA,
+)
 
 from . import describe
 from .link import Link
-from .relay import Loads, Relay
+from .relay import EndedLoads, Relay
+
+
+@dataclass
+class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
+    """The scheduler's half hears of ended loads, but vLLM asks the workers' half for them."""
+
+    ended_loads: EndedLoads
 
 
 class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._config, self._link, self._loads = vllm_config, Link(), Loads()
-        self._groups = len(kv_cache_config.kv_cache_groups)
+        self._config = vllm_config
+        self._link = Link.connect()
+        self._ended_loads = EndedLoads()
+        self._group_count = len(kv_cache_config.kv_cache_groups)
         if role == KVConnectorRole.SCHEDULER:
             engine = describe.engine(vllm_config, kv_cache_config)
             self._relay = Relay(self._link, engine["groups"][0]["block_size"])
@@ -33,29 +48,30 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._relay.cache = kv_cache_manager
+        self._relay.cache_manager = kv_cache_manager
 
     def on_new_request(self, request: Any) -> None:
-        self._relay.follow(request)
+        self._relay.track(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        tokens = self._relay.match(request, num_computed_tokens)
-        return tokens, tokens > 0
+        tokens = self._relay.count_tokens_to_load(request, num_computed_tokens)
+        is_asynchronous = tokens > 0
+        return tokens, is_asynchronous
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._relay.allocated(request, blocks, num_external_tokens)
+        self._relay.note_allocation(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Loads:
-        return self._relay.step(scheduler_output.num_scheduled_tokens)
+    def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
+        return StepMetadata(self._relay.note_step(scheduler_output.num_scheduled_tokens))
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._relay.finish(request)
+        self._relay.note_finish(request)
         return False, None
 
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
-        """An engine that had stopped stepping would not hear that its blocks are free."""
+        """Keeps vLLM stepping while blocks are pinned, since releases are read only in a step."""
         return self._relay.has_pins()
 
     # ---- In each worker. The Baton worker does the copying, so no step waits for one. ----
@@ -63,25 +79,34 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         rank = self._config.parallel_config.rank
         try:
-            if self._groups == 1:
+            if self._group_count == 1:
                 self._link.send("tensors", rank=rank, **describe.tensors(self._config, kv_caches))
         except Exception as error:
             self._link.send("unshared", cause=error)
 
-    def bind_connector_metadata(self, connector_metadata: Loads) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._loads.requests |= connector_metadata.requests
-        self._loads.failed_blocks |= connector_metadata.failed_blocks
+        self._ended_loads.request_ids |= connector_metadata.ended_loads.request_ids
+        self._ended_loads.failed_blocks |= connector_metadata.ended_loads.failed_blocks
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        loaded, self._loads.requests = self._loads.requests, set()
+        loaded = self._ended_loads.request_ids
+        self._ended_loads.request_ids = set()
         return None, loaded
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        failed, self._loads.failed_blocks = self._loads.failed_blocks, set()
+        failed = self._ended_loads.failed_blocks
+        self._ended_loads.failed_blocks = set()
         return failed
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    wait_for_layer_load = save_kv_layer = wait_for_save = start_load_kv
+    def wait_for_layer_load(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_save(self, *args: Any, **kwargs: Any) -> None:
+        pass

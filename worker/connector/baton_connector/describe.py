@@ -9,6 +9,8 @@ import torch
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
+CUDA_IPC_HANDLE_BYTES = 64
+
 
 def engine(vllm_config: Any, kv_cache_config: Any) -> dict[str, Any]:
     model = vllm_config.model_config
@@ -18,8 +20,8 @@ def engine(vllm_config: Any, kv_cache_config: Any) -> dict[str, Any]:
         "blocks": kv_cache_config.num_blocks,
         "ranks": vllm_config.parallel_config.world_size,
         "pid": os.getpid(),
-        # Whatever changes the meaning of a block's bytes.
-        "meaning": [
+        # Everything that a block's bytes depend on. Stored blocks are keyed by it.
+        "fingerprint": [
             vllm.__version__,
             model.dtype,
             model.quantization,
@@ -73,9 +75,9 @@ def _share(storage: torch.UntypedStorage) -> dict[str, Any]:
 
 
 def _shared_file(address: int) -> dict[str, Any]:
-    """PyTorch keeps the unlinked file open, so another process of this user can open it through /proc."""
+    """PyTorch keeps the unlinked file open, so another process can open it through /proc."""
     for line in Path("/proc/self/maps").read_text().splitlines():
-        span, _, offset, _, _, *name = line.split(maxsplit=5)
+        span, _permissions, offset, _device, _inode, *name = line.split(maxsplit=5)
         start, end = (int(bound, 16) for bound in span.split("-"))
         if start <= address < end:
             for descriptor in Path(f"/proc/{os.getpid()}/fd").iterdir():
@@ -87,7 +89,9 @@ def _shared_file(address: int) -> dict[str, Any]:
 def _cuda_handle(address: int, device: int) -> dict[str, Any]:
     """A handle stands for a whole allocation, of which PyTorch may have given the tensor a part."""
     driver = ctypes.CDLL("libcuda.so.1")
-    base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), ctypes.create_string_buffer(64)
+    base = ctypes.c_uint64()
+    size = ctypes.c_size_t()
+    handle = ctypes.create_string_buffer(CUDA_IPC_HANDLE_BYTES)
     with torch.cuda.device(device):
         error = driver.cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address))
         error = error or driver.cuIpcGetMemHandle(handle, base)

@@ -1,25 +1,37 @@
-"""The socket to the Baton worker: one JSON object a line, each way. Nothing here waits for an answer."""
+"""The socket to the Baton worker: one JSON object per line, in each direction.
+
+Nothing here waits for an answer.
+"""
 
 import json
 import os
 import socket
 from typing import Any
 
+MAX_READ_BYTES = 1 << 20
+
 
 class Link:
-    def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(os.environ["BATON_CONNECTOR_SOCKET"])
-        self._unread = b""
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._partial_line = b""
+
+    @classmethod
+    def connect(cls) -> "Link":
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(os.environ["BATON_CONNECTOR_SOCKET"])
+        return cls(connection)
 
     def send(self, kind: str, **fields: Any) -> None:
-        self._socket.sendall(json.dumps({kind: fields}, default=str).encode() + b"\n")
+        line = json.dumps({kind: fields}, default=str) + "\n"
+        self._connection.sendall(line.encode())
 
     def receive(self) -> list[dict[str, Any]]:
         """The messages that have arrived."""
         try:
-            self._unread += self._socket.recv(1 << 20, socket.MSG_DONTWAIT)
+            received = self._connection.recv(MAX_READ_BYTES, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return []
-        *lines, self._unread = self._unread.split(b"\n")
+        lines = (self._partial_line + received).split(b"\n")
+        self._partial_line = lines.pop()
         return [json.loads(line) for line in lines]

@@ -1,110 +1,149 @@
-"""The scheduler's half of the connector. It reports what becomes of each request's blocks, and keeps the blocks
-that it has reported from being reused until the Baton worker lets go of them."""
+"""The scheduler's half of the connector.
 
+It reports what becomes of each request's blocks, and pins the blocks that it has reported, so that
+vLLM does not reuse them until the Baton worker releases them. It imports nothing of vLLM's.
+"""
+
+import itertools
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
-
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
 from .link import Link
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 
 
 @dataclass
-class Loads(KVConnectorMetadata):  # type: ignore[misc]
-    """The loads that have ended. vLLM wants to hear of them from the workers' half."""
+class EndedLoads:
+    """Loads that the Baton worker has finished or given up."""
 
-    requests: set[str] = field(default_factory=set)
+    request_ids: set[str] = field(default_factory=set)
     failed_blocks: set[int] = field(default_factory=set)
 
 
 @dataclass
-class Followed:
+class TrackedRequest:
     request: Any
-    ticket: str
-    # The prefix that the Baton worker expects to load, in tokens.
-    promised: int
+    # The Baton worker's name for the request.
+    tag: str
+    # The length of the prefix that the Baton worker expects to load.
+    promised_tokens: int
+    # Whether the Baton worker wants to copy the prompt's blocks once they are computed.
     wants_blocks: bool
-    found: int = 0
-    # A hit may be on a block that a step in flight has yet to write, so nothing counts until a step of its own ends.
-    admitted_at: int | None = None
+    # The length of the prefix that vLLM found in its own cache.
+    found_tokens: int = 0
+    # A cache hit may be on a block that a step in flight has yet to write. So no block is reported
+    # until one of the request's own steps has ended, which takes it past this count.
+    tokens_at_admission: int | None = None
     reported_blocks: int = 0
 
 
 class Relay:
-    def __init__(self, link: Link, block_size: int) -> None:
-        self.cache: Any = None
+    def __init__(self, link: Link, block_size: int, clock: Callable[[], float] = time.monotonic) -> None:
+        # vLLM's KVCacheManager, which it hands over after the connector is built.
+        self.cache_manager: Any = None
         self._link = link
         self._block_size = block_size
-        self._followed: dict[str, Followed] = {}
+        self._clock = clock
+        self._tracked: dict[str, TrackedRequest] = {}
         self._pins: dict[int, list[Any]] = {}
-        self._pin_numbers = count()
+        self._pin_numbers = itertools.count()
         self._loading: set[str] = set()
-        self._last_pulse = 0.0
+        self._next_heartbeat = clock()
 
-    def follow(self, request: Any) -> None:
-        if order := (request.kv_transfer_params or {}).get("baton"):
-            self._followed[request.request_id] = Followed(request, **order)
+    def track(self, request: Any) -> None:
+        instructions = (request.kv_transfer_params or {}).get("baton")
+        if instructions:
+            self._tracked[request.request_id] = TrackedRequest(request, **instructions)
 
-    def match(self, request: Any, found: int) -> int:
-        if not (followed := self._followed.get(request.request_id)):
+    def count_tokens_to_load(self, request: Any, found_tokens: int) -> int:
+        tracked = self._tracked.get(request.request_id)
+        if tracked is None:
             return 0
-        followed.found = found
-        return max(0, followed.promised - found)
+        tracked.found_tokens = found_tokens
+        return max(0, tracked.promised_tokens - found_tokens)
 
-    def allocated(self, request: Any, blocks: Any, external: int) -> None:
-        if not (followed := self._followed.get(request.request_id)):
+    def note_allocation(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        tracked = self._tracked.get(request.request_id)
+        if tracked is None:
             return
         to_load = []
         # Under a MultiConnector, the external tokens may be another connector's.
-        if external and followed.promised > followed.found:
-            first = followed.found // self._block_size
-            to_load = blocks.get_block_ids()[0][first : first + external // self._block_size]
+        if external_tokens > 0 and tracked.promised_tokens > tracked.found_tokens:
+            first = tracked.found_tokens // self._block_size
+            count = external_tokens // self._block_size
+            only_group = blocks.get_block_ids()[0]
+            to_load = only_group[first : first + count]
             self._loading.add(request.request_id)
-        followed.promised, followed.admitted_at = 0, None
+        tracked.promised_tokens = 0
+        tracked.tokens_at_admission = None
         self._link.send(
-            "allocated", ticket=followed.ticket, request=request.request_id, found=followed.found, to_load=to_load
+            "allocated",
+            tag=tracked.tag,
+            request_id=request.request_id,
+            found_tokens=tracked.found_tokens,
+            to_load=to_load,
         )
 
-    def step(self, scheduled: dict[str, int]) -> Loads:
-        for followed in filter(None, map(self._followed.get, scheduled)):
-            if followed.admitted_at is None:
-                followed.admitted_at = followed.request.num_computed_tokens
-            self._report(followed)
-        if time.monotonic() > self._last_pulse + PULSE_SECONDS:
-            self._last_pulse = time.monotonic()
-            self._link.send("pulse")
-        loads = Loads()
-        for message in self._link.receive() if self._pins or self._loading else ():
-            if released := message.get("released"):
-                self.cache.block_pool.free_blocks(reversed(self._pins.pop(released["pin"])))
-            elif loaded := message.get("loaded"):
-                self._loading.remove(loaded["request"])
-                loads.requests.add(loaded["request"])
-                loads.failed_blocks.update(loaded["failed_blocks"])
-        return loads
+    def note_step(self, scheduled_ids: Iterable[str]) -> EndedLoads:
+        """Called when a step has been scheduled, and before it runs."""
+        for request_id in scheduled_ids:
+            tracked = self._tracked.get(request_id)
+            if tracked is None:
+                continue
+            if tracked.tokens_at_admission is None:
+                tracked.tokens_at_admission = tracked.request.num_computed_tokens
+            self._report_computed_blocks(tracked)
+        self._send_heartbeat_if_due()
+        return self._read_replies()
 
-    def finish(self, request: Any) -> None:
-        if followed := self._followed.pop(request.request_id, None):
-            self._report(followed)
-            self._link.send("finished", ticket=followed.ticket)
+    def note_finish(self, request: Any) -> None:
+        tracked = self._tracked.pop(request.request_id, None)
+        if tracked is not None:
+            self._report_computed_blocks(tracked)
+            self._link.send("finished", tag=tracked.tag)
 
     def has_pins(self) -> bool:
         return bool(self._pins)
 
-    def _report(self, followed: Followed) -> None:
-        request = followed.request
-        if not followed.wants_blocks or followed.admitted_at is None:
+    def _send_heartbeat_if_due(self) -> None:
+        now = self._clock()
+        if now < self._next_heartbeat:
             return
-        computed = request.num_computed_tokens - request.num_in_flight_tokens
-        complete = min(computed, request.num_prompt_tokens) // self._block_size
-        if computed > followed.admitted_at and complete > followed.reported_blocks:
-            # The whole prefix, so that letting go keeps vLLM's order of eviction.
-            blocks = list(self.cache.get_blocks(request.request_id).blocks[0][:complete])
-            pin = next(self._pin_numbers)
-            self.cache.block_pool.touch(blocks)
-            self._pins[pin], followed.reported_blocks = blocks, complete
-            self._link.send("computed", ticket=followed.ticket, pin=pin, blocks=[block.block_id for block in blocks])
+        self._next_heartbeat = now + HEARTBEAT_SECONDS
+        self._link.send("heartbeat")
+
+    def _read_replies(self) -> EndedLoads:
+        ended = EndedLoads()
+        if not self._pins and not self._loading:
+            return ended
+        for message in self._link.receive():
+            if released := message.get("released"):
+                # Last block first, so that vLLM evicts the end of a prefix before its start.
+                blocks = self._pins.pop(released["pin"])
+                self.cache_manager.block_pool.free_blocks(reversed(blocks))
+            elif loaded := message.get("loaded"):
+                self._loading.remove(loaded["request_id"])
+                ended.request_ids.add(loaded["request_id"])
+                ended.failed_blocks.update(loaded["failed_blocks"])
+        return ended
+
+    def _report_computed_blocks(self, tracked: TrackedRequest) -> None:
+        if not tracked.wants_blocks or tracked.tokens_at_admission is None:
+            return
+        request = tracked.request
+        # vLLM counts tokens as computed from when it schedules them.
+        written_tokens = request.num_computed_tokens - request.num_in_flight_tokens
+        complete_blocks = min(written_tokens, request.num_prompt_tokens) // self._block_size
+        if written_tokens <= tracked.tokens_at_admission or complete_blocks <= tracked.reported_blocks:
+            return
+        # The whole prefix is pinned, so that releasing it keeps vLLM's order of eviction.
+        only_group = self.cache_manager.get_blocks(request.request_id).blocks[0]
+        blocks = list(only_group[:complete_blocks])
+        self.cache_manager.block_pool.touch(blocks)
+        pin = next(self._pin_numbers)
+        self._pins[pin] = blocks
+        tracked.reported_blocks = complete_blocks
+        self._link.send("computed", tag=tracked.tag, pin=pin, blocks=[block.block_id for block in blocks])

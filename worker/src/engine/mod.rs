@@ -1,15 +1,16 @@
 //! The engines. Each is described once, and then takes commands and answers through the outputs and
 //! the reporter. Nothing else in the worker knows which one runs.
 
+mod external;
 mod gpus;
 mod model_config;
 mod native;
 mod setup;
-mod vllm;
 
 use anyhow::Result;
 use baton_crds::{EngineKind, WorkerPoolSpec};
 
+use self::external::vllm::{self, Vllm};
 pub use self::gpus::GpuShare;
 pub use self::native::simulated::Timing;
 use self::native::{cpu, gpu, simulated, step_loop};
@@ -17,7 +18,7 @@ pub use self::setup::{Description, Running, Setup};
 
 /// Refuses settings that the spec's engine cannot honour.
 pub fn check(spec: &WorkerPoolSpec) -> Result<()> {
-    vllm::check(spec)
+    vllm::check_arguments(spec)
 }
 
 /// Returns when the engine can serve.
@@ -26,6 +27,9 @@ pub async fn start(setup: Setup<'_>) -> Result<Running> {
         EngineKind::Native if setup.spec.gpus > 0 => step_loop::start(setup, gpu::load).await,
         EngineKind::Native => step_loop::start(setup, cpu::load).await,
         EngineKind::Simulated => step_loop::start(setup, simulated::load).await,
-        EngineKind::Vllm => vllm::start(setup).await,
+        EngineKind::Vllm => {
+            let adapter = Vllm::new(setup.spec)?;
+            external::start(setup, adapter).await
+        }
     }
 }

@@ -1,0 +1,93 @@
+//! What the worker needs of one kind of external engine.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::Result;
+use baton_protocol::Tokens;
+use baton_protocol::wire::{CacheIdentity, Output};
+use futures::stream::BoxStream;
+use serde_json::{Map, Value};
+use tokio::process::Command;
+
+use super::connector::Instructions;
+use super::events::Endpoints;
+use super::metrics::Metrics;
+use crate::request::Decode;
+
+#[tonic::async_trait]
+pub trait Adapter: Send + Sync {
+    /// What messages call the engine.
+    fn name(&self) -> &'static str;
+
+    /// The engine's program, with its arguments and the variables that only it reads.
+    fn command(&self, launch: &Launch) -> Result<Command>;
+
+    /// The most tokens that a request may have. It fails until the engine is ready.
+    async fn context_length(&self) -> Result<Tokens>;
+
+    /// `fingerprint` names everything that the bytes of a block depend on.
+    fn cache_identity(&self, fingerprint: &str) -> CacheIdentity;
+
+    /// Sends a request. Dropping the stream stops it.
+    async fn generate(&self, generation: Generation<'_>) -> Result<Chunks>;
+
+    async fn metrics(&self) -> Result<Metrics>;
+
+    /// Empties the engine's cache, or fails. With `preempts`, running requests do not prevent it.
+    async fn reset_cache(&self, preempts: bool) -> Result<()>;
+
+    /// Whether blocks go from prefill to decode by the engine's own means, and not through Baton.
+    fn hands_over_itself(&self) -> bool {
+        false
+    }
+
+    /// How much of the prompt the prefill that wrote `note` found in its cache.
+    fn reused_by_prefill(&self, _note: &Note) -> Tokens {
+        Tokens(0)
+    }
+}
+
+/// What an engine is started with.
+pub struct Launch<'a> {
+    pub model_folder: &'a Path,
+    /// Where it must publish its KV events.
+    pub events: &'a Endpoints,
+    /// Where other workers reach this one.
+    pub host: IpAddr,
+}
+
+/// One request, as it is sent to the engine.
+pub struct Generation<'a> {
+    pub prompt: &'a [u32],
+    pub decode: &'a Decode,
+    /// The engine must share no blocks between salts, and must name the salt in its events.
+    pub salt: Option<&'a str>,
+    /// They must reach the connector with the request.
+    pub instructions: Option<Instructions>,
+    pub own_hand_over: Option<OwnHandOver>,
+}
+
+/// A request's part in a hand-over by the engine's own means.
+pub enum OwnHandOver {
+    /// The engine keeps the prompt's blocks, and answers with a note.
+    Send,
+    Receive(Note),
+}
+
+/// What a prefill engine tells a decode engine, so that it can fetch the blocks.
+pub type Note = Map<String, Value>;
+
+pub type Chunks = BoxStream<'static, Result<Chunk>>;
+
+/// A piece of an answer. It may be empty.
+#[derive(Default)]
+pub struct Chunk {
+    pub output: Output,
+    pub note: Option<Note>,
+}
+
+/// The request itself is at fault, so no other worker would serve it either.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);

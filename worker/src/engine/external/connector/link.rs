@@ -1,0 +1,255 @@
+//! The socket that the connector relays the engine's calls through: one JSON object per line.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use baton_protocol::Tokens;
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use super::introduction::{Introduction, RankTensors, SchedulerFacts};
+
+/// What the worker asks of the connector for one request.
+#[derive(Serialize)]
+pub struct Instructions {
+    /// Names the request in the connector's messages.
+    pub tag: String,
+    /// The length of the prefix that the worker expects to load.
+    pub promised_tokens: usize,
+    /// Whether the prompt's blocks are to be pinned and reported once they are computed.
+    pub wants_blocks: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Message {
+    Engine(SchedulerFacts),
+    Tensors(RankTensors),
+    Unshared {
+        cause: String,
+    },
+    Allocated {
+        tag: String,
+        request_id: String,
+        found_tokens: usize,
+        to_load: Vec<usize>,
+    },
+    Computed {
+        tag: String,
+        pin: u64,
+        blocks: Vec<usize>,
+    },
+    Finished {
+        tag: String,
+    },
+    Heartbeat {},
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Reply {
+    Loaded {
+        request_id: String,
+        failed_blocks: Vec<usize>,
+    },
+    Released {
+        pin: u64,
+    },
+}
+
+/// Each reply comes from one guard, so the guards bound the queue.
+type Replies = mpsc::UnboundedSender<Reply>;
+
+/// What the engine's scheduler has done with one request.
+pub enum Notice {
+    /// It has its blocks, and the engine's cache had `found` of it.
+    Allocated {
+        found: Tokens,
+        load: Option<PendingLoad>,
+    },
+    /// The prompt's leading blocks are complete.
+    Computed(PinnedBlocks),
+    Finished,
+}
+
+/// Blocks that the engine has set aside, and that their request waits for. Dropping it lets the
+/// request go on, and the engine computes whatever has not been filled.
+pub struct PendingLoad {
+    pub blocks: Vec<usize>,
+    pub filled: usize,
+    request_id: String,
+    replies: Replies,
+}
+
+impl Drop for PendingLoad {
+    fn drop(&mut self) {
+        let _ = self.replies.send(Reply::Loaded {
+            request_id: std::mem::take(&mut self.request_id),
+            failed_blocks: self.blocks.split_off(self.filled),
+        });
+    }
+}
+
+/// Blocks that the engine does not reuse until this drops.
+pub struct PinnedBlocks {
+    pub blocks: Vec<usize>,
+    pin: u64,
+    replies: Replies,
+}
+
+impl Drop for PinnedBlocks {
+    fn drop(&mut self) {
+        let _ = self.replies.send(Reply::Released { pin: self.pin });
+    }
+}
+
+#[derive(Default)]
+pub struct Connector {
+    introduction: Mutex<Introduction>,
+    /// By tag. A request has at most a few notices for each of its blocks.
+    subscribers: Mutex<HashMap<String, mpsc::UnboundedSender<Notice>>>,
+    heartbeats: watch::Sender<()>,
+}
+
+/// One request's notices.
+pub struct Notices {
+    tag: String,
+    receiver: mpsc::UnboundedReceiver<Notice>,
+    connector: Arc<Connector>,
+}
+
+impl Notices {
+    pub fn tag(&self) -> &str {
+        &self.tag
+    }
+
+    pub async fn next(&mut self) -> Notice {
+        self.receiver
+            .recv()
+            .await
+            .expect("the sender stays until this drops")
+    }
+}
+
+impl Drop for Notices {
+    fn drop(&mut self) {
+        self.connector.subscribers.lock().remove(&self.tag);
+    }
+}
+
+impl Connector {
+    /// It is complete once the engine is ready.
+    pub fn introduction(&self) -> Introduction {
+        self.introduction.lock().clone()
+    }
+
+    /// Changes whenever the scheduler shows that it is stepping.
+    pub fn heartbeats(&self) -> watch::Receiver<()> {
+        self.heartbeats.subscribe()
+    }
+
+    /// Makes a tag for a request that is about to be sent.
+    pub fn subscribe(self: &Arc<Self>) -> Notices {
+        let tag = format!("{:032x}", fastrand::u128(..));
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.subscribers.lock().insert(tag.clone(), sender);
+        Notices {
+            tag,
+            receiver,
+            connector: self.clone(),
+        }
+    }
+
+    /// Ends only with an error, after which the engine could wait for ever.
+    pub async fn serve(self: Arc<Self>, listener: UnixListener) -> anyhow::Error {
+        let mut links = JoinSet::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, _)) => {
+                        links.spawn(self.clone().read_messages(stream));
+                    }
+                    Err(error) => return error.into(),
+                },
+                Some(ended) = links.join_next() => {
+                    if let Ok(Err(error)) = ended {
+                        return error.context("cannot understand the engine's connector");
+                    }
+                }
+            }
+        }
+    }
+
+    /// A link that closes is no error. If the engine has ended, its exit says more.
+    async fn read_messages(self: Arc<Self>, stream: UnixStream) -> Result<()> {
+        let (reader, writer) = stream.into_split();
+        let (replies, unsent) = mpsc::unbounded_channel();
+        // The connector reads only between steps, so a write may wait. Reading must go on meanwhile,
+        // or the connector would wait too.
+        tokio::spawn(write_replies(writer, unsent));
+        let mut lines = BufReader::new(reader).lines();
+        while let Ok(Some(line)) = lines.next_line().await {
+            self.handle(serde_json::from_str(&line)?, &replies);
+        }
+        Ok(())
+    }
+
+    fn handle(&self, message: Message, replies: &Replies) {
+        match message {
+            Message::Engine(facts) => self.introduction.lock().scheduler = Some(facts),
+            Message::Tensors(tensors) => self.introduction.lock().ranks.push(tensors),
+            Message::Unshared { cause } => self.introduction.lock().sharing_error = Some(cause),
+            Message::Heartbeat {} => self.heartbeats.send_replace(()),
+            Message::Allocated {
+                tag,
+                request_id,
+                found_tokens,
+                to_load,
+            } => {
+                let load = (!to_load.is_empty()).then(|| PendingLoad {
+                    blocks: to_load,
+                    filled: 0,
+                    request_id,
+                    replies: replies.clone(),
+                });
+                let found = Tokens(found_tokens);
+                self.notify(&tag, Notice::Allocated { found, load });
+            }
+            Message::Computed { tag, pin, blocks } => {
+                let replies = replies.clone();
+                self.notify(
+                    &tag,
+                    Notice::Computed(PinnedBlocks {
+                        blocks,
+                        pin,
+                        replies,
+                    }),
+                );
+            }
+            Message::Finished { tag } => self.notify(&tag, Notice::Finished),
+        }
+    }
+
+    /// A notice for a request that has been cancelled drops here, and its guard replies.
+    fn notify(&self, tag: &str, notice: Notice) {
+        if let Some(subscriber) = self.subscribers.lock().get(tag) {
+            let _ = subscriber.send(notice);
+        }
+    }
+}
+
+async fn write_replies(mut writer: OwnedWriteHalf, mut unsent: mpsc::UnboundedReceiver<Reply>) {
+    while let Some(reply) = unsent.recv().await {
+        let mut line = serde_json::to_vec(&reply).expect("a reply has only strings and numbers");
+        line.push(b'\n');
+        if writer.write_all(&line).await.is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The worker's end of the Python package in `worker/connector`, which runs inside the engine.
+
+mod introduction;
+mod link;
+mod package;
+
+pub use self::introduction::{Introduction, Memory, RankTensors, SchedulerFacts};
+pub use self::link::{Connector, Instructions, Notice, Notices, PendingLoad, PinnedBlocks};
+pub use self::package::install;

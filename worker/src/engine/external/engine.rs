@@ -1,0 +1,81 @@
+//! A running external engine: what its requests and its background tasks share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use baton_blocks::outside::OutsideCache;
+use baton_protocol::wire::Finish;
+use baton_protocol::{BlockSize, Tokens};
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::adapter::{Adapter, Generation};
+use super::connector::{Connector, SchedulerFacts};
+use super::events::Mirror;
+use super::load::LoadTracker;
+use crate::outputs::Outputs;
+use crate::request::Decode;
+use crate::store::Store;
+
+/// Blocks that a copy or a NIXL lease holds make a reset fail, so it is tried again after each.
+const RESET_RETRY_MILLIS: [u64; 5] = [200, 500, 1000, 2000, 4000];
+/// No request has this salt, so a probe's blocks are never indexed or reused.
+const PROBE_SALT: &str = "warm-up";
+
+pub struct ExternalEngine {
+    pub adapter: Box<dyn Adapter>,
+    pub connector: Arc<Connector>,
+    /// `None` if the engine has not loaded the connector.
+    pub scheduler: Option<SchedulerFacts>,
+    /// `None` if its blocks cannot be copied.
+    pub cache: Option<Arc<OutsideCache>>,
+    pub block_size: BlockSize,
+    pub mirror: Arc<Mutex<Mirror>>,
+    pub load: Arc<LoadTracker>,
+    pub store: Store,
+    pub outputs: Outputs,
+    /// Changes whenever a tier is cleared.
+    pub clears: watch::Sender<()>,
+}
+
+impl ExternalEngine {
+    /// Runs a request of the worker's own.
+    pub async fn probe(&self, prompt_length: Tokens, max_tokens: u32) -> Result<()> {
+        let generation = Generation {
+            prompt: &vec![0; prompt_length.0],
+            decode: &Decode {
+                max_tokens,
+                ..Decode::default()
+            },
+            salt: Some(PROBE_SALT),
+            instructions: None,
+            own_hand_over: None,
+        };
+        let chunks: Vec<_> = self
+            .adapter
+            .generate(generation)
+            .await?
+            .try_collect()
+            .await?;
+        let last = chunks
+            .iter()
+            .find(|chunk| chunk.output.finish() != Finish::None);
+        last.context("the engine's answer ended early")?;
+        Ok(())
+    }
+
+    /// An engine resets only while nothing holds a block, so retries preempt what is running.
+    pub async fn reset_cache(&self) -> Result<()> {
+        let mut outcome = self.adapter.reset_cache(false).await;
+        for millis in RESET_RETRY_MILLIS {
+            if outcome.is_ok() {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+            outcome = self.adapter.reset_cache(true).await;
+        }
+        outcome
+    }
+}

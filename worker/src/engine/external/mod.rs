@@ -1,0 +1,28 @@
+//! An engine that runs as this worker's child, such as vLLM.
+//!
+//! ```text
+//! requests ──HTTP──▶ engine ──ZeroMQ──▶ events ──▶ the state stream
+//!    ▲                │ └──metrics──▶ load
+//!    └── connector ◀──┘      blocks are copied straight from and to its tensors
+//! ```
+//!
+//! All that differs between engines is behind [`adapter::Adapter`], in one folder per engine.
+
+mod adapter;
+mod commands;
+mod connector;
+mod engine;
+mod events;
+mod http;
+mod load;
+mod metrics;
+mod polling;
+mod request;
+mod request_blocks;
+mod start;
+mod supervisor;
+mod tensors;
+pub mod vllm;
+mod watchdog;
+
+pub use self::start::start;

@@ -1,0 +1,284 @@
+//! Starts an engine, learns what it is like, and warms it up.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use baton_blocks::BlockCache;
+use baton_blocks::outside::OutsideCache;
+use baton_cuda::Gpu;
+use baton_protocol::wire::{CacheGroup, CacheScope, Device, Tier, routing_group};
+use baton_protocol::{BlockHash, BlockSize, Tokens};
+use parking_lot::Mutex;
+use tokio::net::UnixListener;
+use tokio::process::Child;
+use tokio::task::spawn_blocking;
+
+use super::adapter::{Adapter, Launch};
+use super::commands::run_commands;
+use super::connector::{self, Connector, Introduction};
+use super::engine::ExternalEngine;
+use super::events::{self, Endpoints, Mirror};
+use super::load::LoadTracker;
+use super::polling::poll_metrics;
+use super::supervisor::Supervisor;
+use super::{tensors, watchdog};
+use crate::engine::gpus::describe;
+use crate::engine::model_config::ModelConfig;
+use crate::engine::setup::{
+    Description, Running, Setup, block_size_of, guess_transfer_token_seconds,
+};
+use crate::store::Store;
+use crate::store::tiers::BlockBytes;
+
+const READINESS_POLL: Duration = Duration::from_millis(200);
+/// Long enough for its time to be mostly that of its tokens.
+const WARM_UP_TOKENS: usize = 256;
+const WEIGHT_EXTENSIONS: [&str; 4] = ["safetensors", "bin", "pt", "gguf"];
+
+/// Returns when the engine can serve.
+pub async fn start(setup: Setup<'_>, adapter: impl Adapter + 'static) -> Result<Running> {
+    let supervisor = Supervisor::new()?;
+    let endpoints = Endpoints::in_folder(supervisor.folder());
+    let mut command = adapter.command(&Launch {
+        model_folder: setup.folder,
+        events: &endpoints,
+        host: setup.host,
+    })?;
+    let devices = own_devices(&setup);
+    let sees_others_gpus = setup.gpu_share.of > usize::from(setup.spec.gpus);
+    if setup.spec.gpus > 0 && sees_others_gpus {
+        let uuids: Vec<&str> = devices.iter().map(|device| device.uuid.as_str()).collect();
+        command.env("CUDA_VISIBLE_DEVICES", uuids.join(","));
+    }
+    let listener = connector::install(supervisor.folder(), &mut command)?;
+    let child = supervisor.spawn(command)?;
+
+    let connector = Arc::<Connector>::default();
+    let mut failure = Box::pin(await_failure(
+        adapter.name(),
+        child,
+        connector.clone(),
+        listener,
+    ));
+    let (engine, description) = tokio::select! {
+        error = &mut failure => return Err(error),
+        prepared = prepare(&setup, Box::new(adapter), connector, devices) => prepared?,
+    };
+
+    let store = engine.store.clone();
+    let stall_detector = setup.commands.stall_detector.clone();
+    let inbox = setup.inbox;
+    let handle = tokio::spawn(async move {
+        // The engine lives for as long as this task.
+        let _supervisor = supervisor;
+        tokio::select! {
+            error = failure => Err(error),
+            never = events::follow(&endpoints, &engine.mirror) => match never {},
+            never = poll_metrics(&engine) => match never {},
+            never = watchdog::watch(&engine, &stall_detector) => match never {},
+            () = run_commands(engine.clone(), inbox) => Err(anyhow!("nothing can command it")),
+        }
+    });
+    Ok(Running {
+        description,
+        store,
+        handle,
+    })
+}
+
+fn own_devices(setup: &Setup) -> Vec<Device> {
+    let gpus = 0..usize::from(setup.spec.gpus);
+    gpus.filter_map(|gpu| setup.gpu_share.facts(gpu))
+        .map(describe)
+        .collect()
+}
+
+/// Serves the connector until the engine exits or can no longer be understood.
+async fn await_failure(
+    name: &str,
+    mut child: Child,
+    connector: Arc<Connector>,
+    listener: UnixListener,
+) -> anyhow::Error {
+    tokio::select! {
+        error = connector.serve(listener) => error,
+        exit = child.wait() => match exit {
+            Ok(status) => anyhow!("{name} has ended ({status}); its log is above"),
+            Err(error) => error.into(),
+        },
+    }
+}
+
+async fn prepare(
+    setup: &Setup<'_>,
+    adapter: Box<dyn Adapter>,
+    connector: Arc<Connector>,
+    devices: Vec<Device>,
+) -> Result<(Arc<ExternalEngine>, Description)> {
+    let vocab_size = ModelConfig::read(setup.folder)?.size("vocab_size")?;
+    let folder = setup.folder.to_owned();
+    let weights_digest = spawn_blocking(move || digest_weights(&folder)).await?;
+    let weights_digest = weights_digest.context("cannot read the weights")?;
+    let context_length = await_ready(adapter.as_ref()).await;
+
+    let introduction = connector.introduction();
+    let cache_groups = match &introduction.scheduler {
+        Some(scheduler) => scheduler.groups.clone(),
+        None => Vec::new(),
+    };
+    let access = BlockAccess::open(&introduction, adapter.as_ref());
+    let has_local_tier = setup.spec.kv_cache.host.is_some() || setup.spec.kv_cache.disk.is_some();
+    let description = Description {
+        weights_digest,
+        cache_identity: adapter.cache_identity(&access.fingerprint),
+        block_size: routing_block_size(&cache_groups).unwrap_or(block_size_of(setup.spec)?),
+        cache_groups,
+        vocab_size,
+        max_tokens: context_length.0,
+        lends_blocks: access.cache.is_some() && has_local_tier,
+        follows_schemas: true,
+        devices,
+    };
+
+    let mirror = Arc::new(Mutex::new(open_mirror(setup, &description)));
+    let load = LoadTracker::new(
+        adapter.name(),
+        access.problem,
+        mirror.clone(),
+        setup.reporter.clone(),
+    );
+    let engine = ExternalEngine {
+        store: open_store(setup, &description, access.cache.as_deref())?,
+        adapter,
+        connector,
+        scheduler: introduction.scheduler,
+        cache: access.cache,
+        block_size: description.block_size,
+        mirror,
+        load: Arc::new(load),
+        outputs: setup.outputs.clone(),
+        clears: Default::default(),
+    };
+    let warmed_up = warm_up(&engine, context_length).await;
+    warmed_up.with_context(|| format!("{} failed its first request", engine.adapter.name()))?;
+    Ok((Arc::new(engine), description))
+}
+
+/// Returns the engine's context length.
+async fn await_ready(adapter: &dyn Adapter) -> Tokens {
+    loop {
+        match adapter.context_length().await {
+            Ok(length) => return length,
+            Err(_) => tokio::time::sleep(READINESS_POLL).await,
+        }
+    }
+}
+
+fn routing_block_size(groups: &[CacheGroup]) -> Option<BlockSize> {
+    BlockSize::new(groups[routing_group(groups)?].block_size as usize)
+}
+
+/// How far the worker can reach into the engine's cache.
+struct BlockAccess {
+    cache: Option<Arc<OutsideCache>>,
+    /// Why there is no `cache`.
+    problem: Option<String>,
+    fingerprint: String,
+}
+
+impl BlockAccess {
+    fn open(introduction: &Introduction, adapter: &dyn Adapter) -> Self {
+        let error = match tensors::map(introduction) {
+            Ok(mapped) => {
+                return Self {
+                    cache: Some(Arc::new(mapped.cache)),
+                    problem: None,
+                    fingerprint: mapped.fingerprint,
+                };
+            }
+            Err(error) => error,
+        };
+        let problem = format!("Baton cannot move this engine's blocks, since {error:#}");
+        tracing::warn!(
+            problem,
+            "serving without lower tiers, peer pulls or Baton's hand-over"
+        );
+        let fingerprint = match &introduction.scheduler {
+            Some(facts) if adapter.hands_over_itself() => tensors::scheduler_fingerprint(facts),
+            // No other worker has this one, so routers pair this worker with none.
+            _ => fastrand::u128(..).to_string(),
+        };
+        Self {
+            cache: None,
+            problem: Some(problem),
+            fingerprint,
+        }
+    }
+}
+
+fn open_mirror(setup: &Setup, description: &Description) -> Mirror {
+    let plain_root = BlockHash::root(&description.weights_digest, &CacheScope::default());
+    let reporter = setup.reporter.clone();
+    let listener = move |change| reporter.record(Tier::Device, change);
+    Mirror::new(description.cache_groups.clone(), plain_root, listener)
+}
+
+fn open_store(
+    setup: &Setup,
+    description: &Description,
+    cache: Option<&OutsideCache>,
+) -> Result<Store> {
+    let block_bytes = cache.map(OutsideCache::block_bytes);
+    // The engine's blocks cannot be held from here, so the store's device cache has none.
+    let device = BlockCache::new(0, block_bytes.unwrap_or(0), |_| {})?;
+    // With several GPUs, blocks go through each one's pinned buffer, not straight to the host tier.
+    let gpu = match description.devices.first() {
+        Some(only) if setup.spec.gpus == 1 && cache.is_some() => Some(Gpu::with_uuid(&only.uuid)?),
+        _ => None,
+    };
+    let seconds = guess_transfer_token_seconds(block_bytes.unwrap_or(0), description.block_size);
+    setup.reporter.set_transfer_token_seconds(seconds);
+    setup.open_store(description, device, gpu, block_bytes.map(BlockBytes::real))
+}
+
+/// Gives routers rates from the start, and shows whether events come.
+async fn warm_up(engine: &ExternalEngine, context_length: Tokens) -> Result<()> {
+    // The first request pays for compiling, so its time says nothing.
+    engine.probe(Tokens(1), 2).await?;
+    let before = engine.adapter.metrics().await?;
+    let prompt_length = Tokens((context_length.0 / 2).clamp(1, WARM_UP_TOKENS));
+    engine.probe(prompt_length, 4).await?;
+    engine
+        .load
+        .record_warm_up(before, engine.adapter.metrics().await?);
+    if prompt_length.0 > engine.block_size.get() {
+        engine.load.expect_event(0);
+    }
+    Ok(())
+}
+
+/// Of the model's configuration, and then of its weight files in order.
+fn digest_weights(folder: &Path) -> io::Result<[u8; 32]> {
+    let mut paths = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        let path = entry?.path();
+        let extension = path.extension().unwrap_or_default();
+        if WEIGHT_EXTENSIONS.iter().any(|known| extension == *known) {
+            paths.push(path);
+        }
+    }
+    paths.sort();
+    paths.insert(0, folder.join("config.json"));
+
+    // The context is part of every stored block's name, so it stays the same for every engine.
+    let mut hasher = blake3::Hasher::new_derive_key("baton vllm weights v1");
+    for path in paths {
+        let file = std::fs::File::open(path)?;
+        let digest = blake3::Hasher::new().update_reader(file)?.finalize();
+        hasher.update(digest.as_bytes());
+    }
+    Ok(hasher.finalize().into())
+}

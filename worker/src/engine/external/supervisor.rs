@@ -1,0 +1,60 @@
+//! Runs an engine so that none of its processes outlives the worker.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+use tokio::process::{Child, Command};
+
+/// It leads the engine's process group. However the worker ends, the script's input closes, and it
+/// then removes the folder `$0` and kills the group.
+const REAPER_SCRIPT: &str = r#"read -r _; rm -rf "$0"; kill -s KILL 0"#;
+
+/// Dropping it kills the engine.
+pub struct Supervisor {
+    folder: PathBuf,
+    reaper: Child,
+}
+
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH")?;
+    let mut candidates = std::env::split_paths(&path).map(|folder| folder.join(name));
+    candidates.find(|candidate| candidate.is_file())
+}
+
+impl Supervisor {
+    pub fn new() -> Result<Self> {
+        let folder = tempfile::Builder::new()
+            .prefix("engine-")
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir()?
+            .keep();
+        let reaper = Command::new("sh")
+            .args(["-c", REAPER_SCRIPT])
+            .arg(&folder)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .context("cannot start `sh`")?;
+        Ok(Self { folder, reaper })
+    }
+
+    /// For the connector's code and the sockets. Only this user can enter it.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn spawn(&self, mut command: Command) -> Result<Child> {
+        let group = self.reaper.id().context("the reaper process has ended")?;
+        let program = command.as_std().get_program().to_owned();
+        command
+            .process_group(group as i32)
+            .stdin(Stdio::null())
+            // A supervised worker's standard output is for its parent.
+            .stdout(std::io::stderr())
+            .spawn()
+            .with_context(|| format!("cannot start {}", program.display()))
+    }
+}

@@ -1,0 +1,134 @@
+//! An unmodified `vllm serve`.
+
+mod arguments;
+mod completions;
+mod metrics;
+
+use anyhow::{Context, Result, ensure};
+use baton_crds::WorkerPoolSpec;
+use baton_protocol::Tokens;
+use baton_protocol::wire::CacheIdentity;
+use reqwest::StatusCode;
+use serde_json::Value;
+use tokio::process::Command;
+
+pub use self::arguments::check_arguments;
+use super::adapter::{Adapter, Chunks, Generation, Launch, Note};
+use super::http::{CALL_TIMEOUT, HttpClient, free_port};
+use super::metrics::Metrics;
+use super::supervisor::find_program;
+
+/// Of an answer of vLLM's that is quoted in an error.
+const MAX_QUOTED_CHARACTERS: usize = 300;
+
+pub struct Vllm {
+    spec: WorkerPoolSpec,
+    http: HttpClient,
+}
+
+impl Vllm {
+    pub fn new(spec: &WorkerPoolSpec) -> Result<Self> {
+        Ok(Self {
+            spec: spec.clone(),
+            http: HttpClient::new()?,
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl Adapter for Vllm {
+    fn name(&self) -> &'static str {
+        "vLLM"
+    }
+
+    fn command(&self, launch: &Launch) -> Result<Command> {
+        let program =
+            find_program("vllm").context("engine.kind is VLLM, but there is no `vllm` on PATH")?;
+        let mut command = Command::new(program);
+        command.args(arguments::build(&self.spec, launch, self.http.port()));
+        // For /reset_prefix_cache.
+        command.env("VLLM_SERVER_DEV_MODE", "1");
+        command.env_remove("VLLM_API_KEY");
+        if self.hands_over_itself() {
+            command.env("VLLM_NIXL_SIDE_CHANNEL_HOST", launch.host.to_string());
+            command.env("VLLM_NIXL_SIDE_CHANNEL_PORT", free_port()?.to_string());
+        } else {
+            // Its processes talk only to each other.
+            command.env("VLLM_HOST_IP", "127.0.0.1");
+        }
+        Ok(command)
+    }
+
+    async fn context_length(&self) -> Result<Tokens> {
+        self.http.get("/health").await?;
+        let models: Value = serde_json::from_str(&self.http.get("/v1/models").await?)?;
+        let length = models["data"][0]["max_model_len"].as_u64();
+        Ok(Tokens(
+            length.context("vLLM named no max_model_len")? as usize
+        ))
+    }
+
+    fn cache_identity(&self, fingerprint: &str) -> CacheIdentity {
+        let transfer = if self.hands_over_itself() {
+            "nixl"
+        } else {
+            "baton"
+        };
+        let digest = blake3::hash(fingerprint.as_bytes());
+        CacheIdentity {
+            dtype: "vllm".into(),
+            layout: format!("vllm-v1/{transfer}/{digest}"),
+        }
+    }
+
+    async fn generate(&self, generation: Generation<'_>) -> Result<Chunks> {
+        completions::send(&self.http, generation).await
+    }
+
+    async fn metrics(&self) -> Result<Metrics> {
+        Ok(metrics::parse(&self.http.get("/metrics").await?))
+    }
+
+    async fn reset_cache(&self, preempts: bool) -> Result<()> {
+        let path = format!("/reset_prefix_cache?reset_running_requests={preempts}");
+        let response = self.http.post(&path).timeout(CALL_TIMEOUT).send().await?;
+        check_reset(response.status(), &response.text().await?)
+    }
+
+    fn hands_over_itself(&self) -> bool {
+        arguments::uses_nixl(&self.spec)
+    }
+
+    fn reused_by_prefill(&self, note: &Note) -> Tokens {
+        let tokens = note
+            .get("remote_prefill_cached_tokens")
+            .and_then(Value::as_u64);
+        Tokens(tokens.unwrap_or(0) as usize)
+    }
+}
+
+fn check_reset(status: StatusCode, body: &str) -> Result<()> {
+    // Versions through 0.25 answer with nothing.
+    let says_success = body.is_empty()
+        || serde_json::from_str::<Value>(body).is_ok_and(|body| body["success"] == true);
+    let quoted: String = body.chars().take(MAX_QUOTED_CHARACTERS).collect();
+    ensure!(
+        status.is_success() && says_success,
+        "vLLM did not reset its cache, and answered {status} {quoted}"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reset_that_says_it_failed_is_a_failure_whatever_its_status() {
+        check_reset(StatusCode::OK, r#"{"success":true}"#).unwrap();
+        check_reset(StatusCode::OK, "").unwrap();
+        let error = check_reset(StatusCode::OK, r#"{"success":false}"#).unwrap_err();
+        assert!(error.to_string().contains("false"));
+        assert!(check_reset(StatusCode::INTERNAL_SERVER_ERROR, "").is_err());
+    }
+}
