@@ -1,6 +1,7 @@
 //! Runs real Baton processes on loopback, for tests and benchmarks. Any failure is a panic.
 
 mod api;
+pub mod conformance;
 mod damage;
 mod fleet;
 pub mod hand_over;
@@ -10,6 +11,7 @@ mod models;
 mod process;
 mod proxy;
 mod reply;
+pub mod scripted_vllm;
 mod up;
 mod wait;
 

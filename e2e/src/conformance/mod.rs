@@ -1,0 +1,12 @@
+//! What every external engine must do behind a worker.
+//!
+//! `cargo test` runs it on the scripted engine, and `e2e/run` on each real one. A real engine takes
+//! most of a minute to start, so each entry point has several stages.
+
+mod hand_over;
+mod one_worker;
+mod subject;
+
+pub use self::hand_over::prefill_and_decode_workers;
+pub use self::one_worker::one_worker_with_tiers;
+pub use self::subject::{Subject, at_rest, descendants, is_running, request};

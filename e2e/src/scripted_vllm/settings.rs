@@ -1,0 +1,42 @@
+//! The flags of `vllm serve` that the scripted engine obeys.
+
+use std::str::FromStr;
+
+use serde_json::Value;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub port: u16,
+    pub cache_bytes: usize,
+    pub context_tokens: usize,
+    pub max_running: usize,
+    pub tokens_per_step: usize,
+    pub uses_priority: bool,
+    pub events_endpoint: String,
+    pub replay_endpoint: String,
+}
+
+impl Settings {
+    /// `arguments` has one per line.
+    pub fn parse(arguments: &str) -> Self {
+        let events: Value = flag(arguments, "--kv-events-config").unwrap();
+        let policy: Option<String> = flag(arguments, "--scheduling-policy");
+        Self {
+            port: flag(arguments, "--port").unwrap(),
+            cache_bytes: flag(arguments, "--kv-cache-memory-bytes").unwrap_or(1 << 20),
+            context_tokens: flag(arguments, "--max-model-len").unwrap_or(1024),
+            max_running: flag(arguments, "--max-num-seqs").unwrap_or(8),
+            tokens_per_step: flag(arguments, "--max-num-batched-tokens").unwrap_or(256),
+            uses_priority: policy.as_deref() == Some("priority"),
+            events_endpoint: events["endpoint"].as_str().unwrap().into(),
+            replay_endpoint: events["replay_endpoint"].as_str().unwrap().into(),
+        }
+    }
+}
+
+/// As in vLLM, the last mention of a flag wins.
+fn flag<T: FromStr>(arguments: &str, name: &str) -> Option<T> {
+    let arguments: Vec<&str> = arguments.lines().collect();
+    let position = arguments.iter().rposition(|argument| *argument == name)?;
+    arguments[position + 1].parse().ok()
+}
