@@ -1,5 +1,7 @@
 //! Real vLLM, as `vllm` on PATH: the conformance suite, and what only a real model can show.
 
+use std::collections::HashSet;
+
 use baton_e2e::conformance::{self, Subject, request};
 use baton_e2e::{Api, merged, smollm2_folder};
 use serde_json::{Value, json};
@@ -26,6 +28,9 @@ async fn one_worker_with_tiers_conforms() {
         answers_sensibly(api).await;
         gives_logprobs(api).await;
         follows_a_schema(api).await;
+        applies_biases_and_penalties(api).await;
+        survives_extreme_sampling(api).await;
+        refuses_what_would_end_vllm(api).await;
         refuses_vllms_own_fields(api).await;
     })
     .await;
@@ -56,6 +61,70 @@ async fn follows_a_schema(api: &Api) {
     let format = json!({"type": "json_schema", "json_schema": {"schema": {"enum": ["Rome"]}}});
     let reply = api.ask(chat(json!({"response_format": format}))).await;
     assert_eq!(reply.text(), "\"Rome\"");
+}
+
+async fn applies_biases_and_penalties(api: &Api) {
+    const FAVOURED: u32 = 2000;
+    // As many as vLLM can take.
+    let mut biases = json!({FAVOURED.to_string(): 100});
+    for token in 1..1024 {
+        biases[token.to_string()] = json!(-1);
+    }
+    let biased = api
+        .ask(chat(json!({"logit_bias": biases, "max_tokens": 3})))
+        .await;
+    assert_eq!(biased.token_ids(), [FAVOURED; 3]);
+
+    let answer = async |penalty: Value| {
+        let request = json!({"prompt": "one two one two one two one", "max_tokens": 12});
+        api.ask(merged(request, penalty)).await.token_ids()
+    };
+    let distinct = |tokens: Vec<u32>| HashSet::<u32>::from_iter(tokens).len();
+    let unpenalised = distinct(answer(json!({})).await);
+    for penalty in [
+        json!({"frequency_penalty": 2}),
+        json!({"presence_penalty": 2}),
+        json!({"repetition_penalty": 10}),
+    ] {
+        assert!(
+            distinct(answer(penalty.clone()).await) > unpenalised,
+            "{penalty}"
+        );
+    }
+}
+
+/// These are at the edges of what the router lets through.
+async fn survives_extreme_sampling(api: &Api) {
+    for options in [
+        json!({"temperature": 1e-30}),
+        json!({"temperature": 2, "top_k": u32::MAX, "seed": u64::MAX}),
+        json!({"temperature": 2, "top_k": 1, "top_p": 0, "min_p": 1}),
+        json!({"temperature": 0.01, "repetition_penalty": 0.01}),
+        json!({"logprobs": true, "top_logprobs": 20}),
+    ] {
+        api.ask(chat(merged(options, json!({"max_tokens": 2}))))
+            .await;
+    }
+}
+
+async fn refuses_what_would_end_vllm(api: &Api) {
+    let mut biases = json!({});
+    for token in 0..1025 {
+        biases[token.to_string()] = json!(1);
+    }
+    let mut wide = json!({"type": "object"});
+    for index in 0..7000 {
+        wide["properties"][format!("p{index}")] = json!({"type": "integer"});
+    }
+    let format = json!({"type": "json_schema", "json_schema": {"schema": wide}});
+    for options in [
+        json!({"logit_bias": biases}),
+        json!({"response_format": format}),
+    ] {
+        let reply = api.try_ask(chat(options)).await;
+        assert_eq!(reply.status, 400);
+        assert!(reply.error().contains("at most 1024"), "{}", reply.error());
+    }
 }
 
 async fn refuses_vllms_own_fields(api: &Api) {

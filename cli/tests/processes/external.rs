@@ -1,9 +1,10 @@
 //! Workers with an external engine, for which a scripted `vllm` stands in. `e2e/tests/vllm.rs` runs
 //! the same conformance suite on real vLLM.
 
-use baton_e2e::TinyModel;
-use baton_e2e::conformance::{self, Subject};
+use baton_e2e::conformance::{self, Subject, at_rest};
 use baton_e2e::scripted_vllm::{self, Launcher};
+use baton_e2e::{TinyModel, Up, merged};
+use serde_json::{Value, json};
 
 const ENTRY_TEST: &str = "external::scripted_vllm_program";
 
@@ -16,12 +17,18 @@ async fn scripted_vllm_program() {
 struct Scripted {
     subject: Subject,
     _launcher: Launcher,
-    _model: TinyModel,
+    model: TinyModel,
 }
 
 impl Scripted {
     fn new() -> Self {
         Self::with_prelude("")
+    }
+
+    /// A stack whose worker is `w-0`.
+    async fn one_worker(&self, changes: Value) -> Up {
+        let pool = self.subject.pool("w", changes);
+        self.subject.start(json!({}), &[pool]).await
     }
 
     fn with_prelude(shell_commands: &str) -> Self {
@@ -38,7 +45,7 @@ impl Scripted {
         Self {
             subject,
             _launcher: launcher,
-            _model: model,
+            model,
         }
     }
 }
@@ -53,4 +60,79 @@ async fn one_worker_with_tiers_conforms() {
 async fn prefill_and_decode_workers_conform() {
     let scripted = Scripted::new();
     conformance::prefill_and_decode_workers(&scripted.subject, "Baton").await;
+}
+
+fn biases(count: u32) -> Value {
+    (0..count).map(|token| (token.to_string(), 1)).collect()
+}
+
+fn following(schema: Value) -> Value {
+    let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    super::chat(json!({"response_format": format, "max_tokens": 1}))
+}
+
+/// The scripted engine reads nothing of the model, so only its stated vocabulary need grow.
+fn widen_vocabulary(model: &TinyModel) {
+    let config = std::fs::read(model.as_ref().join("config.json")).unwrap();
+    let config = serde_json::from_slice(&config).unwrap();
+    model.write("config.json", merged(config, json!({"vocab_size": 20_000})));
+}
+
+fn peak_memory_mib(pid: u64) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))
+        .unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() / 1024
+}
+
+#[tokio::test]
+async fn a_request_that_would_end_the_engine_gets_a_400() {
+    let scripted = Scripted::new();
+    widen_vocabulary(&scripted.model);
+    let stack = scripted.one_worker(json!({})).await;
+    let pid = super::pid(&at_rest(&stack, "w-0").await);
+    let biased = |count| {
+        merged(
+            TinyModel::request(1, 8, 1),
+            json!({"logit_bias": biases(count)}),
+        )
+    };
+    for (request, limit) in [
+        (biased(1025), "`logit_bias` may have at most 1024"),
+        (
+            following(json!({"maxItems": 2_000_000_000})),
+            "`maxItems` of at most 65536",
+        ),
+    ] {
+        let reply = stack.try_ask(request).await;
+        assert_eq!(reply.status, 400);
+        assert!(reply.error().contains(limit), "{}", reply.error());
+    }
+    stack.ask(biased(1024)).await;
+    assert_eq!(at_rest(&stack, "w-0").await["pid"], pid);
+}
+
+#[tokio::test]
+async fn a_requests_choices_share_its_schema_and_biases() {
+    let scripted = Scripted::new();
+    widen_vocabulary(&scripted.model);
+    let stack = scripted
+        .one_worker(json!({"engine": {"args": ["--max-num-seqs", "256"]}}))
+        .await;
+    let values: Vec<String> = (0..17_000).map(|index| format!("value{index}")).collect();
+    stack
+        .ask(merged(
+            following(json!({"enum": values})),
+            json!({"n": 128}),
+        ))
+        .await;
+    let batch =
+        |count| json!({"prompt": vec![[1]; 1024], "max_tokens": 1, "logit_bias": biases(count)});
+    stack.ask(batch(1024)).await;
+    assert_eq!(stack.try_ask(batch(16_384)).await.status, 400);
+
+    let peak = peak_memory_mib(super::pid(&at_rest(&stack, "w-0").await));
+    assert!(peak < 200, "the worker took {peak} MiB");
 }

@@ -144,6 +144,17 @@ def post_update_cpu(rows, computed, last, counts, sampled, num_sampled, rejected
 
 
 @kernel
+def apply_logit_bias_cpu(
+    logits, rows, positions, num_allowed, allowed, num_biases, bias_tokens, biases, min_lens, num_stops, *_
+):
+    """The penalties need no stand-in: vLLM's CPU runner has them in PyTorch."""
+    for i, row in enumerate(rows.tolist()):
+        assert num_allowed[row] == 0 and num_stops[row] == 0, "allowed_token_ids and min_tokens are not supported"
+        count = int(num_biases[row])
+        logits[i, bias_tokens[row, :count].long()] += biases[row, :count]
+
+
+@kernel
 def gumbel_sample_cpu(logits, rows, temperature, seeds, positions, apply_temperature, *_):
     picks = logits.argmax(-1)
     for i, row in enumerate(rows.tolist()):

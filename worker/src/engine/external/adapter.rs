@@ -29,6 +29,9 @@ pub trait Adapter: Send + Sync {
     /// `fingerprint` names everything that the bytes of a block depend on.
     fn cache_identity(&self, fingerprint: &str) -> CacheIdentity;
 
+    /// Refuses a request that would harm the engine.
+    fn check(&self, decode: &Decode) -> Result<(), Invalid>;
+
     /// Sends a request. Dropping the stream stops it.
     async fn generate(&self, generation: Generation<'_>) -> Result<Chunks>;
 
@@ -88,6 +91,6 @@ pub struct Chunk {
 }
 
 /// The request itself is at fault, so no other worker would serve it either.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);

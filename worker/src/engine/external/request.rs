@@ -87,6 +87,7 @@ impl RequestTask {
 
     async fn complete(&mut self) -> Result<()> {
         if let Some(decode) = self.request.work.as_decode() {
+            self.engine.adapter.check(decode)?;
             ensure!(
                 decode.resumed_tokens == 0 || decode.json_schema.is_none(),
                 "{} cannot take over an answer that has a schema",

@@ -2,7 +2,9 @@
 
 mod arguments;
 mod completions;
+mod limits;
 mod metrics;
+mod schema_limits;
 
 use anyhow::{Context, Result, ensure};
 use baton_crds::WorkerPoolSpec;
@@ -13,10 +15,12 @@ use serde_json::Value;
 use tokio::process::Command;
 
 pub use self::arguments::check_arguments;
-use super::adapter::{Adapter, Chunks, Generation, Launch, Note};
+use self::limits::Limits;
+use super::adapter::{Adapter, Chunks, Generation, Invalid, Launch, Note};
 use super::http::{CALL_TIMEOUT, HttpClient, free_port};
 use super::metrics::Metrics;
 use super::supervisor::find_program;
+use crate::request::Decode;
 
 /// Of an answer of vLLM's that is quoted in an error.
 const MAX_QUOTED_CHARACTERS: usize = 300;
@@ -24,6 +28,7 @@ const MAX_QUOTED_CHARACTERS: usize = 300;
 pub struct Vllm {
     spec: WorkerPoolSpec,
     http: HttpClient,
+    limits: Limits,
 }
 
 impl Vllm {
@@ -31,6 +36,7 @@ impl Vllm {
         Ok(Self {
             spec: spec.clone(),
             http: HttpClient::new()?,
+            limits: Limits::default(),
         })
     }
 }
@@ -79,6 +85,10 @@ impl Adapter for Vllm {
             dtype: "vllm".into(),
             layout: format!("vllm-v1/{transfer}/{digest}"),
         }
+    }
+
+    fn check(&self, decode: &Decode) -> Result<(), Invalid> {
+        self.limits.check(decode)
     }
 
     async fn generate(&self, generation: Generation<'_>) -> Result<Chunks> {
