@@ -2,8 +2,8 @@
 //! the same conformance suite on real vLLM.
 
 use baton_e2e::conformance::{self, Subject, at_rest};
-use baton_e2e::scripted_vllm::{self, Launcher};
-use baton_e2e::{TinyModel, Up, merged};
+use baton_e2e::scripted_vllm::{self, Hang, Launcher};
+use baton_e2e::{Api, TinyModel, Up, eventually, merged};
 use serde_json::{Value, json};
 
 const ENTRY_TEST: &str = "external::scripted_vllm_program";
@@ -16,7 +16,7 @@ async fn scripted_vllm_program() {
 
 struct Scripted {
     subject: Subject,
-    _launcher: Launcher,
+    launcher: Launcher,
     model: TinyModel,
 }
 
@@ -44,7 +44,7 @@ impl Scripted {
         };
         Self {
             subject,
-            _launcher: launcher,
+            launcher,
             model,
         }
     }
@@ -135,4 +135,47 @@ async fn a_requests_choices_share_its_schema_and_biases() {
 
     let peak = peak_memory_mib(super::pid(&at_rest(&stack, "w-0").await));
     assert!(peak < 200, "the worker took {peak} MiB");
+}
+
+async fn await_stall(api: &Api) {
+    eventually("the stall is reported", async || {
+        let problem = &api.topology().await["unreachable"][0]["problem"];
+        (problem == "its engine has stopped stepping").then_some(())
+    })
+    .await;
+}
+
+/// Its one client gives up before there is a stall, so the engine has no request when it is found.
+async fn a_hung_engine_is_replaced(hang: Hang) {
+    let scripted = Scripted::new();
+    let stack = scripted.one_worker(json!({})).await;
+    let pid = super::pid(&at_rest(&stack, "w-0").await);
+    scripted.launcher.start_hang(hang);
+    tokio::select! {
+        _ = stack.try_ask(TinyModel::request(1, 8, 1)) => {}
+        _ = stack.worker_when("w-0", |worker| worker["running"] == 1) => {}
+    }
+    await_stall(&stack).await;
+    eventually("the worker has exited", async || {
+        (!conformance::is_running(pid)).then_some(())
+    })
+    .await;
+
+    scripted.launcher.end_hang(hang);
+    stack
+        .worker_when("w-0", |worker| {
+            worker["pid"] != pid && worker["state"] == "Ready"
+        })
+        .await;
+    stack.ask(TinyModel::request(1, 8, 1)).await;
+}
+
+#[tokio::test]
+async fn an_engine_that_hangs_asleep_is_replaced() {
+    a_hung_engine_is_replaced(Hang::Asleep).await;
+}
+
+#[tokio::test]
+async fn an_engine_that_hangs_spinning_is_replaced() {
+    a_hung_engine_is_replaced(Hang::Spinning).await;
 }

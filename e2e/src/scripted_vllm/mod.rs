@@ -15,7 +15,7 @@ mod settings;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -111,7 +111,12 @@ async fn run_steps(scheduler: &Mutex<Scheduler>, folder: &Path) {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
         while Hang::Spinning.file(folder).exists() {
-            tokio::task::yield_now().await;
+            // Enough to count as busy, without taking a whole core from other tests.
+            let started = Instant::now();
+            while started.elapsed() < STEP_TIME {
+                std::hint::spin_loop();
+            }
+            tokio::time::sleep(STEP_TIME).await;
         }
         scheduler.lock().step();
         tokio::time::sleep(STEP_TIME).await;

@@ -20,6 +20,7 @@ def engine(vllm_config: Any, kv_cache_config: Any) -> dict[str, Any]:
         "blocks": kv_cache_config.num_blocks,
         "ranks": vllm_config.parallel_config.world_size,
         "pid": os.getpid(),
+        "tokens_per_step": vllm_config.scheduler_config.max_num_batched_tokens,
         # Everything that a block's bytes depend on. Stored blocks are keyed by it.
         "fingerprint": [
             vllm.__version__,

@@ -1,6 +1,8 @@
 //! A running external engine: what its requests and its background tasks share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -38,6 +40,17 @@ pub struct ExternalEngine {
     pub outputs: Outputs,
     /// Changes whenever a tier is cleared.
     pub clears: watch::Sender<()>,
+    pub traffic: Traffic,
+}
+
+/// What has gone to and from the engine's server. The watchdog looks for changes.
+#[derive(Default)]
+pub struct Traffic {
+    pub sent_requests: AtomicU64,
+    /// Pieces of answers. Each shows that both the server and the scheduler are alive.
+    pub token_chunks: AtomicU64,
+    /// Those that do not involve the scheduler.
+    pub server_answers: AtomicU64,
 }
 
 impl ExternalEngine {
@@ -63,6 +76,7 @@ impl ExternalEngine {
             .iter()
             .find(|chunk| chunk.output.finish() != Finish::None);
         last.context("the engine's answer ended early")?;
+        self.traffic.token_chunks.fetch_add(1, Relaxed);
         Ok(())
     }
 

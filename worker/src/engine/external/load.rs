@@ -120,12 +120,15 @@ impl LoadTracker {
         });
     }
 
-    pub fn has_sent_requests(&self) -> bool {
-        self.accounts
-            .lock()
-            .requests
-            .values()
-            .any(|request| request.is_sent)
+    /// Of the requests that the engine has now.
+    pub fn sent_prompt_tokens(&self) -> Tokens {
+        let accounts = self.accounts.lock();
+        let sent = accounts.requests.values().filter(|request| request.is_sent);
+        Tokens(sent.map(|request| request.prompt.0).sum())
+    }
+
+    pub fn time_to_compute(&self, tokens: Tokens) -> Duration {
+        Duration::from_secs_f64(self.accounts.lock().rates.token_seconds * tokens.0 as f64)
     }
 
     pub fn activity(&self) -> Activity {

@@ -1,6 +1,7 @@
 //! Reads the engine's metrics while it has work. An idle worker leaves its engine alone.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::engine::ExternalEngine;
@@ -35,6 +36,7 @@ pub async fn poll_metrics(engine: &ExternalEngine) -> Infallible {
 async fn read_metrics(engine: &ExternalEngine) {
     match engine.adapter.metrics().await {
         Ok(metrics) => {
+            engine.traffic.server_answers.fetch_add(1, Relaxed);
             engine.load.record_metrics(metrics);
             if metrics.held_share > CROWDED_SHARE {
                 engine

@@ -1,6 +1,7 @@
 //! One request's way through the engine.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -145,6 +146,7 @@ impl RequestTask {
             .tokens_in(self.blocks.on_device(&self.request));
         self.load.note_sending(promised.max(on_device));
 
+        engine.traffic.sent_requests.fetch_add(1, Relaxed);
         let notices = engine.connector.subscribe();
         let generation = Generation {
             prompt: &self.request.prompt,
@@ -201,6 +203,7 @@ impl RequestTask {
     }
 
     async fn deliver(&mut self, attempt: &mut Attempt, mut output: Output) {
+        self.engine.traffic.token_chunks.fetch_add(1, Relaxed);
         output.ticket = self.request.ticket.0;
         if self.answer.is_empty() {
             self.attend_until(attempt, |task, _| task.blocks.reuse().is_some())

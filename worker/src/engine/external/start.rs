@@ -55,6 +55,7 @@ pub async fn start(setup: Setup<'_>, adapter: impl Adapter + 'static) -> Result<
     }
     let listener = connector::install(supervisor.folder(), &mut command)?;
     let child = supervisor.spawn(command)?;
+    let pid = child.id().context("the engine has ended")?;
 
     let connector = Arc::<Connector>::default();
     let mut failure = Box::pin(await_failure(
@@ -78,7 +79,7 @@ pub async fn start(setup: Setup<'_>, adapter: impl Adapter + 'static) -> Result<
             error = failure => Err(error),
             never = events::follow(&endpoints, &engine.mirror) => match never {},
             never = poll_metrics(&engine) => match never {},
-            never = watchdog::watch(&engine, &stall_detector) => match never {},
+            never = watchdog::watch(engine.clone(), pid, stall_detector) => match never {},
             () = run_commands(engine.clone(), inbox) => Err(anyhow!("nothing can command it")),
         }
     });
@@ -161,6 +162,7 @@ async fn prepare(
         load: Arc::new(load),
         outputs: setup.outputs.clone(),
         clears: Default::default(),
+        traffic: Default::default(),
     };
     let warmed_up = warm_up(&engine, context_length).await;
     warmed_up.with_context(|| format!("{} failed its first request", engine.adapter.name()))?;

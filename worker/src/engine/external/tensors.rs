@@ -148,6 +148,7 @@ mod tests {
             "blocks": 9,
             "ranks": 1,
             "pid": 1,
+            "tokens_per_step": 256,
             "fingerprint": ["0.35.0", null],
             "speculates": false,
         });

@@ -1,63 +1,106 @@
-//! Notices when the engine has requests and does not step. Nothing shows progress within one of its
-//! steps, so a long one is told from a stall by the CPU time that it takes.
+//! Observes the engine twice a second, and tells the stall detector when it makes progress.
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use baton_protocol::Tokens;
+use tokio::task::JoinSet;
 
 use super::engine::ExternalEngine;
+use super::liveness::{Liveness, Observation, Signs, Verdict};
+use super::processes::ProcessTree;
 use crate::stall_detector::StallDetector;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-/// A hung GPU also keeps a CPU spinning.
-const LONGEST_STEP: Duration = Duration::from_secs(60);
-/// Of the fields of `/proc/PID/stat` after the name, the user time and then the system time.
-const TIME_FIELDS: std::ops::Range<usize> = 11..13;
+/// Hundredths of a second per interval. Timers alone take less.
+const BUSY_TICKS: u64 = 2;
+/// Serving metrics takes less. A server that is this busy is preparing requests, such as by
+/// compiling their schemas, and its scheduler may not have them yet.
+const PREPARING_TICKS: u64 = 8;
 
-pub async fn watch(engine: &ExternalEngine, stall_detector: &StallDetector) -> Infallible {
-    let mut heartbeats = engine.connector.heartbeats();
-    let mut last_step = Instant::now();
-    let mut last_ticks = 0;
+/// Counts that only grow, so that two readings show what happened between them.
+struct Reading {
+    sent_requests: u64,
+    scheduler_messages: u64,
+    server_answers: u64,
+    token_chunks: u64,
+    scheduler: ProcessTree,
+    /// The scheduler's processes are among these.
+    engine: ProcessTree,
+}
+
+pub async fn watch(
+    engine: Arc<ExternalEngine>,
+    pid: u32,
+    stall_detector: StallDetector,
+) -> Infallible {
+    let mut liveness = Liveness::default();
+    let mut probes = JoinSet::new();
+    let mut last = Reading::take(&engine, pid);
     loop {
         tokio::time::sleep(INTERVAL).await;
-        if let Some(scheduler) = &engine.scheduler
-            && engine.load.has_sent_requests()
-        {
-            if heartbeats.has_changed().unwrap_or(false) {
-                heartbeats.mark_unchanged();
-                last_step = Instant::now();
-            }
-            let ticks = cpu_ticks(scheduler.pid);
-            let is_computing = ticks > last_ticks + 1 && last_step.elapsed() < LONGEST_STEP;
-            last_ticks = ticks;
-            if last_step.elapsed() < INTERVAL || is_computing {
-                stall_detector.beat();
-            }
-        } else {
-            // A stalled engine loses its requests. Only a sign of life ends the stall.
-            if !stall_detector.is_stalled() || engine.probe(Tokens(1), 1).await.is_ok() {
-                stall_detector.rest_unless(|| false);
-            }
-            last_step = Instant::now();
+        let reading = Reading::take(&engine, pid);
+        let observation = observe(&engine, &last, &reading);
+        last = reading;
+
+        let now = Instant::now();
+        match liveness.check(&observation, now) {
+            Verdict::Idle => stall_detector.rest_unless(|| false),
+            Verdict::Progressing => stall_detector.beat(),
+            Verdict::NotProgressing => {}
+        }
+
+        // One at a time, since a hung engine never answers it.
+        probes.try_join_next();
+        if probes.is_empty() && !observation.has_work && liveness.is_in_doubt(now) {
+            let engine = engine.clone();
+            probes.spawn(async move { engine.probe(Tokens(1), 1).await });
         }
     }
 }
 
-/// Of a process and its descendants, in hundredths of a second.
-fn cpu_ticks(pid: u32) -> u64 {
-    let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
-    let stat = read(format!("/proc/{pid}/stat"));
-    let after_name = stat.rsplit(')').next().unwrap_or_default();
-    let fields: Vec<&str> = after_name.split_whitespace().collect();
-    let times = fields.get(TIME_FIELDS).unwrap_or_default();
-    let own: u64 = times
-        .iter()
-        .filter_map(|ticks| ticks.parse::<u64>().ok())
-        .sum();
-    let children = read(format!("/proc/{pid}/task/{pid}/children"));
-    let children = children
-        .split_whitespace()
-        .filter_map(|child| child.parse().ok());
-    own + children.map(cpu_ticks).sum::<u64>()
+impl Reading {
+    fn take(engine: &ExternalEngine, pid: u32) -> Self {
+        let scheduler_pid = engine.scheduler.as_ref().map_or(pid, |facts| facts.pid);
+        Self {
+            sent_requests: engine.traffic.sent_requests.load(Relaxed),
+            scheduler_messages: engine.connector.message_count(),
+            server_answers: engine.traffic.server_answers.load(Relaxed),
+            token_chunks: engine.traffic.token_chunks.load(Relaxed),
+            scheduler: ProcessTree::read(scheduler_pid),
+            engine: ProcessTree::read(pid),
+        }
+    }
+}
+
+fn observe(engine: &ExternalEngine, last: &Reading, now: &Reading) -> Observation {
+    let scheduler_ticks = now
+        .scheduler
+        .cpu_ticks
+        .saturating_sub(last.scheduler.cpu_ticks);
+    let engine_ticks = now.engine.cpu_ticks.saturating_sub(last.engine.cpu_ticks);
+    let server_ticks = engine_ticks.saturating_sub(scheduler_ticks);
+    let has_generated = now.token_chunks > last.token_chunks;
+
+    let sent_tokens = engine.load.sent_prompt_tokens();
+    let step_tokens = match &engine.scheduler {
+        Some(facts) => sent_tokens.min(Tokens(facts.tokens_per_step)),
+        None => sent_tokens,
+    };
+    Observation {
+        has_work: sent_tokens > Tokens(0),
+        was_given_work: now.sent_requests > last.sent_requests,
+        is_frozen: now.engine.is_stopped || now.scheduler.is_stopped,
+        expected_step: engine.load.time_to_compute(step_tokens),
+        scheduler: Signs {
+            has_responded: has_generated || now.scheduler_messages > last.scheduler_messages,
+            has_used_cpu: scheduler_ticks >= BUSY_TICKS || server_ticks >= PREPARING_TICKS,
+        },
+        server: Signs {
+            has_responded: has_generated || now.server_answers > last.server_answers,
+            has_used_cpu: server_ticks >= BUSY_TICKS,
+        },
+    }
 }

@@ -22,6 +22,8 @@ pub struct SchedulerFacts {
     pub blocks: usize,
     pub ranks: usize,
     pub pid: u32,
+    /// The most that one step computes.
+    pub tokens_per_step: usize,
     /// Opaque. Engines that differ in it must not exchange blocks.
     pub fingerprint: Value,
     pub speculates: bool,

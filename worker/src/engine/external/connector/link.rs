@@ -1,6 +1,8 @@
 //! The socket that the connector relays the engine's calls through: one JSON object per line.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use baton_protocol::Tokens;
@@ -10,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::introduction::{Introduction, RankTensors, SchedulerFacts};
@@ -114,7 +116,7 @@ pub struct Connector {
     introduction: Mutex<Introduction>,
     /// By tag. A request has at most a few notices for each of its blocks.
     subscribers: Mutex<HashMap<String, mpsc::UnboundedSender<Notice>>>,
-    heartbeats: watch::Sender<()>,
+    message_count: AtomicU64,
 }
 
 /// One request's notices.
@@ -149,9 +151,9 @@ impl Connector {
         self.introduction.lock().clone()
     }
 
-    /// Changes whenever the scheduler shows that it is stepping.
-    pub fn heartbeats(&self) -> watch::Receiver<()> {
-        self.heartbeats.subscribe()
+    /// Once the engine is ready, all messages come from its scheduler, and show that it is alive.
+    pub fn message_count(&self) -> u64 {
+        self.message_count.load(Relaxed)
     }
 
     /// Makes a tag for a request that is about to be sent.
@@ -201,11 +203,12 @@ impl Connector {
     }
 
     fn handle(&self, message: Message, replies: &Replies) {
+        self.message_count.fetch_add(1, Relaxed);
         match message {
             Message::Engine(facts) => self.introduction.lock().scheduler = Some(facts),
             Message::Tensors(tensors) => self.introduction.lock().ranks.push(tensors),
             Message::Unshared { cause } => self.introduction.lock().sharing_error = Some(cause),
-            Message::Heartbeat {} => self.heartbeats.send_replace(()),
+            Message::Heartbeat {} => {}
             Message::Allocated {
                 tag,
                 request_id,

@@ -1,0 +1,42 @@
+//! What `/proc` says of a process and its descendants.
+
+#[derive(Clone, Copy, Default)]
+pub struct ProcessTree {
+    /// In hundredths of a second, since the processes started.
+    pub cpu_ticks: u64,
+    /// Whether a signal has stopped any of them.
+    pub is_stopped: bool,
+}
+
+/// Positions in `/proc/PID/stat`, counted from the field after the program's name.
+const STATE_FIELD: usize = 0;
+const USER_TIME_FIELD: usize = 11;
+const SYSTEM_TIME_FIELD: usize = 12;
+
+impl ProcessTree {
+    /// A process that has ended counts for nothing.
+    pub fn read(pid: u32) -> Self {
+        let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
+        let mut tree = Self::parse_stat(&read(format!("/proc/{pid}/stat"))).unwrap_or_default();
+        let children = read(format!("/proc/{pid}/task/{pid}/children"));
+        for child in children
+            .split_whitespace()
+            .filter_map(|child| child.parse().ok())
+        {
+            let below = Self::read(child);
+            tree.cpu_ticks += below.cpu_ticks;
+            tree.is_stopped |= below.is_stopped;
+        }
+        tree
+    }
+
+    fn parse_stat(stat: &str) -> Option<Self> {
+        let (_, after_name) = stat.rsplit_once(')')?;
+        let fields: Vec<&str> = after_name.split_whitespace().collect();
+        let ticks = |index: usize| fields.get(index)?.parse::<u64>().ok();
+        Some(Self {
+            cpu_ticks: ticks(USER_TIME_FIELD)? + ticks(SYSTEM_TIME_FIELD)?,
+            is_stopped: fields[STATE_FIELD] == "T",
+        })
+    }
+}
