@@ -3,7 +3,7 @@
 
 use baton_e2e::conformance::{self, Subject, at_rest};
 use baton_e2e::scripted_vllm::{self, Hang, Launcher};
-use baton_e2e::{Api, TinyModel, Up, eventually, merged};
+use baton_e2e::{Api, Signal, TinyModel, Up, eventually, merged, signal};
 use serde_json::{Value, json};
 
 const ENTRY_TEST: &str = "external::scripted_vllm_program";
@@ -178,4 +178,30 @@ async fn an_engine_that_hangs_asleep_is_replaced() {
 #[tokio::test]
 async fn an_engine_that_hangs_spinning_is_replaced() {
     a_hung_engine_is_replaced(Hang::Spinning).await;
+}
+
+#[tokio::test]
+async fn no_descendant_outlives_a_killed_worker_whose_engine_is_frozen() {
+    let ignores_hangups = "(trap '' HUP; exec sleep 600) &";
+    let leaves_the_group = "(trap '' HUP; setsid sleep 600; true) &";
+    let scripted = Scripted::with_prelude(&format!("{ignores_hangups}\n{leaves_the_group}"));
+    let stack = scripted.one_worker(json!({})).await;
+    let worker = super::pid(&at_rest(&stack, "w-0").await);
+    let processes = conformance::descendants(worker);
+    assert_eq!(
+        processes.len(),
+        5,
+        "the reaper, the engine, a shell and two sleeps"
+    );
+
+    signal(
+        conformance::find_process(&stack, "w-0", ENTRY_TEST).await,
+        Signal::STOP,
+    );
+    await_stall(&stack).await;
+    signal(worker, Signal::KILL);
+    eventually("they have all ended", async || {
+        (!processes.iter().copied().any(conformance::is_running)).then_some(())
+    })
+    .await;
 }

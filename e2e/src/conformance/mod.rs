@@ -9,4 +9,4 @@ mod subject;
 
 pub use self::hand_over::prefill_and_decode_workers;
 pub use self::one_worker::one_worker_with_tiers;
-pub use self::subject::{Subject, at_rest, descendants, is_running, request};
+pub use self::subject::{Subject, at_rest, descendants, find_process, is_running, request};

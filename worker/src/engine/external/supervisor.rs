@@ -7,9 +7,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 use tokio::process::{Child, Command};
 
-/// It leads the engine's process group. However the worker ends, the script's input closes, and it
-/// then removes the folder `$0` and kills the group.
-const REAPER_SCRIPT: &str = r#"read -r _; rm -rf "$0"; kill -s KILL 0"#;
+const REAPER_SCRIPT: &str = include_str!("reaper.sh");
 
 /// Dropping it kills the engine.
 pub struct Supervisor {
