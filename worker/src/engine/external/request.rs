@@ -19,6 +19,8 @@ use crate::request::{Decode, Request, Work};
 
 /// A notice leaves the engine before the tokens that follow it, but travels another way.
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long an engine may take to exit once its scheduler has died.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct RequestTask {
     engine: Arc<ExternalEngine>,
@@ -69,18 +71,23 @@ impl RequestTask {
 
     pub async fn run(mut self) {
         if let Err(error) = self.complete().await {
-            self.report(&error);
+            self.report(&error).await;
         } else if let Work::Prefill { lease_duration } = self.request.work {
             tokio::time::sleep(lease_duration).await;
         }
     }
 
-    fn report(&self, error: &anyhow::Error) {
+    async fn report(&self, error: &anyhow::Error) {
         let ticket = self.request.ticket.0;
         let message = format!("{error:#}");
         let output = if error.is::<Invalid>() {
             Output::invalid(ticket, message)
         } else {
+            // Routers give up on a request that crashes workers, so a crash must not look like a
+            // refusal. The worker exits during this wait.
+            if self.answer.is_empty() && self.engine.adapter.context_length().await.is_err() {
+                tokio::time::sleep(EXIT_TIMEOUT).await;
+            }
             Output::refusal(ticket, message)
         };
         self.engine.outputs.deliver([output]);
