@@ -4,6 +4,7 @@
 use baton_e2e::conformance::{self, Subject, at_rest};
 use baton_e2e::scripted_vllm::{self, Hang, Launcher};
 use baton_e2e::{Api, Signal, TinyModel, Up, eventually, merged, signal};
+use futures::future::join_all;
 use serde_json::{Value, json};
 
 const ENTRY_TEST: &str = "external::scripted_vllm_program";
@@ -29,6 +30,19 @@ impl Scripted {
     async fn one_worker(&self, changes: Value) -> Up {
         let pool = self.subject.pool("w", changes);
         self.subject.start(json!({}), &[pool]).await
+    }
+
+    /// A stack whose workers are `prefill-0` and `decode-0`.
+    async fn split(&self, prefill: Value, decode: Value) -> Up {
+        let prefill = self
+            .subject
+            .pool("prefill", merged(prefill, json!({"role": "Prefill"})));
+        let decode = self
+            .subject
+            .pool("decode", merged(decode, json!({"role": "Decode"})));
+        self.subject
+            .start(json!({"disaggregation": "Always"}), &[prefill, decode])
+            .await
     }
 
     fn with_prelude(shell_commands: &str) -> Self {
@@ -204,4 +218,90 @@ async fn no_descendant_outlives_a_killed_worker_whose_engine_is_frozen() {
         (!processes.iter().copied().any(conformance::is_running)).then_some(())
     })
     .await;
+}
+
+fn with_args(args: &[&str]) -> Value {
+    json!({"engine": {"args": args}})
+}
+
+#[tokio::test]
+async fn a_decode_takes_no_blocks_while_its_prefill_is_queued() {
+    let scripted = Scripted::new();
+    // Each prefill takes 1,000 steps, and they run one after the other.
+    let stack = scripted
+        .split(with_args(&["--max-num-batched-tokens", "1"]), json!({}))
+        .await;
+    let requests = join_all([1, 2].map(|family| stack.ask(TinyModel::request(family, 1000, 1))));
+    let observe = async {
+        stack
+            .worker_when("prefill-0", |worker| {
+                worker["waiting"] == 1 && worker["totals"]["prefilled_tokens"].as_u64() > Some(100)
+            })
+            .await;
+        stack
+            .worker_when("decode-0", |worker| worker["held_blocks"] != 0)
+            .await
+    };
+    tokio::select! {
+        _ = requests => panic!("the second prefill was never seen waiting"),
+        decode = observe => assert_eq!(decode["held_blocks"], 1000_u64.div_ceil(16)),
+    }
+}
+
+#[tokio::test]
+async fn leases_that_block_a_prefill_worker_are_given_up_and_counted() {
+    let scripted = Scripted::new();
+    let one_at_a_time = with_args(&["--max-num-seqs", "1"]);
+    let stack = scripted
+        .split(scripted.subject.small_cache(), one_at_a_time)
+        .await;
+    let long = stack
+        .begin(super::streamed(TinyModel::request(0, 8, 1000)))
+        .await;
+
+    // The decode worker admits neither, and the prefill worker has room for one.
+    let request = |family| TinyModel::request(family, 400, 3);
+    let blocked = join_all([1, 2].map(|family| stack.ask(request(family))));
+    let unblock = async {
+        stack
+            .worker_when("prefill-0", |worker| {
+                worker["totals"]["abandoned_leases"] == 1
+            })
+            .await;
+        drop(long);
+    };
+    let (replies, ()) = tokio::join!(blocked, unblock);
+    assert!(stack.process.log().contains("giving up a lease"));
+
+    stack.clear("").await;
+    for (family, reply) in (1..).zip(replies) {
+        assert_eq!(
+            reply.token_ids(),
+            stack.ask(request(family)).await.token_ids()
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_burst_on_small_caches_gives_the_answers_of_one_worker() {
+    let scripted = Scripted::new();
+    let host = json!({"kvCache": {"host": scripted.subject.size_of(40)}});
+    let small = merged(scripted.subject.small_cache(), host);
+    let split = scripted.split(small.clone(), small).await;
+    let alone = scripted.one_worker(json!({})).await;
+    let request = |index: usize| {
+        let mut request = TinyModel::request(index as u64 % 5, 180 + index * 2, 1 + index % 9);
+        request["prompt"][170] = json!(index);
+        request
+    };
+    let answers = async |api: &Api| -> Vec<Vec<u32>> {
+        let replies = join_all((0..100).map(|index| api.ask(request(index)))).await;
+        replies.iter().map(|reply| reply.token_ids()).collect()
+    };
+    assert_eq!(answers(&split).await, answers(&alone).await);
+    at_rest(&split, "prefill-0").await;
+    assert_ne!(
+        at_rest(&split, "decode-0").await["totals"]["received_blocks"],
+        0
+    );
 }

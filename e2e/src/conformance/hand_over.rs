@@ -22,6 +22,7 @@ pub async fn prefill_and_decode_workers(subject: &Subject, transfer: &str) {
     let request = request(&stack, "lamp", 196, 20).await;
     let split = hands_over_the_prompt(&stack, &request, transfer).await;
     counts_the_prefill_workers_hit_as_reuse(&stack, &request, &split).await;
+    finishes_a_burst_with_shared_prefixes(&stack).await;
     gives_the_same_answer_without_a_prefill_worker(&stack, &request, &split).await;
 }
 
@@ -47,6 +48,19 @@ async fn counts_the_prefill_workers_hit_as_reuse(api: &Api, request: &Value, spl
     let again = api.ask(request.clone()).await;
     assert_eq!(again.token_ids(), split.token_ids());
     assert_eq!(again.cached_tokens(), 192);
+}
+
+/// Each cache has room for one of these prompts, or for two that share their prefix.
+async fn finishes_a_burst_with_shared_prefixes(api: &Api) {
+    let mut requests = Vec::new();
+    for (index, topic) in ["sofa", "clock"].repeat(4).into_iter().enumerate() {
+        let mut request = request(api, topic, 300, 2).await;
+        request["prompt"][200] = json!(index + 100);
+        requests.push(api.ask(request));
+    }
+    futures::future::join_all(requests).await;
+    at_rest(api, PREFILL).await;
+    at_rest(api, DECODE).await;
 }
 
 async fn gives_the_same_answer_without_a_prefill_worker(api: &Api, request: &Value, split: &Reply) {

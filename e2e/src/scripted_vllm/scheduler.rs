@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::cache::{BLOCK_TOKENS, Cache, hash_of};
@@ -14,7 +14,7 @@ use super::link::{Link, Reply};
 use super::settings::Settings;
 
 pub const STEP_TIME: Duration = Duration::from_millis(20);
-const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_BIASES: usize = 1024;
 /// The tiny model's tokens, without its end token.
 const VOCABULARY: u64 = 256;
@@ -94,6 +94,7 @@ pub struct Scheduler {
     /// Of sequences and of pins.
     last_id: u64,
     next_heartbeat: Instant,
+    has_computed_since_heartbeat: bool,
     pub counters: Counters,
 }
 
@@ -107,6 +108,7 @@ impl Scheduler {
             pins: HashMap::new(),
             last_id: 0,
             next_heartbeat: Instant::now(),
+            has_computed_since_heartbeat: false,
             counters: Counters::default(),
         }
     }
@@ -190,7 +192,18 @@ impl Scheduler {
             return;
         }
         self.next_heartbeat = now + HEARTBEAT_INTERVAL;
-        self.link.send("heartbeat", json!({}));
+        let waiting: Vec<&str> = self
+            .sequences
+            .iter()
+            .filter(|sequence| sequence.status == Status::Waiting)
+            .filter_map(|sequence| Some(sequence.instructions.as_ref()?.tag.as_str()))
+            .collect();
+        let is_blocked = !waiting.is_empty() && !self.has_computed_since_heartbeat;
+        self.link.send(
+            "heartbeat",
+            json!({"waiting": waiting, "is_blocked": is_blocked}),
+        );
+        self.has_computed_since_heartbeat = false;
     }
 
     fn read_replies(&mut self) {
@@ -240,6 +253,7 @@ impl Scheduler {
         let sequence = &mut self.sequences[index];
         if sequence.status == Status::Loaded {
             sequence.status = Status::Running;
+            self.link.send("allocated", sequence.allocation(&[]));
             return true;
         }
         let length = sequence.tokens.len();
@@ -256,13 +270,7 @@ impl Scheduler {
         };
         let promised_blocks = std::mem::take(&mut instructions.promised_tokens) / BLOCK_TOKENS;
         let to_load = &sequence.blocks[found.len()..promised_blocks.max(found.len())];
-        let allocated = json!({
-            "tag": instructions.tag,
-            "request_id": sequence.id.to_string(),
-            "found_tokens": sequence.computed_tokens,
-            "to_load": to_load,
-        });
-        self.link.send("allocated", allocated);
+        self.link.send("allocated", sequence.allocation(to_load));
         if !to_load.is_empty() {
             sequence.computed_tokens = promised_blocks * BLOCK_TOKENS;
             sequence.status = Status::Loading;
@@ -276,6 +284,7 @@ impl Scheduler {
             return 0;
         }
         let sequence = &mut self.sequences[index];
+        self.has_computed_since_heartbeat = true;
         let start = sequence.computed_tokens;
         let end = sequence.tokens.len().min(start + budget);
         for position in start..end {
@@ -340,6 +349,15 @@ impl Scheduler {
 }
 
 impl Sequence {
+    fn allocation(&self, to_load: &[usize]) -> Value {
+        json!({
+            "tag": self.instructions.as_ref().unwrap().tag,
+            "request_id": self.id.to_string(),
+            "found_tokens": self.computed_tokens,
+            "to_load": to_load,
+        })
+    }
+
     fn generate(&mut self, cache: &Cache) {
         let mut draw = cache.attend(&self.blocks, self.tokens.len());
         if self.request.temperature > 0.0 {

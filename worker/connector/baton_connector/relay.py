@@ -12,7 +12,9 @@ from typing import Any
 
 from .link import Link
 
-HEARTBEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.1
+# Of vLLM's statuses, those in which a request waits only for room in the engine.
+WAITING_STATUSES = ("WAITING", "PREEMPTED")
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Relay:
         self._pin_numbers = itertools.count()
         self._loading: set[str] = set()
         self._next_heartbeat = clock()
+        self._has_scheduled_since_heartbeat = False
 
     def track(self, request: Any) -> None:
         instructions = (request.kv_transfer_params or {}).get("baton")
@@ -90,6 +93,7 @@ class Relay:
     def note_step(self, scheduled_ids: Iterable[str]) -> EndedLoads:
         """Called when a step has been scheduled, and before it runs."""
         for request_id in scheduled_ids:
+            self._has_scheduled_since_heartbeat = True
             tracked = self._tracked.get(request_id)
             if tracked is None:
                 continue
@@ -113,7 +117,14 @@ class Relay:
         if now < self._next_heartbeat:
             return
         self._next_heartbeat = now + HEARTBEAT_SECONDS
-        self._link.send("heartbeat")
+        waiting = [tracked for tracked in self._tracked.values() if tracked.request.status.name in WAITING_STATUSES]
+        self._link.send(
+            "heartbeat",
+            # One that has computed tokens has been loaded, and holds its blocks.
+            waiting=[tracked.tag for tracked in waiting if tracked.request.num_computed_tokens == 0],
+            is_blocked=bool(waiting) and not self._has_scheduled_since_heartbeat,
+        )
+        self._has_scheduled_since_heartbeat = False
 
     def _read_replies(self) -> EndedLoads:
         ended = EndedLoads()

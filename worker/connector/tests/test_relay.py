@@ -1,5 +1,6 @@
 import random
 import socket
+from typing import Any
 
 import pytest
 from baton_connector.link import Link
@@ -148,3 +149,30 @@ def test_in_any_order_reported_blocks_are_written_and_none_leaks(scheduler: Scri
         scheduler.worker.send("released", pin=pin)
     scheduler.schedule()
     assert scheduler.block_pool.held_ids() == []
+
+
+def next_heartbeat(scheduler: ScriptedScheduler) -> dict[str, Any]:
+    scheduler.now += 1
+    scheduler.schedule()
+    return scheduler.heard("heartbeat")[-1]
+
+
+def test_a_heartbeat_names_the_requests_that_wait_for_room(scheduler: ScriptedScheduler) -> None:
+    scheduler.add("queued", prompt_tokens=9)
+    scheduler.add("compiling", prompt_tokens=9).status = Status.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    scheduler.admit(scheduler.add("loading", prompt_tokens=9, promised_tokens=8))
+    running = scheduler.add("running", prompt_tokens=9)
+    scheduler.admit(running)
+    next_heartbeat(scheduler)
+    scheduler.schedule(running, 9)
+    assert next_heartbeat(scheduler) == {"waiting": ["queued"], "is_blocked": False}
+    scheduler.preempt(running)
+    assert next_heartbeat(scheduler) == {"waiting": ["queued", "running"], "is_blocked": True}
+
+
+def test_a_load_blocks_the_engine_only_once_it_has_ended_and_cannot_go_on(scheduler: ScriptedScheduler) -> None:
+    request = scheduler.add("a", prompt_tokens=9, promised_tokens=8)
+    scheduler.admit(request)
+    assert next_heartbeat(scheduler) == {"waiting": [], "is_blocked": False}
+    request.status = Status.WAITING
+    assert next_heartbeat(scheduler) == {"waiting": [], "is_blocked": True}

@@ -11,7 +11,7 @@ use baton_protocol::wire::Finish;
 use baton_protocol::{BlockSize, Tokens};
 use futures::TryStreamExt;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::adapter::{Adapter, Generation};
 use super::connector::{Connector, SchedulerFacts};
@@ -40,6 +40,8 @@ pub struct ExternalEngine {
     pub outputs: Outputs,
     /// Changes whenever a tier is cleared.
     pub clears: watch::Sender<()>,
+    /// Wakes the complete prefills, so that they give up their leases.
+    pub standstill: Notify,
     pub traffic: Traffic,
 }
 

@@ -43,6 +43,7 @@ pub struct RequestLoad {
 struct Accounts {
     requests: HashMap<Ticket, RequestLoad>,
     accepted_requests: u64,
+    abandoned_leases: u64,
     rates: Rates,
     metrics: Metrics,
     /// What the warm-up left in the engine's counters.
@@ -91,6 +92,10 @@ impl LoadTracker {
             tracker: self.clone(),
             ticket,
         }
+    }
+
+    pub fn count_abandoned_lease(&self) {
+        self.update(|accounts| accounts.abandoned_leases += 1);
     }
 
     pub fn record_metrics(&self, metrics: Metrics) {
@@ -197,11 +202,16 @@ impl Accounts {
     fn load(&self) -> Load {
         let metrics = &self.metrics;
         let requests = self.requests.len() as u32;
+        let sent = self
+            .requests
+            .values()
+            .filter(|request| request.is_sent)
+            .count() as u32;
         // The metrics are up to half a second old, and the number of requests is not.
-        let waiting = requests.min(metrics.waiting_requests as u32);
+        let running = sent.saturating_sub(metrics.waiting_requests as u32);
         let mut load = Load {
-            waiting,
-            running: requests - waiting,
+            running,
+            waiting: requests - running,
             held_blocks: (metrics.held_share * metrics.capacity_blocks).round() as u64,
             capacity_blocks: metrics.capacity_blocks as u64,
             rates: Some(self.rates),
@@ -227,6 +237,7 @@ impl Accounts {
             prefilled_tokens: (metrics.prefilled_tokens - baseline.prefilled_tokens) as u64,
             generated_tokens: (metrics.generated_tokens - baseline.generated_tokens) as u64,
             preemptions: metrics.preemptions as u64,
+            abandoned_leases: self.abandoned_leases,
             ..Totals::default()
         }
     }

@@ -21,6 +21,7 @@ mod polling;
 mod processes;
 mod request;
 mod request_blocks;
+mod room;
 mod start;
 mod supervisor;
 mod tensors;

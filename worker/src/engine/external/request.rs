@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use baton_protocol::Tokens;
 use baton_protocol::wire::{Finish, Output, Source};
 use futures::{StreamExt, TryStreamExt};
@@ -73,7 +73,19 @@ impl RequestTask {
         if let Err(error) = self.complete().await {
             self.report(&error).await;
         } else if let Work::Prefill { lease_duration } = self.request.work {
-            tokio::time::sleep(lease_duration).await;
+            self.hold_lease(lease_duration).await;
+        }
+    }
+
+    /// A decode worker that has pulled the blocks cancels the request before this returns.
+    async fn hold_lease(&self, duration: Duration) {
+        tokio::select! {
+            () = tokio::time::sleep(duration) => {}
+            // Under the engine's own hand-over, its own lease holds the blocks.
+            () = self.engine.standstill.notified(), if self.blocks.are_lent(&self.request) => {
+                tracing::warn!("giving up a lease, since requests wait and none can start");
+                self.engine.load.count_abandoned_lease();
+            }
         }
     }
 
@@ -103,6 +115,7 @@ impl RequestTask {
             );
         }
         let own_hand_over = self.prepare_own_hand_over().await;
+        self.await_prefill_start().await;
         let mut attempt = self.send(own_hand_over).await?;
         self.relay(&mut attempt).await?;
         self.load.note_finish(Tokens(self.answer.len()));
@@ -127,6 +140,18 @@ impl RequestTask {
                 tracing::warn!(%error, "computing the prompt, since its prefill left no note");
                 None
             }
+        }
+    }
+
+    /// The engine sets a request's blocks aside as soon as it can. They must not be held for a prefill
+    /// that is itself still waiting for blocks.
+    async fn await_prefill_start(&mut self) {
+        let Some(prefill) = self.request.work.prefill_source() else {
+            return;
+        };
+        let is_needed = self.engine.cache.is_some() && !self.blocks.are_all_local(&self.request);
+        if !is_needed || !self.engine.store.await_prefill_start(prefill).await {
+            self.request.work.take_prefill_source();
         }
     }
 
@@ -191,7 +216,12 @@ impl RequestTask {
     async fn relay(&mut self, attempt: &mut Attempt) -> Result<()> {
         loop {
             tokio::select! {
-                notice = attempt.notices.next() => self.attend(attempt, notice).await,
+                notice = attempt.notices.next() => {
+                    if matches!(notice, Notice::Waiting) {
+                        self.give_up_if_preempted_while_lending()?;
+                    }
+                    self.attend(attempt, notice).await;
+                }
                 chunk = attempt.chunks.try_next() => {
                     let chunk = chunk?.context("the engine's answer ended early")?;
                     if chunk.note.is_some() {
@@ -207,6 +237,17 @@ impl RequestTask {
                 }
             }
         }
+    }
+
+    /// A prefill that the engine has preempted would wait for blocks while it lends others, and
+    /// while its decode worker holds blocks for it.
+    fn give_up_if_preempted_while_lending(&self) -> Result<()> {
+        if self.blocks.has_started() && self.blocks.are_lent(&self.request) {
+            tracing::warn!("giving up a lease, since the engine has preempted its prefill");
+            self.engine.load.count_abandoned_lease();
+            bail!("the engine has preempted the prefill");
+        }
+        Ok(())
     }
 
     async fn deliver(&mut self, attempt: &mut Attempt, mut output: Output) {
@@ -253,6 +294,7 @@ impl RequestTask {
 
     async fn attend(&mut self, attempt: &mut Attempt, notice: Notice) {
         match notice {
+            Notice::Waiting => {}
             Notice::Allocated { found, load } => {
                 self.blocks.fill(&mut self.request, found, load).await;
             }

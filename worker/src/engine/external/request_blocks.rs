@@ -27,6 +27,8 @@ pub struct RequestBlocks {
     /// `Some` from when the engine has first given the request its blocks.
     reuse: Option<Reuse>,
     saved: Blocks,
+    /// Whether the engine has begun to compute the request.
+    has_started: bool,
 }
 
 impl RequestBlocks {
@@ -38,12 +40,17 @@ impl RequestBlocks {
             clears: engine.clears.subscribe(),
             reuse: None,
             saved: Blocks(0),
+            has_started: false,
             engine,
         }
     }
 
     pub fn reusable(&self) -> Blocks {
         self.reusable
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.has_started
     }
 
     pub fn reuse(&self) -> Option<Reuse> {
@@ -56,6 +63,12 @@ impl RequestBlocks {
             .mirror
             .lock()
             .count_prefix(&request.hashes[..self.reusable.0])
+    }
+
+    /// Whether every reusable block is on this worker's device, host or disk.
+    pub fn are_all_local(&self, request: &Request) -> bool {
+        let rest = &request.hashes[self.on_device(request).0..self.reusable.0];
+        self.engine.store.tiers().count_prefix(rest) == rest.len()
     }
 
     /// The length of the prefix that the worker expects to be able to load.
@@ -95,6 +108,8 @@ impl RequestBlocks {
             device: found.0 as u32,
             ..Reuse::default()
         });
+        // After a load the request queues once more, and is allocated again.
+        self.has_started = load.is_none();
         if let Some(load) = load {
             match self
                 .load(request, block_size.complete_blocks(found), load)
@@ -112,7 +127,9 @@ impl RequestBlocks {
             }
         }
         self.reuse = Some(reuse);
-        if let Some(lease) = &request.lease {
+        if let Some(lease) = &request.lease
+            && self.has_started
+        {
             lease.computing_from(block_size.complete_blocks(Tokens(reuse.total() as usize)));
         }
     }

@@ -23,6 +23,7 @@ use super::engine::ExternalEngine;
 use super::events::{self, Endpoints, Mirror};
 use super::load::LoadTracker;
 use super::polling::poll_metrics;
+use super::room::make_room;
 use super::supervisor::Supervisor;
 use super::{tensors, watchdog};
 use crate::engine::gpus::describe;
@@ -79,6 +80,7 @@ pub async fn start(setup: Setup<'_>, adapter: impl Adapter + 'static) -> Result<
             error = failure => Err(error),
             never = events::follow(&endpoints, &engine.mirror) => match never {},
             never = poll_metrics(&engine) => match never {},
+            never = make_room(&engine) => match never {},
             never = watchdog::watch(engine.clone(), pid, stall_detector) => match never {},
             () = run_commands(engine.clone(), inbox) => Err(anyhow!("nothing can command it")),
         }
@@ -162,6 +164,7 @@ async fn prepare(
         load: Arc::new(load),
         outputs: setup.outputs.clone(),
         clears: Default::default(),
+        standstill: Default::default(),
         traffic: Default::default(),
     };
     let warmed_up = warm_up(&engine, context_length).await;

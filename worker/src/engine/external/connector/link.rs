@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use anyhow::Result;
 use baton_protocol::Tokens;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::introduction::{Introduction, RankTensors, SchedulerFacts};
@@ -50,7 +51,12 @@ enum Message {
     Finished {
         tag: String,
     },
-    Heartbeat {},
+    Heartbeat {
+        /// The tags of the requests that wait for room, and hold no blocks.
+        waiting: Vec<String>,
+        /// Requests wait for room, and nothing has been computed since the last heartbeat.
+        is_blocked: bool,
+    },
 }
 
 #[derive(Serialize)]
@@ -70,6 +76,8 @@ type Replies = mpsc::UnboundedSender<Reply>;
 
 /// What the engine's scheduler has done with one request.
 pub enum Notice {
+    /// There is no room for it. This comes with every heartbeat, until there is.
+    Waiting,
     /// It has its blocks, and the engine's cache had `found` of it.
     Allocated {
         found: Tokens,
@@ -111,12 +119,19 @@ impl Drop for PinnedBlocks {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Heartbeat {
+    /// Since when requests have waited for room while the engine has computed nothing.
+    pub blocked_since: Option<Instant>,
+}
+
 #[derive(Default)]
 pub struct Connector {
     introduction: Mutex<Introduction>,
-    /// By tag. A request has at most a few notices for each of its blocks.
+    /// By tag. A request reads its notices as they come, except during a load, when none come.
     subscribers: Mutex<HashMap<String, mpsc::UnboundedSender<Notice>>>,
     message_count: AtomicU64,
+    heartbeats: watch::Sender<Heartbeat>,
 }
 
 /// One request's notices.
@@ -154,6 +169,11 @@ impl Connector {
     /// Once the engine is ready, all messages come from its scheduler, and show that it is alive.
     pub fn message_count(&self) -> u64 {
         self.message_count.load(Relaxed)
+    }
+
+    /// They come about ten times a second while the scheduler has anything to do.
+    pub fn heartbeats(&self) -> watch::Receiver<Heartbeat> {
+        self.heartbeats.subscribe()
     }
 
     /// Makes a tag for a request that is about to be sent.
@@ -208,7 +228,18 @@ impl Connector {
             Message::Engine(facts) => self.introduction.lock().scheduler = Some(facts),
             Message::Tensors(tensors) => self.introduction.lock().ranks.push(tensors),
             Message::Unshared { cause } => self.introduction.lock().sharing_error = Some(cause),
-            Message::Heartbeat {} => {}
+            Message::Heartbeat {
+                waiting,
+                is_blocked,
+            } => {
+                for tag in waiting {
+                    self.notify(&tag, Notice::Waiting);
+                }
+                self.heartbeats.send_modify(|heartbeat| {
+                    let since = heartbeat.blocked_since.unwrap_or_else(Instant::now);
+                    heartbeat.blocked_since = is_blocked.then_some(since);
+                });
+            }
             Message::Allocated {
                 tag,
                 request_id,
