@@ -305,3 +305,49 @@ async fn a_burst_on_small_caches_gives_the_answers_of_one_worker() {
         0
     );
 }
+
+/// The flood's requests are many times what the engine runs at once, and none of them is short.
+async fn a_small_request_passes_a_flood(args: &[&str]) {
+    let scripted = Scripted::new();
+    let stack = scripted.one_worker(with_args(args)).await;
+    let flood = merged(TinyModel::request(1, 100, 900), json!({"n": 100}));
+    let other_tenant = async {
+        stack
+            .worker_when("w-0", |worker| {
+                worker["running"] == 8 && worker["waiting"].as_u64() > Some(0)
+            })
+            .await;
+        stack
+            .with_key("key-of-b")
+            .ask(TinyModel::request(2, 48, 1))
+            .await;
+        stack
+            .worker_when("w-0", |worker| worker["totals"]["preemptions"] != 0)
+            .await
+    };
+    let worker = tokio::select! {
+        _ = stack.ask(flood) => panic!("the flood ended first"),
+        worker = other_tenant => worker,
+    };
+    let generated = worker["totals"]["generated_tokens"].as_u64().unwrap();
+    assert!(
+        generated < 8 * 900,
+        "it waited for one of the flood's answers"
+    );
+}
+
+#[tokio::test]
+async fn a_small_request_passes_another_tenants_flood() {
+    a_small_request_passes_a_flood(&["--kv-cache-memory-bytes", "8000000"]).await;
+}
+
+#[tokio::test]
+async fn it_does_so_even_if_the_engine_serves_in_order_of_arrival() {
+    let args = [
+        "--kv-cache-memory-bytes",
+        "8000000",
+        "--scheduling-policy",
+        "fcfs",
+    ];
+    a_small_request_passes_a_flood(&args).await;
+}

@@ -39,6 +39,7 @@ pub async fn one_worker_with_tiers(subject: &Subject, own_checks: impl AsyncFnOn
     keeps_salts_apart(&stack).await;
     repeats_a_seed(&stack).await;
     stops_a_cancelled_request(&stack).await;
+    preempts_for_another_tenant(&stack).await;
     own_checks(&stack).await;
     clears_when_idle_and_when_busy(&stack, &reference).await;
     reports_a_frozen_engine_until_it_thaws(&stack, &reference, subject).await;
@@ -134,6 +135,25 @@ async fn stops_a_cancelled_request(api: &Api) {
         generated_tokens().await < before + 200,
         "the stream went on after its client had gone"
     );
+}
+
+/// The cache has room for either request, but not for both.
+async fn preempts_for_another_tenant(api: &Api) {
+    let large = request(api, "shelf", 380, 120).await;
+    let small = request(api, "vase", 200, 1).await;
+    let undisturbed = api.ask(large.clone()).await.token_ids();
+    let preemptions = async || at_rest(api, WORKER).await["totals"]["preemptions"].as_u64();
+    let before = preemptions().await;
+
+    let stream = api.begin(merged(large, json!({"stream": true}))).await;
+    let other_tenant = api.with_key("key-of-b");
+    let mut rest = std::pin::pin!(Reply::read(stream));
+    tokio::select! {
+        _ = &mut rest => panic!("the small request waited for all of the large one"),
+        _ = other_tenant.ask(small) => {}
+    }
+    assert_eq!(rest.await.token_ids(), undisturbed);
+    assert!(preemptions().await > before);
 }
 
 async fn clears_when_idle_and_when_busy(api: &Api, reference: &Reference) {

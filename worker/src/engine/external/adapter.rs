@@ -13,6 +13,7 @@ use tokio::process::Command;
 use super::connector::Instructions;
 use super::events::Endpoints;
 use super::metrics::Metrics;
+use super::shares::QueueOrder;
 use crate::request::Decode;
 
 #[tonic::async_trait]
@@ -28,6 +29,8 @@ pub trait Adapter: Send + Sync {
 
     /// `fingerprint` names everything that the bytes of a block depend on.
     fn cache_identity(&self, fingerprint: &str) -> CacheIdentity;
+
+    fn queue_order(&self) -> QueueOrder;
 
     /// Refuses a request that would harm the engine.
     fn check(&self, decode: &Decode) -> Result<(), Invalid>;
@@ -66,6 +69,8 @@ pub struct Generation<'a> {
     pub decode: &'a Decode,
     /// The engine must share no blocks between salts, and must name the salt in its events.
     pub salt: Option<&'a str>,
+    /// Lower goes first. It is given only if the engine orders its queue by it.
+    pub priority: Option<u64>,
     /// They must reach the connector with the request.
     pub instructions: Option<Instructions>,
     pub own_hand_over: Option<OwnHandOver>,

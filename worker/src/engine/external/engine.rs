@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::adapter::{Adapter, Generation};
+use super::admission::Admission;
 use super::connector::{Connector, SchedulerFacts};
 use super::events::Mirror;
 use super::load::LoadTracker;
@@ -36,6 +37,7 @@ pub struct ExternalEngine {
     pub block_size: BlockSize,
     pub mirror: Arc<Mutex<Mirror>>,
     pub load: Arc<LoadTracker>,
+    pub admission: Arc<Admission>,
     pub store: Store,
     pub outputs: Outputs,
     /// Changes whenever a tier is cleared.
@@ -65,6 +67,7 @@ impl ExternalEngine {
                 ..Decode::default()
             },
             salt: Some(PROBE_SALT),
+            priority: None,
             instructions: None,
             own_hand_over: None,
         };

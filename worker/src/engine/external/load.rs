@@ -44,6 +44,8 @@ struct Accounts {
     requests: HashMap<Ticket, RequestLoad>,
     accepted_requests: u64,
     abandoned_leases: u64,
+    /// Those of the worker, for fairness. The engine counts its own.
+    preemptions: u64,
     rates: Rates,
     metrics: Metrics,
     /// What the warm-up left in the engine's counters.
@@ -96,6 +98,10 @@ impl LoadTracker {
 
     pub fn count_abandoned_lease(&self) {
         self.update(|accounts| accounts.abandoned_leases += 1);
+    }
+
+    pub fn count_preemption(&self) {
+        self.update(|accounts| accounts.preemptions += 1);
     }
 
     pub fn record_metrics(&self, metrics: Metrics) {
@@ -236,7 +242,7 @@ impl Accounts {
             requests: self.accepted_requests,
             prefilled_tokens: (metrics.prefilled_tokens - baseline.prefilled_tokens) as u64,
             generated_tokens: (metrics.generated_tokens - baseline.generated_tokens) as u64,
-            preemptions: metrics.preemptions as u64,
+            preemptions: metrics.preemptions as u64 + self.preemptions,
             abandoned_leases: self.abandoned_leases,
             ..Totals::default()
         }

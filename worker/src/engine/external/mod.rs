@@ -9,6 +9,8 @@
 //! All that differs between engines is behind [`adapter::Adapter`], in one folder per engine.
 
 mod adapter;
+mod admission;
+mod attempt;
 mod commands;
 mod connector;
 mod engine;
@@ -22,6 +24,7 @@ mod processes;
 mod request;
 mod request_blocks;
 mod room;
+mod shares;
 mod start;
 mod supervisor;
 mod tensors;

@@ -22,26 +22,30 @@ pub struct RequestBlocks {
     engine: Arc<ExternalEngine>,
     /// How many of the prompt's blocks may come from a cache. Its last token must be computed.
     reusable: Blocks,
+    /// It is fixed on arrival, so that after a clear nothing of this request is cached for others.
+    salt: Option<String>,
     /// Once this has changed, the request loads and saves no more.
     clears: watch::Receiver<()>,
     /// `Some` from when the engine has first given the request its blocks.
     reuse: Option<Reuse>,
     saved: Blocks,
+
     /// Whether the engine has begun to compute the request.
     has_started: bool,
 }
 
 impl RequestBlocks {
-    pub fn new(engine: Arc<ExternalEngine>, request: &Request) -> Self {
+    pub fn new(engine: &Arc<ExternalEngine>, request: &Request) -> Self {
         Self {
             reusable: engine
                 .block_size
                 .complete_blocks(Tokens(request.prompt.len() - 1)),
+            salt: engine.mirror.lock().salt(request.root),
             clears: engine.clears.subscribe(),
             reuse: None,
             saved: Blocks(0),
             has_started: false,
-            engine,
+            engine: engine.clone(),
         }
     }
 
@@ -55,6 +59,14 @@ impl RequestBlocks {
 
     pub fn reuse(&self) -> Option<Reuse> {
         self.reuse
+    }
+
+    pub fn salt(&self) -> Option<&str> {
+        self.salt.as_deref()
+    }
+
+    fn was_cleared(&self) -> bool {
+        self.clears.has_changed().unwrap_or(true)
     }
 
     /// The reusable blocks that the engine is believed to have.
@@ -167,9 +179,9 @@ impl RequestBlocks {
         let Some(cache) = self.engine.cache.clone() else {
             return;
         };
+        // After a preemption the engine takes the answer so far for part of the prompt.
         let computed = Blocks(pinned.blocks.len());
-        let was_cleared = self.clears.has_changed().unwrap_or(true);
-        if was_cleared || computed <= self.saved || computed.0 > request.hashes.len() {
+        if self.was_cleared() || computed <= self.saved || computed.0 > request.hashes.len() {
             return;
         }
         let prefix: Arc<dyn BlockSource> = Arc::new(EnginePrefix { cache, pinned });

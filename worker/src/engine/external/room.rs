@@ -17,6 +17,7 @@ pub async fn make_room(engine: &ExternalEngine) -> Infallible {
             .changed()
             .await
             .expect("the engine keeps its connector");
+        engine.admission.preempt_for_waiting_tenants();
         let blocked_since = heartbeats.borrow_and_update().blocked_since;
         if let Some(since) = blocked_since {
             let now = Instant::now();

@@ -17,6 +17,7 @@ use tokio::process::Child;
 use tokio::task::spawn_blocking;
 
 use super::adapter::{Adapter, Launch};
+use super::admission::Admission;
 use super::commands::run_commands;
 use super::connector::{self, Connector, Introduction};
 use super::engine::ExternalEngine;
@@ -155,6 +156,7 @@ async fn prepare(
     );
     let engine = ExternalEngine {
         store: open_store(setup, &description, access.cache.as_deref())?,
+        admission: Arc::new(Admission::new(adapter.queue_order())),
         adapter,
         connector,
         scheduler: introduction.scheduler,

@@ -5,6 +5,7 @@ use baton_crds::{Role, Transfer, WorkerPoolSpec};
 use serde_json::{Value, json};
 
 use crate::engine::external::adapter::Launch;
+use crate::engine::external::shares::QueueOrder;
 
 /// What vLLM calls the model. Clients never see it.
 pub const SERVED_NAME: &str = "baton";
@@ -57,6 +58,14 @@ const SPLITTING_FLAGS: &[&str] = &[
     "-pp",
 ];
 
+/// With any of these, the order of vLLM's queue is the user's choice.
+const SCHEDULING_FLAGS: &[&str] = &[
+    "--scheduling-policy",
+    "--scheduler-cls",
+    "--cache-aware-admission-window",
+    "--config",
+];
+
 /// The first of `flags` that `engine.args` has. vLLM also reads `--a_b`, `--a=1` and `--a.field`.
 fn find_flag(spec: &WorkerPoolSpec, flags: &[&'static str]) -> Option<&'static str> {
     let is_given = |flag: &&str| {
@@ -79,6 +88,13 @@ pub fn check_arguments(spec: &WorkerPoolSpec) -> Result<()> {
 
 pub fn uses_nixl(spec: &WorkerPoolSpec) -> bool {
     spec.engine.transfer == Some(Transfer::Nixl)
+}
+
+pub fn queue_order(spec: &WorkerPoolSpec) -> QueueOrder {
+    match find_flag(spec, SCHEDULING_FLAGS) {
+        Some(_) => QueueOrder::Arrival,
+        None => QueueOrder::Priority,
+    }
 }
 
 pub fn build(spec: &WorkerPoolSpec, launch: &Launch, port: u16) -> Vec<String> {
@@ -107,6 +123,9 @@ pub fn build(spec: &WorkerPoolSpec, launch: &Launch, port: u16) -> Vec<String> {
     set("--block-size", &spec.kv_cache.block_size);
     set("--kv-events-config", &events);
     set("--kv-transfer-config", &transfer_config(spec));
+    if queue_order(spec) == QueueOrder::Priority {
+        set("--scheduling-policy", &"priority");
+    }
     if let Some(size) = spec.kv_cache.device {
         set("--kv-cache-memory-bytes", &size.0);
     }
@@ -181,6 +200,12 @@ mod tests {
         assert!(command_line(4, &[]).ends_with(ending));
         assert!(!command_line(4, &["--pipeline_parallel_size=4"]).contains("--tensor-parallel"));
         assert!(!command_line(1, &[]).contains("parallel"));
+    }
+
+    #[test]
+    fn the_queue_is_by_priority_unless_the_user_orders_it() {
+        assert!(command_line(1, &[]).contains("--scheduling-policy priority"));
+        assert!(!command_line(1, &["--scheduling_policy=fcfs"]).contains("priority"));
     }
 
     #[test]

@@ -72,6 +72,9 @@ fn body(generation: Generation) -> Value {
         "frequency_penalty": sampling.frequency_penalty,
         "repetition_penalty": sampling.repetition_penalty,
     });
+    if let Some(priority) = generation.priority {
+        body["priority"] = json!(priority);
+    }
     if !sampling.logit_bias.is_empty() {
         let biases = sampling.logit_bias.iter();
         body["logit_bias"] = biases

@@ -19,6 +19,7 @@ use self::limits::Limits;
 use super::adapter::{Adapter, Chunks, Generation, Invalid, Launch, Note};
 use super::http::{CALL_TIMEOUT, HttpClient, free_port};
 use super::metrics::Metrics;
+use super::shares::QueueOrder;
 use super::supervisor::find_program;
 use crate::request::Decode;
 
@@ -85,6 +86,10 @@ impl Adapter for Vllm {
             dtype: "vllm".into(),
             layout: format!("vllm-v1/{transfer}/{digest}"),
         }
+    }
+
+    fn queue_order(&self) -> QueueOrder {
+        arguments::queue_order(&self.spec)
     }
 
     fn check(&self, decode: &Decode) -> Result<(), Invalid> {

@@ -1,0 +1,309 @@
+//! One stay of a request in the engine, until it finishes or is preempted.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use baton_protocol::Tokens;
+use baton_protocol::wire::{Finish, Output};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::adapter::{Chunks, Generation, Note, OwnHandOver};
+use super::admission::{QueueSlots, Share};
+use super::connector::{Instructions, Notice, Notices};
+use super::engine::ExternalEngine;
+use super::load::CountedRequest;
+use super::request_blocks::RequestBlocks;
+use crate::request::{Decode, Request, Work};
+
+/// A notice leaves the engine before the tokens that follow it, but travels another way.
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
+/// After this many, a request is left to finish.
+const MAX_PREEMPTIONS: u32 = 8;
+/// Of an answer's allowance, no more than this counts in its tenant's share. It is often the whole
+/// context, and seldom used.
+const MAX_COUNTED_ANSWER: u32 = 512;
+
+/// What lasts from one attempt to the next.
+pub struct RequestRecord {
+    pub request: Request,
+    pub load: CountedRequest,
+    pub blocks: RequestBlocks,
+    /// The tokens generated so far.
+    pub answer: Vec<u32>,
+    pub preemptions: u32,
+}
+
+pub enum Ending {
+    Finished,
+    Preempted,
+}
+
+/// Dropping it stops the engine's work.
+pub struct Attempt<'a> {
+    engine: &'a ExternalEngine,
+    record: &'a mut RequestRecord,
+    chunks: Chunks,
+    notices: Notices,
+    share: Share,
+    /// The mirror's count when the request was sent.
+    stored_events: u64,
+    /// Whether the engine fetches or keeps the prompt's blocks by its own means. That works once.
+    has_own_hand_over: bool,
+    reused_by_prefill: Tokens,
+    /// For the decode worker, under the engine's own hand-over.
+    note: Option<Note>,
+    has_generated: bool,
+    /// Whether the connector has said that the engine is done with the request.
+    has_left_scheduler: bool,
+}
+
+impl RequestRecord {
+    /// To the engine, a prefill is a request for one token.
+    fn remaining_work(&self) -> Decode {
+        match &self.request.work {
+            Work::Decode(decode) => Decode {
+                max_tokens: decode.max_tokens - self.answer.len() as u32,
+                ..decode.clone()
+            },
+            Work::Prefill { .. } => Decode {
+                max_tokens: 1,
+                ..Decode::default()
+            },
+        }
+    }
+}
+
+/// Whether the engine goes on with the same answer, when its first tokens come as part of the
+/// prompt. A schema would start again, and these penalties would forget them.
+fn can_resume(decode: &Decode) -> bool {
+    decode.json_schema.is_none()
+        && decode.sampling.presence_penalty == 0.0
+        && decode.sampling.frequency_penalty == 0.0
+}
+
+impl<'a> Attempt<'a> {
+    pub async fn send(
+        engine: &'a ExternalEngine,
+        record: &'a mut RequestRecord,
+        own_hand_over: Option<OwnHandOver>,
+        slots: Option<QueueSlots>,
+    ) -> Result<Self> {
+        let request = &record.request;
+        let mut promised = Tokens(0);
+        let mut reused_by_prefill = Tokens(0);
+        if let Some(OwnHandOver::Receive(note)) = &own_hand_over {
+            reused_by_prefill = engine.adapter.reused_by_prefill(note);
+        } else {
+            promised = engine
+                .block_size
+                .tokens_in(record.blocks.loadable(request).await);
+        }
+        let on_device = engine
+            .block_size
+            .tokens_in(record.blocks.on_device(request));
+        record.load.note_sending(promised.max(on_device));
+        engine.traffic.sent_requests.fetch_add(1, Relaxed);
+
+        let prompt = [request.prompt.as_slice(), &record.answer].concat();
+        let decode = record.remaining_work();
+        let size = Tokens(prompt.len() + decode.max_tokens.min(MAX_COUNTED_ANSWER) as usize);
+        let share = engine
+            .admission
+            .enter(request.ticket, &request.tenant, size, slots);
+        let notices = engine.connector.subscribe();
+
+        let stored_events = engine.mirror.lock().stored_events();
+        let has_own_hand_over = own_hand_over.is_some();
+        let generation = Generation {
+            prompt: &prompt,
+            decode: &decode,
+            salt: record.blocks.salt(),
+            priority: share.priority(),
+            instructions: Some(Instructions {
+                tag: notices.tag().to_owned(),
+                promised_tokens: promised.0,
+                wants_blocks: record.blocks.are_wanted(request),
+            }),
+            own_hand_over,
+        };
+        Ok(Self {
+            chunks: engine.adapter.generate(generation).await?,
+            engine,
+            record,
+            notices,
+            share,
+            stored_events,
+            has_own_hand_over,
+            reused_by_prefill,
+            note: None,
+            has_generated: false,
+            has_left_scheduler: false,
+        })
+    }
+
+    pub async fn run(mut self) -> Result<Ending> {
+        let ending = self.relay().await?;
+        match ending {
+            Ending::Finished => {
+                self.record
+                    .load
+                    .note_finish(Tokens(self.record.answer.len()));
+                self.attend_until(|attempt| attempt.has_left_scheduler)
+                    .await;
+                // A connection that has been read to its end can be used again.
+                let _ = timeout(NOTICE_TIMEOUT, self.chunks.count()).await;
+            }
+            Ending::Preempted => self.leave().await,
+        }
+        Ok(ending)
+    }
+
+    /// Passes the engine's tokens on.
+    async fn relay(&mut self) -> Result<Ending> {
+        loop {
+            self.share.set_preemptible(self.is_preemptible());
+            tokio::select! {
+                () = self.share.preempted() => return Ok(Ending::Preempted),
+                notice = self.notices.next() => {
+                    if matches!(notice, Notice::Waiting) {
+                        self.give_up_if_lending()?;
+                    }
+                    self.attend(notice).await;
+                }
+                chunk = self.chunks.try_next() => {
+                    let chunk = chunk?.context("the engine's answer ended early")?;
+                    if chunk.note.is_some() {
+                        self.note = chunk.note;
+                    }
+                    let is_last = chunk.output.finish() != Finish::None;
+                    if is_last || !chunk.output.tokens.is_empty() {
+                        self.deliver(chunk.output).await;
+                    }
+                    if is_last {
+                        self.share.set_preemptible(false);
+                        return Ok(Ending::Finished);
+                    }
+                }
+            }
+        }
+    }
+
+    fn is_preemptible(&self) -> bool {
+        let RequestRecord {
+            request,
+            blocks,
+            answer,
+            preemptions,
+            ..
+        } = &*self.record;
+        if *preemptions >= MAX_PREEMPTIONS || (self.has_own_hand_over && answer.is_empty()) {
+            return false;
+        }
+        match &request.work {
+            // A decode worker holds blocks for a prefill that has started.
+            Work::Prefill { .. } => !blocks.has_started(),
+            Work::Decode(_) if answer.is_empty() => true,
+            Work::Decode(decode) => can_resume(decode) && answer.len() < decode.max_tokens as usize,
+        }
+    }
+
+    /// Stops the engine's work, and waits until the engine has freed the request's blocks.
+    async fn leave(&mut self) {
+        tracing::debug!("preempted for another tenant");
+        if self.record.blocks.has_started() {
+            self.engine.load.count_preemption();
+        }
+        self.chunks = stream::empty().boxed();
+        let left = async {
+            while !self.has_left_scheduler {
+                // A load that comes now is dropped, and so ends at once.
+                self.has_left_scheduler = matches!(self.notices.next().await, Notice::Finished);
+            }
+        };
+        let _ = timeout(NOTICE_TIMEOUT, left).await;
+    }
+
+    /// A prefill that the engine has preempted would wait for blocks while it lends others, and
+    /// while its decode worker holds blocks for it.
+    fn give_up_if_lending(&self) -> Result<()> {
+        let RequestRecord {
+            request, blocks, ..
+        } = &*self.record;
+        if blocks.has_started() && blocks.are_lent(request) {
+            tracing::warn!("giving up a lease, since the engine has preempted its prefill");
+            self.engine.load.count_abandoned_lease();
+            bail!("the engine has preempted the prefill");
+        }
+        Ok(())
+    }
+
+    async fn deliver(&mut self, mut output: Output) {
+        self.engine.traffic.token_chunks.fetch_add(1, Relaxed);
+        output.ticket = self.record.request.ticket.0;
+        if !self.has_generated {
+            self.has_generated = true;
+            // Without a connector, this is the first sign of it.
+            self.share.note_admitted();
+        }
+        if self.record.answer.is_empty() {
+            self.attend_until(|attempt| attempt.record.blocks.reuse().is_some())
+                .await;
+            self.describe_first_output(&mut output);
+        }
+        self.record.answer.extend(&output.tokens);
+        if let Some(lease) = &self.record.request.lease
+            && output.finish() != Finish::None
+        {
+            lease.leave_note(self.note.take().map(|note| Value::Object(note).to_string()));
+            output.tokens.clear();
+            output.set_finish(Finish::Prefilled);
+        }
+        self.engine.outputs.deliver([output]);
+    }
+
+    fn describe_first_output(&self, output: &mut Output) {
+        let mut reuse = self.record.blocks.reuse().unwrap_or_default();
+        reuse.peer += (self.reused_by_prefill.0 as u32).saturating_sub(reuse.total());
+        output.reuse = Some(reuse);
+        self.record.load.note_first_token();
+        let reusable = self
+            .engine
+            .block_size
+            .tokens_in(self.record.blocks.reusable());
+        if Tokens(reuse.total() as usize) < reusable {
+            self.engine.load.expect_event(self.stored_events);
+        }
+    }
+
+    /// Attends to notices until `is_done`, or until they stop coming.
+    async fn attend_until(&mut self, is_done: fn(&Self) -> bool) {
+        let has_connector = self.engine.scheduler.is_some();
+        while has_connector && !is_done(self) {
+            match timeout(NOTICE_TIMEOUT, self.notices.next()).await {
+                Ok(notice) => self.attend(notice).await,
+                Err(_) => return,
+            }
+        }
+    }
+
+    async fn attend(&mut self, notice: Notice) {
+        let RequestRecord {
+            request, blocks, ..
+        } = &mut *self.record;
+        match notice {
+            Notice::Waiting => self.share.note_waiting(),
+            Notice::Allocated { found, load } => {
+                self.share.note_admitted();
+                if load.is_some() {
+                    self.share.set_preemptible(false);
+                }
+                blocks.fill(request, found, load).await;
+            }
+            Notice::Computed(pinned) => blocks.save(request, pinned),
+            Notice::Finished => self.has_left_scheduler = true,
+        }
+    }
+}
