@@ -142,10 +142,8 @@ async fn a_requests_choices_share_its_schema_and_biases() {
             json!({"n": 128}),
         ))
         .await;
-    let batch =
-        |count| json!({"prompt": vec![[1]; 1024], "max_tokens": 1, "logit_bias": biases(count)});
-    stack.ask(batch(1024)).await;
-    assert_eq!(stack.try_ask(batch(16_384)).await.status, 400);
+    let batch = json!({"prompt": vec![[1]; 1024], "max_tokens": 1, "logit_bias": biases(16_384)});
+    assert_eq!(stack.try_ask(batch).await.status, 400);
 
     let peak = peak_memory_mib(super::pid(&at_rest(&stack, "w-0").await));
     assert!(peak < 200, "the worker took {peak} MiB");

@@ -29,6 +29,8 @@ const PROBE_SALT: &str = "warm-up";
 
 pub struct ExternalEngine {
     pub adapter: Box<dyn Adapter>,
+    /// Of the process that the worker started, which serves HTTP.
+    pub pid: u32,
     pub connector: Arc<Connector>,
     /// `None` if the engine has not loaded the connector.
     pub scheduler: Option<SchedulerFacts>,

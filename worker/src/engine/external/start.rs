@@ -68,7 +68,7 @@ pub async fn start(setup: Setup<'_>, adapter: impl Adapter + 'static) -> Result<
     ));
     let (engine, description) = tokio::select! {
         error = &mut failure => return Err(error),
-        prepared = prepare(&setup, Box::new(adapter), connector, devices) => prepared?,
+        prepared = prepare(&setup, Box::new(adapter), pid, connector, devices) => prepared?,
     };
 
     let store = engine.store.clone();
@@ -82,7 +82,7 @@ pub async fn start(setup: Setup<'_>, adapter: impl Adapter + 'static) -> Result<
             never = events::follow(&endpoints, &engine.mirror) => match never {},
             never = poll_metrics(&engine) => match never {},
             never = make_room(&engine) => match never {},
-            never = watchdog::watch(engine.clone(), pid, stall_detector) => match never {},
+            never = watchdog::watch(engine.clone(), stall_detector) => match never {},
             () = run_commands(engine.clone(), inbox) => Err(anyhow!("nothing can command it")),
         }
     });
@@ -119,6 +119,7 @@ async fn await_failure(
 async fn prepare(
     setup: &Setup<'_>,
     adapter: Box<dyn Adapter>,
+    pid: u32,
     connector: Arc<Connector>,
     devices: Vec<Device>,
 ) -> Result<(Arc<ExternalEngine>, Description)> {
@@ -158,6 +159,7 @@ async fn prepare(
         store: open_store(setup, &description, access.cache.as_deref())?,
         admission: Arc::new(Admission::new(adapter.queue_order())),
         adapter,
+        pid,
         connector,
         scheduler: introduction.scheduler,
         cache: access.cache,

@@ -31,17 +31,13 @@ struct Reading {
     engine: ProcessTree,
 }
 
-pub async fn watch(
-    engine: Arc<ExternalEngine>,
-    pid: u32,
-    stall_detector: StallDetector,
-) -> Infallible {
+pub async fn watch(engine: Arc<ExternalEngine>, stall_detector: StallDetector) -> Infallible {
     let mut liveness = Liveness::default();
     let mut probes = JoinSet::new();
-    let mut last = Reading::take(&engine, pid);
+    let mut last = Reading::take(&engine);
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let reading = Reading::take(&engine, pid);
+        let reading = Reading::take(&engine);
         let observation = observe(&engine, &last, &reading);
         last = reading;
 
@@ -62,17 +58,23 @@ pub async fn watch(
 }
 
 impl Reading {
-    fn take(engine: &ExternalEngine, pid: u32) -> Self {
-        let scheduler_pid = engine.scheduler.as_ref().map_or(pid, |facts| facts.pid);
+    fn take(engine: &ExternalEngine) -> Self {
         Self {
             sent_requests: engine.traffic.sent_requests.load(Relaxed),
             scheduler_messages: engine.connector.message_count(),
             server_answers: engine.traffic.server_answers.load(Relaxed),
             token_chunks: engine.traffic.token_chunks.load(Relaxed),
-            scheduler: ProcessTree::read(scheduler_pid),
-            engine: ProcessTree::read(pid),
+            scheduler: ProcessTree::read(scheduler_pid(engine)),
+            engine: ProcessTree::read(engine.pid),
         }
     }
+}
+
+fn scheduler_pid(engine: &ExternalEngine) -> u32 {
+    engine
+        .scheduler
+        .as_ref()
+        .map_or(engine.pid, |facts| facts.pid)
 }
 
 fn observe(engine: &ExternalEngine, last: &Reading, now: &Reading) -> Observation {
@@ -82,6 +84,7 @@ fn observe(engine: &ExternalEngine, last: &Reading, now: &Reading) -> Observatio
         .saturating_sub(last.scheduler.cpu_ticks);
     let engine_ticks = now.engine.cpu_ticks.saturating_sub(last.engine.cpu_ticks);
     let server_ticks = engine_ticks.saturating_sub(scheduler_ticks);
+    let is_one_process = scheduler_pid(engine) == engine.pid;
     let has_generated = now.token_chunks > last.token_chunks;
 
     let sent_tokens = engine.load.sent_prompt_tokens();
@@ -100,7 +103,8 @@ fn observe(engine: &ExternalEngine, last: &Reading, now: &Reading) -> Observatio
         },
         server: Signs {
             has_responded: has_generated || now.server_answers > last.server_answers,
-            has_used_cpu: server_ticks >= BUSY_TICKS,
+            has_used_cpu: server_ticks >= BUSY_TICKS
+                || (is_one_process && engine_ticks >= BUSY_TICKS),
         },
     }
 }
