@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::subject::{Subject, at_rest, await_total, request};
-use crate::{Api, Reply, Signal, merged, signal};
+use crate::{Api, Reply, Signal, eventually, merged, signal};
 
 const PREFILL: &str = "prefill-0";
 const DECODE: &str = "decode-0";
@@ -66,8 +66,18 @@ async fn finishes_a_burst_with_shared_prefixes(api: &Api) {
 async fn gives_the_same_answer_without_a_prefill_worker(api: &Api, request: &Value, split: &Reply) {
     let prefill = at_rest(api, PREFILL).await["pid"].as_u64().unwrap();
     api.clear("?pool=decode").await;
-    signal(prefill, Signal::KILL);
+    // A stopped worker stays away, where a killed one might be back before the request.
+    signal(prefill, Signal::STOP);
+    eventually("the prefill worker is out of service", async || {
+        let workers = api.workers().await;
+        workers
+            .iter()
+            .all(|worker| worker["id"] != PREFILL)
+            .then_some(())
+    })
+    .await;
     let alone = api.ask(request.clone()).await;
+    signal(prefill, Signal::KILL);
     assert_eq!(alone.header("x-baton-prefill-worker"), None);
     assert_eq!(alone.cached_tokens(), 0);
     assert_eq!(alone.token_ids(), split.token_ids());
