@@ -1,31 +1,47 @@
-//! Random faults and hang-ups. `BATON_CHAOS_REQUESTS` and `BATON_CHAOS_SEED` make it a longer run, or another one.
+//! Random faults and hang-ups, under steady load and bursts. `BATON_CHAOS_REQUESTS` and
+//! `BATON_CHAOS_SEED` make it a longer run, or another one.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use baton_e2e::{Signal, eventually, signal};
+use baton_e2e::{Reply, Signal, eventually, signal};
 use fastrand::Rng;
+use futures::future::join_all;
 use futures::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
 use super::*;
 
-const KINDS: u64 = 16;
+const WORKERS: usize = 5;
+const STEADY_KINDS: u64 = 16;
+const STEADY_CLIENTS: usize = 8;
+/// A burst's prompts need about five times the blocks that the prefill workers have.
+const BURST_REQUESTS: u64 = 24;
+const BURST_PREFIXES: u64 = 3;
+const STEADY_REQUESTS_PER_BURST: u64 = 50;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
-fn request(kind: u64) -> Value {
+fn steady_request(kind: u64) -> Value {
     let mut random = Rng::with_seed(kind);
-    let schema = json!({"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[é🙂a]{60}$"}}});
-    let options = json!({"temperature": random.u8(..2), "seed": kind, "presence_penalty": random.f32(), "stop": "a🙂a🙂"});
-    let options = merged(
-        options,
-        json!({"response_format": kind.is_multiple_of(4).then_some(schema)}),
-    );
+    let mut options = json!({
+        "temperature": random.u8(..2),
+        "seed": kind,
+        "presence_penalty": random.f32(),
+        "stop": "a🙂a🙂",
+    });
+    if kind.is_multiple_of(4) {
+        let schema = json!({"type": "string", "pattern": "^[é🙂a]{60}$"});
+        options["response_format"] =
+            json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    }
+    let prompt_tokens = random.usize(1..500);
+    let output_tokens = random.usize(1..300);
     let request = merged(
-        TinyModel::request(kind / 2, random.usize(1..500), random.usize(1..300)),
+        TinyModel::request(kind / 2, prompt_tokens, output_tokens),
         options,
     );
     if random.bool() {
@@ -35,101 +51,191 @@ fn request(kind: u64) -> Value {
     }
 }
 
-/// One or two workers of five, of which three decode. Returns when they are back.
-async fn strike(stack: &Up, random: &mut Rng) {
-    let mut workers = stack.workers().await;
-    random.shuffle(&mut workers);
-    let fault = |worker| {
-        (
-            pid(worker),
-            random
-                .choice([Signal::KILL, Signal::KILL, Signal::TERM, Signal::STOP])
-                .unwrap(),
-        )
-    };
-    let mut faults: Vec<_> = workers.iter().take(2).map(fault).collect();
-    faults.truncate(random.usize(1..=2));
-    faults
-        .iter()
-        .for_each(|(worker, fault)| signal(*worker, *fault));
-    if faults.iter().any(|(_, fault)| *fault == Signal::STOP) {
-        sleep(Duration::from_millis(random.u64(..5000))).await;
-    }
-    let (frozen, ended): (Vec<_>, Vec<_>) = faults
-        .into_iter()
-        .partition(|(_, fault)| *fault == Signal::STOP);
-    frozen
-        .iter()
-        .for_each(|(worker, _)| signal(*worker, Signal::CONT));
-    eventually("all are back", async || {
-        let is_back = |worker: &&Value| {
-            worker["state"] == "Ready" && ended.iter().all(|(gone, _)| *gone != pid(worker))
-        };
-        (stack.workers().await.iter().filter(is_back).count() == 5).then_some(())
-    })
-    .await;
+/// One of a few shared prefixes, and then tokens of its own.
+fn burst_request(kind: u64) -> Value {
+    let mut request = TinyModel::request(100 + kind % BURST_PREFIXES, 480, 8);
+    let own = TinyModel::request(200 + kind, 160, 8);
+    let prompt = request["prompt"].as_array_mut().unwrap();
+    prompt.extend_from_slice(own["prompt"].as_array().unwrap());
+    streamed(request)
 }
 
-#[tokio::test]
-async fn no_request_fails_no_token_changes_and_nothing_stays_held() {
-    let (model, seed) = (TinyModel::heavy(1), setting("BATON_CHAOS_SEED", 1));
-    let cache = json!({"device": 100 * TinyModel::BLOCK_BYTES, "host": "1Mi"});
-    let workers = |name, role, replicas| {
-        pool(
-            name,
-            &model,
-            json!({"role": role, "replicas": replicas, "kvCache": cache, "engine": {"threads": 1}}),
-        )
-    };
-    let always = router(json!({"placement": {"disaggregation": "Always"}}));
-    let stack = Up::start(&[
-        always,
-        workers("d", "Decode", 3),
-        workers("p", "Prefill", 2),
-    ])
-    .await;
-    let expected = futures::future::join_all((0..KINDS).map(|kind| stack.ask(request(kind)))).await;
+/// A request, and its answer from before the faults.
+struct Case {
+    request: Value,
+    expected: Reply,
+}
 
-    let (is_over, mut strikes) = (Cell::new(false), 0);
-    let client = async |index| {
-        let mut random = Rng::with_seed(seed << 32 | index);
-        let kind = random.u64(..KINDS);
+async fn cases(stack: &Up, requests: impl Iterator<Item = Value>) -> Vec<Case> {
+    let case = async |request: Value| Case {
+        expected: stack.ask(request.clone()).await,
+        request,
+    };
+    join_all(requests.map(case)).await
+}
+
+struct Clients<'a> {
+    stack: &'a Up,
+    /// Each is alive until its request's headers have come.
+    starting: RefCell<Vec<Weak<()>>>,
+}
+
+impl Clients<'_> {
+    /// One client in five hangs up early.
+    async fn ask(&self, case: &Case, mut random: Rng) {
         let patience = if random.u8(..5) == 0 {
             Duration::from_millis(random.u64(..300))
         } else {
             Duration::MAX
         };
-        if let Ok(reply) = timeout(patience, stack.ask(request(kind))).await {
-            let expected = &expected[kind as usize];
-            assert_eq!(
-                (reply.token_ids(), reply.text()),
-                (expected.token_ids(), expected.text())
-            );
+        let asking = async {
+            let is_starting = Rc::new(());
+            self.starting.borrow_mut().push(Rc::downgrade(&is_starting));
+            let response = self.stack.begin(case.request.clone()).await;
+            drop(is_starting);
+            Reply::read(response).await
+        };
+        if let Ok(reply) = timeout(patience, asking).await {
+            let expected = &case.expected;
+            assert_eq!(reply.status, 200, "{}", reply.raw);
+            assert_eq!(reply.token_ids(), expected.token_ids(), "{}", reply.raw);
+            assert_eq!(reply.text(), expected.text());
+            assert_eq!(reply.finish_reason(), expected.finish_reason());
             assert_eq!(
                 reply.usage()["total_tokens"],
                 expected.usage()["total_tokens"]
             );
         }
+    }
+
+    /// Waits until the requests that have been sent so far have their first token. A request that
+    /// lacked one through two strikes would rightly be taken for their cause.
+    async fn until_started(&self) {
+        let starting = self.starting.take();
+        eventually("the struck requests have started", async || {
+            let have_started = starting.iter().all(|request| request.strong_count() == 0);
+            have_started.then_some(())
+        })
+        .await;
+    }
+}
+
+struct Fault {
+    pid: u64,
+    signal: Signal,
+}
+
+/// Strikes one or two workers at the same instant. Returns when they are back.
+async fn strike(stack: &Up, random: &mut Rng) {
+    let mut workers = stack.workers().await;
+    random.shuffle(&mut workers);
+    let signals = [Signal::KILL, Signal::KILL, Signal::TERM, Signal::STOP];
+    let faults: Vec<_> = workers
+        .iter()
+        .take(random.usize(1..=2))
+        .map(|worker| Fault {
+            pid: pid(worker),
+            signal: random.choice(signals).unwrap(),
+        })
+        .collect();
+    // Frozen first, so that it is one instant even if this thread loses its core in between.
+    for fault in faults.iter().filter(|fault| fault.signal == Signal::KILL) {
+        signal(fault.pid, Signal::STOP);
+    }
+    let (frozen, ended): (Vec<_>, Vec<_>) = faults
+        .into_iter()
+        .partition(|fault| fault.signal == Signal::STOP);
+    for fault in frozen.iter().chain(&ended) {
+        signal(fault.pid, fault.signal);
+    }
+    if !frozen.is_empty() {
+        sleep(Duration::from_millis(random.u64(..5000))).await;
+    }
+    for fault in &frozen {
+        signal(fault.pid, Signal::CONT);
+    }
+    eventually("all are back", async || {
+        let is_back = |worker: &&Value| {
+            worker["state"] == "Ready" && ended.iter().all(|fault| fault.pid != pid(worker))
+        };
+        (stack.workers().await.iter().filter(is_back).count() == WORKERS).then_some(())
+    })
+    .await;
+}
+
+/// Makes sure of a takeover, whatever the seed.
+async fn kill_a_decoding_worker(stack: &Up) {
+    let takeovers = async || stack.metric("baton_takeovers_total").await;
+    while takeovers().await == 0.0 {
+        let decoding = eventually("a worker decodes", async || {
+            let is_decoding = |worker: &Value| worker["role"] == "Decode" && worker["running"] != 0;
+            stack.workers().await.into_iter().find(is_decoding)
+        });
+        let worker = decoding.await;
+        stack.kill_and_await(worker["id"].as_str().unwrap()).await;
+    }
+}
+
+#[tokio::test]
+async fn no_request_fails_no_token_changes_and_nothing_stays_held() {
+    let seed = setting("BATON_CHAOS_SEED", 1);
+    let steady_requests = setting("BATON_CHAOS_REQUESTS", 150);
+    let model = TinyModel::heavy(1);
+    let workers = |name, role, replicas, blocks: usize| {
+        let changes = json!({
+            "role": role,
+            "replicas": replicas,
+            "kvCache": {"device": blocks * TinyModel::BLOCK_BYTES, "host": "1Mi"},
+            "engine": {"threads": 1},
+        });
+        pool(name, &model, changes)
     };
-    let clients = async {
-        stream::iter(0..setting("BATON_CHAOS_REQUESTS", 150))
-            .for_each_concurrent(8, &client)
+    let stack = Up::start(&[
+        router(json!({"placement": {"disaggregation": "Always"}})),
+        workers("d", "Decode", 3, 100),
+        workers("p", "Prefill", 2, 64),
+    ])
+    .await;
+    let steady_cases = cases(&stack, (0..STEADY_KINDS).map(steady_request)).await;
+    let burst_cases = cases(&stack, (0..BURST_REQUESTS).map(burst_request)).await;
+
+    let clients = Clients {
+        stack: &stack,
+        starting: RefCell::default(),
+    };
+    let client = async |index: u64| {
+        let mut random = Rng::with_seed(seed << 32 | index);
+        if index % STEADY_REQUESTS_PER_BURST == STEADY_REQUESTS_PER_BURST / 2 {
+            let burst = burst_cases.iter();
+            join_all(burst.map(|case| clients.ask(case, random.fork()))).await;
+        }
+        let case = &steady_cases[random.usize(..steady_cases.len())];
+        clients.ask(case, random).await;
+    };
+    let is_over = Cell::new(false);
+    let load = async {
+        stream::iter(0..steady_requests)
+            .for_each_concurrent(STEADY_CLIENTS, &client)
             .await;
         is_over.set(true);
     };
     let faults = async {
         let mut random = Rng::with_seed(seed);
+        let mut strikes = 0;
+        kill_a_decoding_worker(&stack).await;
         while !is_over.get() {
+            clients.until_started().await;
             sleep(Duration::from_millis(random.u64(..300))).await;
             strike(&stack, &mut random).await;
             strikes += 1;
         }
+        strikes
     };
-    tokio::join!(clients, faults);
-    stack.all_ready(5).await;
+    let ((), strikes) = tokio::join!(load, faults);
+
+    stack.all_ready(WORKERS).await;
     assert_eq!(stack.metric("baton_demand_requests").await, 0.0);
-    println!(
-        "{strikes} strikes, {} takeovers",
-        stack.metric("baton_takeovers_total").await
-    );
+    let takeovers = stack.metric("baton_takeovers_total").await;
+    println!("{strikes} random strikes, {takeovers} takeovers");
+    assert!(strikes > 0 && takeovers > 0.0);
 }

@@ -1,5 +1,7 @@
 //! Real processes that die, freeze, stall or are cut off, and clients that hang up.
 
+use std::cell::Cell;
+
 use baton_e2e::{Api, Fleet, Reply, Signal, eventually, proxy, signal};
 use baton_protocol::wire::state_update::Update;
 
@@ -15,10 +17,12 @@ enum Stage {
 
 /// Long enough at each stage for a fault to land in it. The salt keeps every cache out of it.
 fn slow_request() -> Value {
-    let options = json!({"temperature": 1, "seed": 1, "cache_salt": fastrand::u64(..).to_string()});
+    let salt = fastrand::u64(..).to_string();
+    let options = json!({"temperature": 1, "seed": 1, "cache_salt": salt});
     streamed(merged(TinyModel::request(1, 3000, 800), options))
 }
 
+/// A worker of that role for which one of the `signs` in `/topology` is not 0.
 async fn busy_worker(api: &Api, role: &str, signs: &[&str]) -> Option<u64> {
     api.workers()
         .await
@@ -27,77 +31,110 @@ async fn busy_worker(api: &Api, role: &str, signs: &[&str]) -> Option<u64> {
         .map(pid)
 }
 
+/// Sends a slow request, and gives the fault to its worker of that role at that stage.
+async fn ask_under_fault(stack: &Up, fault: Signal, role: &str, stage: Stage) -> Reply {
+    let workers = stack.workers().await;
+    let of_role: Vec<_> = workers
+        .iter()
+        .filter(|worker| worker["role"] == role)
+        .map(pid)
+        .collect();
+    // A request stays queued for as long as its worker is frozen.
+    let held_back = match stage {
+        Stage::Queued => &of_role[..],
+        Stage::Prefill | Stage::Decode => &[],
+    };
+    for worker in held_back {
+        signal(*worker, Signal::STOP);
+    }
+    let has_begun = Cell::new(false);
+    let client = async {
+        let response = stack.begin(slow_request()).await;
+        has_begun.set(true);
+        Reply::read(response).await
+    };
+    let find_victim = async || {
+        let is_at_stage = match stage {
+            Stage::Queued => true,
+            Stage::Prefill => busy_worker(stack, "Prefill", &["running"]).await.is_some(),
+            Stage::Decode => has_begun.get(),
+        };
+        if !is_at_stage {
+            None
+        } else if role == "Prefill" && stage == Stage::Decode {
+            // It has no part in the request any more.
+            Some(of_role[0])
+        } else {
+            busy_worker(stack, role, &["booked", "running"]).await
+        }
+    };
+    let saboteur = async {
+        let victim = eventually("the request is at its stage", find_victim).await;
+        signal(victim, fault);
+        for worker in held_back {
+            if *worker != victim || fault == Signal::TERM {
+                signal(*worker, Signal::CONT);
+            }
+        }
+        eventually("the router has lost it", async || {
+            let workers = stack.workers().await;
+            let is_lost = workers.iter().all(|worker| pid(worker) != victim);
+            is_lost.then_some(())
+        })
+        .await;
+        // Any later, and `baton up` might have replaced it.
+        if fault == Signal::STOP {
+            signal(victim, Signal::CONT);
+        }
+    };
+    let (reply, ()) = tokio::join!(client, saboteur);
+    reply
+}
+
 async fn each_role_at_each_stage(fault: Signal) {
     let model = TinyModel::heavy(1);
     let stack = split(&model, json!({"replicas": 2, "engine": {"threads": 1}})).await;
     let expected = stack.ask(slow_request()).await;
-    for (role, stage) in ["Prefill", "Decode"]
-        .into_iter()
-        .flat_map(|role| [Stage::Queued, Stage::Prefill, Stage::Decode].map(|stage| (role, stage)))
-    {
-        let workers = stack.all_ready(4).await;
-        let of_role: Vec<_> = workers
-            .iter()
-            .filter(|worker| worker["role"] == role)
-            .map(pid)
-            .collect();
-        let held_back = if stage == Stage::Queued {
-            &of_role[..]
-        } else {
-            &[]
-        };
-        held_back
-            .iter()
-            .for_each(|worker| signal(*worker, Signal::STOP));
-        let (began, mut has_begun) = tokio::sync::watch::channel(false);
-        let client = async {
-            let response = stack.begin(slow_request()).await;
-            began.send_replace(true);
-            Reply::read(response).await
-        };
-        let saboteur = async {
-            let victim = eventually("the request is at its stage", async || {
-                let is_there = match stage {
-                    Stage::Queued => true,
-                    Stage::Prefill => busy_worker(&stack, "Prefill", &["running"]).await.is_some(),
-                    Stage::Decode => false,
-                };
-                let has_begun = *has_begun.borrow_and_update();
-                busy_worker(&stack, role, &["booked", "running"])
-                    .await
-                    .filter(|_| is_there || has_begun)
-                    .or(has_begun.then_some(of_role[0]))
-            });
-            let victim = victim.await;
-            signal(victim, fault);
-            held_back
-                .iter()
-                .filter(|worker| **worker != victim || fault == Signal::TERM)
-                .for_each(|worker| signal(*worker, Signal::CONT));
-            victim
-        };
-        let (reply, victim) = tokio::join!(client, saboteur);
-        assert_eq!(
-            (reply.text(), reply.usage()),
-            (expected.text(), expected.usage()),
-            "{role} at {stage:?}"
-        );
-        if fault == Signal::STOP {
-            signal(victim, Signal::CONT);
-        } else {
-            eventually("it has gone", async || {
-                stack
-                    .workers()
-                    .await
-                    .iter()
-                    .all(|worker| pid(worker) != victim)
-                    .then_some(())
-            })
-            .await;
+    let failovers = "baton_takeovers_total{model=\"m\",cause=\"failed\"}";
+    for role in ["Prefill", "Decode"] {
+        for stage in [Stage::Queued, Stage::Prefill, Stage::Decode] {
+            let case = format!("{role} at {stage:?}");
+            stack.all_ready(4).await;
+            let failovers_before = stack.metric(failovers).await;
+            let computed_before = computed_by_decode_workers(&stack).await;
+            let reply = ask_under_fault(&stack, fault, role, stage).await;
+            assert_eq!(reply.text(), expected.text(), "{case}");
+            assert_eq!(reply.usage(), expected.usage(), "{case}");
+
+            let taken_over = stack.metric(failovers).await - failovers_before;
+            if fault == Signal::TERM {
+                assert_eq!(taken_over, 0.0, "{case}: a draining worker fails nothing");
+            } else if role == "Decode" {
+                assert_eq!(taken_over, 1.0, "{case}");
+            } else {
+                assert_eq!(taken_over, 0.0, "{case}");
+                if stage != Stage::Decode {
+                    // After a whole hand-over, the decode worker computes one token.
+                    eventually(&format!("decode has taken over from {case}"), async || {
+                        let computed = computed_by_decode_workers(&stack).await - computed_before;
+                        (computed > 1).then_some(())
+                    })
+                    .await;
+                }
+            }
         }
     }
     stack.all_ready(4).await;
-    assert!(fault == Signal::TERM || stack.metric("baton_takeovers_total").await >= 2.0);
+}
+
+/// Prompt tokens.
+async fn computed_by_decode_workers(api: &Api) -> u64 {
+    api.workers()
+        .await
+        .iter()
+        .filter(|worker| worker["role"] == "Decode")
+        .map(|worker| worker["totals"]["prefilled_tokens"].as_u64().unwrap())
+        .sum()
 }
 
 #[tokio::test]
@@ -120,16 +157,15 @@ async fn a_stream_waits_for_its_only_worker_to_be_restarted() {
     let model = TinyModel::heavy(1);
     let stack = one_worker(&model, json!({})).await;
     let request = streamed(TinyModel::request(1, 10, 1000));
-    let (expected, worker) = (
-        stack.ask(request.clone()).await,
-        pid(&stack.workers().await[0]),
-    );
+    let expected = stack.ask(request.clone()).await;
+    let worker = pid(&stack.workers().await[0]);
     let response = stack.begin(request).await;
     signal(worker, Signal::KILL);
     assert_eq!(
         Reply::read(response).await.token_ids(),
         expected.token_ids()
     );
+    assert_eq!(stack.metric("baton_takeovers_total").await, 1.0);
 }
 
 #[tokio::test]
@@ -137,7 +173,9 @@ async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
     let stack = split(&TinyModel::with_context(1, 1_000_000), json!({})).await;
     let request = streamed(TinyModel::request(1, 100, 3000));
     let expected = stack.ask(request.clone()).await.token_ids();
-    for (fault, joins) in [(Signal::STOP, 2), (Signal::TERM, 4), (Signal::KILL, 6)] {
+    // Each new router logs both workers.
+    let mut joins = 2;
+    for fault in [Signal::STOP, Signal::TERM, Signal::KILL] {
         let router = pid(&stack.topology().await["router"]);
         let endless = json!({"max_tokens": if fault == Signal::KILL { 900_000 } else { 3000 }});
         let response = stack.begin(merged(request.clone(), endless)).await;
@@ -145,6 +183,8 @@ async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
         if fault == Signal::STOP {
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             signal(router, Signal::CONT);
+        } else {
+            joins += 2;
         }
         if fault != Signal::KILL {
             assert_eq!(Reply::read(response).await.token_ids(), expected);
@@ -159,7 +199,8 @@ async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
 
 #[tokio::test]
 async fn a_decode_worker_that_is_cut_off_from_prefill_computes_the_prompt() {
-    let (fleet, model) = (Fleet::default(), TinyModel::new(1));
+    let fleet = Fleet::default();
+    let model = TinyModel::new(1);
     let prefill = fleet
         .worker(&pool("p", &model, json!({"role": "Prefill"})), 0)
         .await;
@@ -187,10 +228,21 @@ async fn a_decode_worker_that_is_cut_off_from_prefill_computes_the_prompt() {
         expected
     );
     let totals = api.at_rest(2).await[0]["totals"].take();
-    assert_eq!(
-        [&totals["received_blocks"], &totals["prefilled_tokens"]],
-        [0, 100]
-    );
+    assert_eq!(totals["received_blocks"], 0);
+    assert_eq!(totals["prefilled_tokens"], 100);
+}
+
+#[cfg(target_os = "linux")]
+fn compute_thread(worker: u64) -> nix::unistd::Pid {
+    for thread in std::fs::read_dir(format!("/proc/{worker}/task")).unwrap() {
+        let thread = thread.unwrap();
+        let name = std::fs::read_to_string(thread.path().join("comm"));
+        if name.is_ok_and(|name| name == "compute-0\n") {
+            let id = thread.file_name().to_str().unwrap().parse().unwrap();
+            return nix::unistd::Pid::from_raw(id);
+        }
+    }
+    panic!("worker {worker} has no compute thread");
 }
 
 #[cfg(target_os = "linux")]
@@ -203,22 +255,7 @@ async fn an_engine_that_stops_stepping_is_left_until_it_recovers() {
     let expected = one_worker(&TinyModel::new(1), json!({})).await;
     for (family, id) in [(1, "prefill-0"), (2, "decode-0")] {
         let worker = pid(&stack.worker_when(id, |_| true).await);
-        let mut threads = std::fs::read_dir(format!("/proc/{worker}/task"))
-            .unwrap()
-            .map(Result::unwrap);
-        let computing = threads.find(|thread| {
-            std::fs::read_to_string(thread.path().join("comm"))
-                .is_ok_and(|name| name == "compute-0\n")
-        });
-        let thread = nix::unistd::Pid::from_raw(
-            computing
-                .unwrap()
-                .file_name()
-                .to_str()
-                .unwrap()
-                .parse()
-                .unwrap(),
-        );
+        let thread = compute_thread(worker);
         ptrace::seize(thread, ptrace::Options::empty())
             .and_then(|()| ptrace::interrupt(thread))
             .unwrap();
@@ -246,6 +283,8 @@ async fn an_engine_that_stops_stepping_is_left_until_it_recovers() {
         );
         stack.all_ready(2).await;
     }
+    // Only the decode worker's stall moves the request.
+    assert_eq!(stack.metric("baton_takeovers_total").await, 1.0);
 }
 
 #[tokio::test]
