@@ -8,6 +8,7 @@ use super::*;
 
 /// What a `Simulated` worker computes in a second, at a speedup of 1.
 const PROMPT_TOKENS_PER_SECOND: u64 = 44_000;
+const STEPS_PER_SECOND: u64 = 100;
 
 /// One `Simulated` worker, for tenants with the keys `key-of-a` and `key-of-b`.
 async fn two_tenants(model: &TinyModel, changes: Value) -> Up {
@@ -82,6 +83,29 @@ async fn one_request_of_many_prompts_does_not_keep_another_tenant_out() {
     };
     let batch = many_prompts(200, 4000, 1);
     beside(&stack.with_key("key-of-a"), vec![batch], check).await;
+}
+
+#[tokio::test]
+async fn many_long_requests_do_not_keep_another_tenant_out() {
+    // The prompts of five of them fill the cache.
+    let cache = json!({"kvCache": {"device": 5 * 5824 / 16 * TinyModel::BLOCK_BYTES}});
+    let stack = two_tenants(&TinyModel::new(1), cache).await;
+    let check = async {
+        until_some_are_queued(&stack).await;
+        stack
+            .worker_when("w-0", |worker| {
+                worker["totals"]["generated_tokens"].as_u64() > Some(50)
+            })
+            .await;
+        let before = total(&stack, "generated_tokens").await;
+        let short = TinyModel::request(1000, 48, 1);
+        stack.with_key("key-of-b").ask(short).await;
+        // Each step gives at least one token.
+        let at_most_steps = total(&stack, "generated_tokens").await - before;
+        assert!(at_most_steps < STEPS_PER_SECOND, "{at_most_steps}");
+    };
+    let requests = (0..40).map(|family| TinyModel::request(family, 5800, 600));
+    beside(&stack.with_key("key-of-a"), requests.collect(), check).await;
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use baton_e2e::{Api, Fleet, Process, Reply, Signal, Worker, output_proxy, signal};
+use baton_e2e::{Api, Fleet, Process, Reply, Signal, Worker, eventually, output_proxy, signal};
 use baton_protocol::wire::{Finish, Output};
 use parking_lot::Mutex;
 
@@ -247,14 +247,20 @@ async fn a_request_crashes_only_two_workers_and_their_streams_go_on() {
 #[tokio::test]
 async fn a_prefill_workers_crash_counts_too() {
     let roles = ["Prefill", "Prefill", "Decode", "Decode"];
-    let is_fatal =
-        |output: &Output| output.finish() == Finish::Prefilled || is_one_token_answer(output);
-    let (stack, crashes) = Proxied::crashing(&roles, is_fatal).await;
-    // The decode worker takes a step more, so it outlives the prefill worker.
-    let fatal = TinyModel::request(1, 20_000, 1);
-    let reply = stack.api.try_ask(fatal).await;
+    let (stack, decode_crashes) = Proxied::crashing(&roles, is_one_token_answer).await;
+    let api = &stack.api;
+    // The decode worker then computes the rest of the prompt, and crashes in turn.
+    let crash_prefill = async {
+        let is_prefilling = |worker: &Value| worker["role"] == "Prefill" && worker["running"] == 1;
+        let prefill = eventually("the prefill has begun", async || {
+            api.workers().await.into_iter().find(is_prefilling)
+        });
+        signal(pid(&prefill.await), Signal::KILL);
+    };
+    let fatal = TinyModel::request(1, 200_000, 1);
+    let (reply, ()) = tokio::join!(api.try_ask(fatal), crash_prefill);
     assert_blamed_for_crashes(&reply);
-    assert_eq!(crashes.load(SeqCst), 2);
+    assert_eq!(decode_crashes.load(SeqCst), 1);
 }
 
 #[tokio::test]
