@@ -13,9 +13,7 @@ pub mod discovery;
 pub mod explain;
 mod fleet;
 mod generation;
-pub mod index;
 mod metrics;
-pub mod placement;
 mod server;
 mod text;
 

@@ -7,7 +7,7 @@ use baton_protocol::wire::command::Action;
 use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::{self, Tier, worker_server};
 use baton_protocol::{BlockHash, HEARTBEAT};
-use baton_router::index::Index;
+use baton_routing::{Index, Slot};
 use futures::stream::{self, BoxStream, StreamExt};
 use serde_json::json;
 use tonic::{Request, Response, Status, Streaming};
@@ -29,19 +29,20 @@ pub fn index() {
     let before = resident_bytes(std::process::id().into());
     let mut index = Index::default();
     for worker in 0..WORKERS {
-        inventory(worker)
-            .into_iter()
-            .for_each(|hash| index.insert(worker as u16, Tier::Device, hash));
+        for hash in inventory(worker) {
+            index.insert(Slot(worker as u16), Tier::Device, hash);
+        }
     }
     let bytes = resident_bytes(std::process::id().into()) - before;
     let time = |prompt: Vec<u32>| {
-        let (hashes, started) = (hashes(&prompt), Instant::now());
+        let hashes = hashes(&prompt);
+        let started = Instant::now();
         let depths = index.lookup(&hashes);
         let took = started.elapsed();
         assert!(
             depths
                 .iter()
-                .any(|depths| depths[0] as usize == hashes.len())
+                .any(|depths| depths.device as usize == hashes.len())
         );
         took.as_secs_f64() * 1e6
     };
@@ -54,7 +55,8 @@ pub fn index() {
 
 /// A real router, whose workers are stand-ins that report an inventory and answer at once.
 pub async fn router() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let text_files = baton_worker::download::read_text_files(model.as_ref()).unwrap();
     let mut addresses = Vec::new();
     for number in 0..WORKERS {
@@ -70,9 +72,8 @@ pub async fn router() {
     let bytes = resident_bytes(process.pid);
     let mut microseconds = Vec::new();
     for prompt in queries() {
-        let explanation = api
-            .explain(&api.ask(json!({"prompt": prompt, "max_tokens": 1})).await)
-            .await;
+        let reply = api.ask(json!({"prompt": prompt, "max_tokens": 1})).await;
+        let explanation = api.explain(&reply).await;
         assert_eq!(
             explanation["candidates"][0]["expected_reuse"],
             PROMPT_TOKENS - BLOCK_SIZE
@@ -89,6 +90,63 @@ pub async fn router() {
 struct StandIn {
     number: usize,
     text_files: wire::TextFiles,
+}
+
+impl StandIn {
+    fn hello(&self) -> Update {
+        Update::Hello(wire::Hello {
+            model: Some(wire::Model {
+                name: "m".into(),
+                text_digest: self.text_files.digest().to_vec(),
+                vocab_size: 257,
+                max_tokens: 8192,
+                ..Default::default()
+            }),
+            cache_groups: vec![wire::CacheGroup {
+                kind: "full_attention".into(),
+                block_size: BLOCK_SIZE as u32,
+                window: None,
+            }],
+            ..Default::default()
+        })
+    }
+
+    fn snapshot(&self) -> Update {
+        let inventory = inventory(self.number);
+        Update::Snapshot(wire::BlockChange {
+            hashes: inventory.iter().flat_map(|hash| hash.0).collect(),
+            ..Default::default()
+        })
+    }
+}
+
+/// Waits about a second, and then reports a random load.
+async fn heartbeat(sequence: u64) -> wire::StateUpdate {
+    // Spread over the second, as in a fleet.
+    tokio::time::sleep(HEARTBEAT - Duration::from_millis(fastrand::u64(..200))).await;
+    let rates = wire::Rates {
+        step_seconds: 0.01,
+        token_seconds: 25e-6,
+        transfer_token_seconds: 2.5e-6,
+        mean_output_tokens: 200.0,
+        context_token_seconds: 20e-9,
+        ..Default::default()
+    };
+    let decodes = fastrand::u32(..16);
+    let load = wire::Load {
+        rates: Some(rates),
+        decodes,
+        decode_tokens: u64::from(decodes) * 4000,
+        ..Default::default()
+    };
+    let changes = wire::Changes {
+        load: Some(load),
+        ..Default::default()
+    };
+    wire::StateUpdate {
+        sequence,
+        update: Some(Update::Changes(changes)),
+    }
 }
 
 #[tonic::async_trait]
@@ -112,70 +170,13 @@ impl worker_server::Worker for StandIn {
         &self,
         _: Request<wire::WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
-        let text_digest = self.text_files.digest().to_vec();
-        let hello = Update::Hello(wire::Hello {
-            model: Some(wire::Model {
-                name: "m".into(),
-                text_digest,
-                vocab_size: 257,
-                max_tokens: 8192,
-                ..Default::default()
-            }),
-            cache_groups: vec![wire::CacheGroup {
-                kind: "full_attention".into(),
-                block_size: BLOCK_SIZE as u32,
-                window: None,
-            }],
-            ..Default::default()
+        let opening = [self.hello(), self.snapshot()].map(|update| wire::StateUpdate {
+            sequence: 0,
+            update: Some(update),
         });
-        let hashes = inventory(self.number)
-            .iter()
-            .flat_map(|hash| hash.0)
-            .collect();
-        let opening = [
-            hello,
-            Update::Snapshot(wire::BlockChange {
-                hashes,
-                ..Default::default()
-            }),
-        ];
-        let rates = wire::Rates {
-            step_seconds: 0.01,
-            token_seconds: 25e-6,
-            transfer_token_seconds: 2.5e-6,
-            mean_output_tokens: 200.0,
-            context_token_seconds: 20e-9,
-            ..Default::default()
-        };
-        let heartbeats = stream::iter(1..).then(move |sequence| async move {
-            // Spread over the second, as in a fleet.
-            tokio::time::sleep(HEARTBEAT - Duration::from_millis(fastrand::u64(..200))).await;
-            let decodes = fastrand::u32(..16);
-            let load = wire::Load {
-                rates: Some(rates),
-                decodes,
-                decode_tokens: u64::from(decodes) * 4000,
-                ..Default::default()
-            };
-            (
-                sequence,
-                Update::Changes(wire::Changes {
-                    load: Some(load),
-                    ..Default::default()
-                }),
-            )
-        });
-        let updates = stream::iter(opening.map(|update| (0, update))).chain(heartbeats);
-        Ok(Response::new(
-            updates
-                .map(|(sequence, update)| {
-                    Ok(wire::StateUpdate {
-                        sequence,
-                        update: Some(update),
-                    })
-                })
-                .boxed(),
-        ))
+        let heartbeats = stream::iter(1..).then(heartbeat);
+        let updates = stream::iter(opening).chain(heartbeats);
+        Ok(Response::new(updates.map(Ok).boxed()))
     }
 
     async fn get_text_files(

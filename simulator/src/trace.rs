@@ -1,19 +1,22 @@
 //! Reads request traces in Mooncake's format.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use baton_protocol::{BlockHash, Tokens};
 use serde::Deserialize;
 use serde_json::Value;
 
-/// About thirty years, in milliseconds. The virtual clock holds a thousand times this.
-const LONGEST_TRACE: f64 = 1e12;
+/// The parent of every prompt's first block.
+pub const ROOT_HASH: BlockHash = BlockHash([0; 16]);
+/// About thirty years. The virtual clock holds a thousand times this.
+const LONGEST_TRACE_MS: f64 = 1e12;
 
 pub struct Trace {
     /// In order of arrival.
-    pub requests: Vec<Request>,
-    tokens_an_id: usize,
+    pub(crate) requests: Vec<Request>,
+    dropped_requests: usize,
+    tokens_per_id: usize,
 }
 
 pub struct Request {
@@ -40,29 +43,29 @@ struct Line {
 /// pandas writes 12 as 12.0 in a column that has had a gap.
 fn whole_number<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     let number = f64::deserialize(deserializer)?;
-    let whole = Some(number as u32).filter(|whole| f64::from(*whole) == number);
-    whole.ok_or_else(|| serde::de::Error::custom(format!("{number} is not a count of tokens")))
+    let whole = number as u32;
+    if f64::from(whole) != number {
+        let message = format!("{number} is not a count of tokens");
+        return Err(serde::de::Error::custom(message));
+    }
+    Ok(whole)
 }
 
 impl Trace {
-    pub fn read(path: &Path, tokens_an_id: usize) -> Result<Self> {
-        let trace = crate::input::read_text(path).and_then(|text| Self::parse(&text, tokens_an_id));
-        trace.with_context(|| format!("cannot use the trace {}", path.display()))
-    }
-
-    fn parse(text: &str, tokens_an_id: usize) -> Result<Self> {
+    /// `tokens_per_id` is how many tokens each of the `hash_ids` stands for.
+    pub fn parse(text: &str, tokens_per_id: usize) -> Result<Self> {
         let mut tokens = HashMap::new();
         let mut requests = Vec::new();
         for (number, line) in (1u32..)
             .zip(text.lines())
             .filter(|(_, line)| !line.trim().is_empty())
         {
-            let line = parse_line(line, tokens_an_id).with_context(|| format!("line {number}"))?;
+            let line = parse_line(line, tokens_per_id).with_context(|| format!("line {number}"))?;
             let mut token_for = |id: &Value| {
-                let next = tokens.len() as u32;
-                *tokens
-                    .entry(id.as_str().map_or_else(|| id.to_string(), str::to_owned))
-                    .or_insert(next)
+                // 7 and "7" are the same id.
+                let id = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
+                let unused = tokens.len() as u32;
+                *tokens.entry(id).or_insert(unused)
             };
             requests.push(Request {
                 arrival_seconds: line.timestamp / 1e3,
@@ -70,6 +73,7 @@ impl Trace {
                 // Even a request for no output gets its first token.
                 output_tokens: line.output_length.max(1),
                 ids: line.hash_ids.iter().map(&mut token_for).collect(),
+                // The tokens for ids count up from 0, so these count down.
                 own_token: u32::MAX - number,
             });
         }
@@ -78,43 +82,51 @@ impl Trace {
             .first()
             .context("it has no requests")?
             .arrival_seconds;
-        requests
-            .iter_mut()
-            .for_each(|request| request.arrival_seconds -= start);
+        for request in &mut requests {
+            request.arrival_seconds -= start;
+        }
         ensure!(
             requests
                 .iter()
-                .all(|request| request.arrival_seconds * 1e3 <= LONGEST_TRACE),
+                .all(|request| request.arrival_seconds * 1e3 <= LONGEST_TRACE_MS),
             "its timestamps span decades; they must be in milliseconds"
         );
         Ok(Self {
             requests,
-            tokens_an_id,
+            dropped_requests: 0,
+            tokens_per_id,
         })
     }
 
-    /// Returns how many were dropped.
-    pub fn drop_longer_than(&mut self, tokens: usize) -> usize {
-        let too_long =
-            |request: &mut Request| request.prompt_tokens + request.output_tokens as usize > tokens;
-        self.requests.extract_if(.., too_long).count()
+    /// Leaves out the requests whose prompt and output together are longer than `limit`.
+    pub fn drop_longer_than(&mut self, limit: Tokens) {
+        let before = self.requests.len();
+        self.requests
+            .retain(|request| request.prompt_tokens + request.output_tokens as usize <= limit.0);
+        self.dropped_requests += before - self.requests.len();
+    }
+
+    pub fn dropped_requests(&self) -> usize {
+        self.dropped_requests
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
     }
 
     /// Prompts agree for exactly as long as their ids do.
-    pub fn prompt(&self, request: &Request) -> Vec<u32> {
+    pub(crate) fn prompt(&self, request: &Request) -> Vec<u32> {
         let mut prompt = Vec::with_capacity(request.prompt_tokens + request.output_tokens as usize);
         for id in &request.ids {
-            prompt.resize(
-                (prompt.len() + self.tokens_an_id).min(request.prompt_tokens),
-                *id,
-            );
+            let end = (prompt.len() + self.tokens_per_id).min(request.prompt_tokens);
+            prompt.resize(end, *id);
         }
         prompt.resize(request.prompt_tokens, request.own_token);
         prompt
     }
 }
 
-fn parse_line(text: &str, tokens_an_id: usize) -> Result<Line> {
+fn parse_line(text: &str, tokens_per_id: usize) -> Result<Line> {
     let value: Value = serde_json::from_str(text).map_err(|error| {
         anyhow!(
             "it is not one JSON object (the trouble is at column {})",
@@ -123,7 +135,8 @@ fn parse_line(text: &str, tokens_an_id: usize) -> Result<Line> {
     })?;
     ensure!(value.is_object(), "it is not one JSON object");
     let line: Line = serde_path_to_error::deserialize(value)?;
-    let (length, ids) = (line.input_length as usize, line.hash_ids.len());
+    let length = line.input_length as usize;
+    let ids = line.hash_ids.len();
     ensure!(length > 0, "input_length must be at least 1");
     ensure!(
         line.hash_ids
@@ -132,11 +145,12 @@ fn parse_line(text: &str, tokens_an_id: usize) -> Result<Line> {
         "hash_ids must be integers or strings"
     );
     // Traces differ on whether a partial last block has an id.
+    let fewest_ids = length / tokens_per_id;
+    let most_ids = length.div_ceil(tokens_per_id);
     ensure!(
-        ids == 0 || (length / tokens_an_id..=length.div_ceil(tokens_an_id)).contains(&ids),
-        "input_length {length} needs {} hash_ids of {tokens_an_id} tokens, but there are {ids}; \
-         if an id stands for another number of tokens, set --trace-block-size",
-        length.div_ceil(tokens_an_id)
+        ids == 0 || (fewest_ids..=most_ids).contains(&ids),
+        "input_length {length} needs {most_ids} hash_ids of {tokens_per_id} tokens, but there are \
+         {ids}; if an id stands for another number of tokens, set --trace-block-size"
     );
     Ok(line)
 }
@@ -146,9 +160,8 @@ mod tests {
     use super::*;
 
     fn line(timestamp: u64, length: i32, ids: &str) -> String {
-        format!(
-            r#"{{"timestamp": {timestamp}, "input_length": {length}, "output_length": 2, "hash_ids": {ids}}}"#
-        )
+        let lengths = format!(r#""input_length": {length}, "output_length": 2"#);
+        format!(r#"{{"timestamp": {timestamp}, {lengths}, "hash_ids": {ids}}}"#)
     }
 
     #[test]
@@ -163,10 +176,8 @@ mod tests {
             panic!("not two requests")
         };
         assert_eq!([first.arrival_seconds, second.arrival_seconds], [0.0, 2.0]);
-        assert_eq!(
-            (trace.prompt(first), trace.prompt(second)),
-            (vec![0, 0, 2], vec![0, 0, 1, 1, second.own_token])
-        );
+        assert_eq!(trace.prompt(first), [0, 0, 2]);
+        assert_eq!(trace.prompt(second), [0, 0, 1, 1, second.own_token]);
     }
 
     #[test]
