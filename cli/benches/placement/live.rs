@@ -1,5 +1,6 @@
 //! Real routers and Simulated workers.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,109 +8,123 @@ use std::time::{Duration, Instant};
 
 use baton_e2e::{Api, Fleet, TinyModel, Worker, pool, proxy};
 use futures::future::join_all;
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
 
-/// How much of the trace is replayed, and how much faster than recorded. The workers run at their own speed.
+/// How much of the trace is replayed.
 const TRACE_REQUESTS: usize = 3000;
+/// How much faster than recorded. The workers run at their own speed.
 const ARRIVAL_SPEEDUP: f64 = 4.0;
+const TOKENS_PER_HASH_ID: usize = 512;
+const CACHE_TOKENS: usize = 1 << 20;
+const HOT_PREFIX_REQUESTS: usize = 200;
+
+#[derive(Deserialize)]
+struct TracedRequest {
+    /// In milliseconds.
+    timestamp: f64,
+    input_length: usize,
+    output_length: usize,
+    hash_ids: Vec<u64>,
+}
 
 async fn workers(fleet: &Fleet, model: &TinyModel, count: usize) -> Vec<Worker> {
-    let device = (1 << 20) / 16 * TinyModel::BLOCK_BYTES;
-    let changes =
-        json!({"engine": {"kind": "Simulated"}, "kvCache": {"blockSize": 64, "device": device}});
+    let bytes_per_token = TinyModel::BLOCK_BYTES / 16;
+    let cache = json!({"blockSize": 64, "device": CACHE_TOKENS * bytes_per_token});
+    let changes = json!({"engine": {"kind": "Simulated"}, "kvCache": cache});
     fleet.workers(&pool("w", model, changes), count).await
 }
 
+fn addresses(workers: &[Worker]) -> Vec<SocketAddr> {
+    workers.iter().map(|worker| worker.address).collect()
+}
+
 pub async fn several_routers(trace: &str) {
-    let trace = std::fs::read_to_string(trace).unwrap();
-    let lines: Vec<Value> = trace
+    let trace: Vec<TracedRequest> = std::fs::read_to_string(trace)
+        .unwrap()
         .lines()
         .take(TRACE_REQUESTS)
         .map(|line| serde_json::from_str(line).unwrap())
         .collect();
+    let prompt_tokens: usize = trace.iter().map(|request| request.input_length).sum();
     for count in [1, 3] {
-        let (model, fleet) = (TinyModel::with_context(1, 1 << 20), Fleet::default());
+        let model = TinyModel::with_context(1, CACHE_TOKENS as u32);
+        let fleet = Fleet::default();
         let workers = workers(&fleet, &model, 8).await;
-        let addresses: Vec<_> = workers.iter().map(|worker| worker.address).collect();
+        let addresses = addresses(&workers);
         let routers = join_all((0..count).map(|_| fleet.router(json!({}), &addresses))).await;
-        let (started, mut replies) = (tokio::time::Instant::now(), Vec::new());
-        for (line, (_, api)) in lines.iter().zip(routers.iter().cycle()) {
-            let arrival = Duration::from_secs_f64(
-                line["timestamp"].as_f64().unwrap() / 1e3 / ARRIVAL_SPEEDUP,
-            );
+
+        let started = tokio::time::Instant::now();
+        let mut replies = Vec::new();
+        for (request, (_, api)) in trace.iter().zip(routers.iter().cycle()) {
+            let arrival = Duration::from_secs_f64(request.timestamp / 1e3 / ARRIVAL_SPEEDUP);
             tokio::time::sleep_until(started + arrival).await;
-            replies.push(tokio::spawn(replay(api.clone(), line.clone())));
+            replies.push(tokio::spawn(cached_tokens(api.clone(), request)));
         }
-        let cached: u64 = join_all(replies)
-            .await
-            .into_iter()
-            .map(Result::unwrap)
-            .sum();
-        let tokens: u64 = lines
-            .iter()
-            .map(|line| line["input_length"].as_u64().unwrap())
-            .sum();
+        let mut cached = 0;
+        for reply in replies {
+            cached += reply.await.unwrap();
+        }
         println!(
             "{count} router(s), {} requests: hit rate {:.1}%",
-            lines.len(),
-            100.0 * cached as f64 / tokens as f64
+            trace.len(),
+            100.0 * cached as f64 / prompt_tokens as f64
         );
     }
 }
 
-async fn replay(api: Api, line: Value) -> u64 {
-    let block = |id: &Value| id.as_u64().unwrap().to_le_bytes().repeat(512 / 8);
-    let mut prompt: Vec<u8> = line["hash_ids"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .flat_map(block)
-        .collect();
-    prompt.truncate(line["input_length"].as_u64().unwrap() as usize);
-    let request = json!({"prompt": prompt, "max_tokens": line["output_length"], "ignore_eos": true, "return_token_ids": false});
-    api.ask(request).await.cached_tokens()
+/// Sends the request. The tiny model has one token per byte.
+fn cached_tokens(api: Api, traced: &TracedRequest) -> impl Future<Output = u64> + use<> {
+    let mut prompt = Vec::new();
+    for id in &traced.hash_ids {
+        prompt.extend(
+            id.to_le_bytes()
+                .repeat(TOKENS_PER_HASH_ID / size_of::<u64>()),
+        );
+    }
+    prompt.truncate(traced.input_length);
+    let request = json!({
+        "prompt": prompt,
+        "max_tokens": traced.output_length,
+        "ignore_eos": true,
+        "return_token_ids": false,
+    });
+    async move { api.ask(request).await.cached_tokens() }
 }
 
 pub async fn hot_prefix() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let workers = workers(&fleet, &model, 4).await;
-    let (_router, api) = fleet
-        .router(
-            json!({}),
-            &workers
-                .iter()
-                .map(|worker| worker.address)
-                .collect::<Vec<_>>(),
-        )
-        .await;
+    let (_router, api) = fleet.router(json!({}), &addresses(&workers)).await;
     api.ask(TinyModel::request(1, 4000, 100)).await;
     api.at_rest(1).await;
-    let replies = join_all((0..200).map(|number| {
+    let replies = join_all((0..HOT_PREFIX_REQUESTS).map(|number| {
         let mut request = TinyModel::request(1, 4000, 100);
-        request["prompt"]
-            .as_array_mut()
-            .unwrap()
-            .extend(vec![json!(number); 100]);
+        let prompt = request["prompt"].as_array_mut().unwrap();
+        prompt.extend(vec![json!(number); 100]);
         api.ask(request)
-    }));
-    let replies = replies.await;
+    }))
+    .await;
     let shares = ["w0", "w1", "w2", "w3"]
         .map(|id| replies.iter().filter(|reply| reply.worker() == id).count());
     let most = *shares.iter().max().unwrap() as f64;
+    let mean = HOT_PREFIX_REQUESTS as f64 / shares.len() as f64;
     println!(
-        "200 requests on one prefix: {shares:?}, at most {:.2}× the mean",
-        most / 50.0
+        "{HOT_PREFIX_REQUESTS} requests on one prefix: {shares:?}, at most {:.2}× the mean",
+        most / mean
     );
 }
 
 /// The worst case: every change of a request is lost, and nothing but a heartbeat follows.
 pub async fn healing() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let worker = workers(&fleet, &model, 1).await.remove(0);
-    let losing = Arc::new(AtomicBool::new(false));
-    let is_losing = losing.clone();
+    let is_losing = Arc::new(AtomicBool::new(false));
+    let proxy_is_losing = is_losing.clone();
     let address = proxy(&worker, move |update, _| {
-        if is_losing.load(Relaxed) {
+        if proxy_is_losing.load(Relaxed) {
             Vec::new()
         } else {
             vec![update]
@@ -119,11 +134,11 @@ pub async fn healing() {
     let (_router, api) = fleet.router(json!({}), &[address]).await;
     let mut longest = Duration::ZERO;
     for family in 0..5 {
-        losing.store(true, Relaxed);
+        is_losing.store(true, Relaxed);
         api.ask(TinyModel::request(family, 4000, 2)).await;
         let inventory = worker.inventory_digests().await;
         tokio::time::sleep(Duration::from_millis(50)).await;
-        losing.store(false, Relaxed);
+        is_losing.store(false, Relaxed);
         let started = Instant::now();
         api.worker_when("w0", |worker| worker["index_digests"] == inventory)
             .await;

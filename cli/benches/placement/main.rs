@@ -1,4 +1,5 @@
-//! `cargo bench --bench placement -- [PART]... [--trace FILE]`. The method is in docs/performance.md.
+//! `cargo bench --bench placement -- [PART]... [--trace FILE]`.
+//! The method is in docs/performance.md.
 
 mod live;
 mod scale;
@@ -31,11 +32,12 @@ enum Part {
 #[tokio::main]
 async fn main() {
     let Arguments { parts, trace, .. } = Arguments::parse();
-    for part in if parts.is_empty() {
+    let parts = if parts.is_empty() {
         Part::value_variants()
     } else {
         &parts
-    } {
+    };
+    for part in parts {
         match (part, &trace) {
             (Part::Index, _) => scale::index(),
             (Part::Dynamo, _) => dynamo(),

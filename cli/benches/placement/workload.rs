@@ -7,7 +7,8 @@ pub const PROMPT_TOKENS: usize = 8000;
 pub const BLOCKS: usize = WORKERS * PROMPTS_A_WORKER * PROMPT_TOKENS / BLOCK_SIZE;
 pub const QUERIES: usize = 2000;
 
-/// A worker's prompts open with different system prompts, and a fifth of the fleet holds each of those.
+/// A worker's prompts open with different system prompts, and a fifth of the fleet holds each of
+/// those.
 const SYSTEM_PROMPTS: usize = 5 * PROMPTS_A_WORKER;
 const SYSTEM_TOKENS: usize = 512;
 
@@ -45,9 +46,11 @@ pub fn resident_bytes(pid: u64) -> f64 {
 
 pub fn report(what: &str, mut microseconds: Vec<f64>, bytes: f64) {
     microseconds.sort_by(f64::total_cmp);
-    let [median, p99] = [50, 99].map(|percent| microseconds[microseconds.len() * percent / 100]);
+    let percentile = |percent: usize| microseconds[microseconds.len() * percent / 100];
+    let median = percentile(50);
+    let p99 = percentile(99);
     println!(
-        "{what}: median {median:.1} µs, p99 {p99:.1} µs, {:.0} bytes a block",
+        "{what}: median {median:.1} µs, p99 {p99:.1} µs, {:.0} bytes per block",
         bytes / BLOCKS as f64
     );
 }

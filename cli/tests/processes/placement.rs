@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use baton_e2e::{Api, Fleet, Reply, Signal, baton, proxy, run, signal};
+use baton_e2e::{Api, Fleet, Reply, Signal, Worker, baton, proxy, run, signal};
 use baton_protocol::wire::CacheGroup;
 use baton_protocol::wire::state_update::Update;
 use futures::future::join_all;
@@ -15,6 +15,12 @@ async fn lookups(api: &Api) -> u64 {
     api.topology().await["router"]["totals"]["index_lookups"]
         .as_u64()
         .unwrap()
+}
+
+/// Sends the request through a router of its own.
+async fn warm_up(fleet: &Fleet, worker: &Worker, request: Value) {
+    let (_router, api) = fleet.router(json!({}), &[worker.address]).await;
+    api.ask(request).await;
 }
 
 /// The outcomes that have any tokens.
@@ -29,14 +35,16 @@ async fn outcomes(api: &Api, reply: &Reply) -> Value {
 
 #[tokio::test]
 async fn with_one_possible_plan_nothing_is_looked_up() {
-    let (model, request) = (TinyModel::new(1), TinyModel::request(1, 100, 1));
+    let model = TinyModel::new(1);
+    let request = TinyModel::request(1, 100, 1);
     for stack in [
         one_worker(&model, json!({})).await,
         split(&model, json!({})).await,
     ] {
         stack.ask(request.clone()).await;
         let reply = stack.ask(request.clone()).await;
-        assert_eq!((reply.cached_tokens(), lookups(&stack).await), (96, 0));
+        assert_eq!(reply.cached_tokens(), 96);
+        assert_eq!(lookups(&stack).await, 0);
         assert_eq!(
             stack.explain(&reply).await["basis"],
             "the only possible plan"
@@ -46,31 +54,33 @@ async fn with_one_possible_plan_nothing_is_looked_up() {
 
 #[tokio::test]
 async fn when_the_chosen_of_two_workers_fails_the_other_is_taken_without_a_lookup() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let workers = fleet.workers(&pool("w", &model, json!({})), 2).await;
     let (_router, api) = fleet
         .router(json!({}), &[workers[0].address, workers[1].address])
         .await;
     let response = api.begin(streamed(TinyModel::request(1, 30, 6000))).await;
-    let chosen = usize::from(response.headers()["x-baton-decode-worker"] == "w1");
-    signal(workers[chosen].process.pid, Signal::KILL);
+    let (chosen, other) = if response.headers()["x-baton-decode-worker"] == "w0" {
+        (&workers[0], &workers[1])
+    } else {
+        (&workers[1], &workers[0])
+    };
+    signal(chosen.process.pid, Signal::KILL);
     assert_eq!(Reply::read(response).await.token_ids().len(), 6000);
     api.ask(TinyModel::request(2, 30, 1)).await;
     assert_eq!(lookups(&api).await, 1);
 
-    signal(workers[1 - chosen].process.pid, Signal::KILL);
+    signal(other.process.pid, Signal::KILL);
     let refused = api.try_ask(TinyModel::request(2, 30, 1)).await;
-    assert_eq!(
-        (refused.status, refused.header("retry-after")),
-        (503, Some("1")),
-        "{}",
-        refused.raw
-    );
+    assert_eq!(refused.status, 503, "{}", refused.raw);
+    assert_eq!(refused.header("retry-after"), Some("1"), "{}", refused.raw);
 }
 
 #[tokio::test]
 async fn pools_with_different_block_sizes_work_side_by_side() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let mut workers = Vec::new();
     for size in [16, 48] {
         let worker = fleet
@@ -79,12 +89,7 @@ async fn pools_with_different_block_sizes_work_side_by_side() {
                 0,
             )
             .await;
-        fleet
-            .router(json!({}), &[worker.address])
-            .await
-            .1
-            .ask(TinyModel::request(1, 900, 1))
-            .await;
+        warm_up(&fleet, &worker, TinyModel::request(1, 900, 1)).await;
         workers.push(worker);
     }
     let (_router, api) = fleet
@@ -92,20 +97,18 @@ async fn pools_with_different_block_sizes_work_side_by_side() {
         .await;
     let reply = api.ask(TinyModel::request(1, 900, 1)).await;
     let expected = json!({"w0": 896, "w1": 864});
-    let mut plans = api.explain(&reply).await["candidates"].take();
-    let found = plans.as_array_mut().unwrap().iter_mut().map(|plan| {
-        (
-            plan["decode"].as_str().unwrap().to_owned(),
-            plan["expected_reuse"].take(),
-        )
-    });
-    assert_eq!(found.collect::<Value>(), expected);
+    let mut found = json!({});
+    for plan in api.explain(&reply).await["candidates"].as_array().unwrap() {
+        found[plan["decode"].as_str().unwrap()] = plan["expected_reuse"].clone();
+    }
+    assert_eq!(found, expected);
     assert_eq!(reply.cached_tokens(), expected[reply.worker()]);
 }
 
 #[tokio::test]
 async fn the_attention_group_is_indexed_and_an_unknown_size_is_never_guessed() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let workers = fleet
         .workers(&pool("w", &model, json!({"kvCache": {"blockSize": 64}})), 2)
         .await;
@@ -149,26 +152,18 @@ async fn the_attention_group_is_indexed_and_an_unknown_size_is_never_guessed() {
 
 #[tokio::test]
 async fn the_index_heals_after_dropped_repeated_and_reordered_changes() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
-    let worker = fleet
-        .worker(
-            &pool(
-                "w",
-                &model,
-                json!({"kvCache": {"device": 64 * TinyModel::BLOCK_BYTES}}),
-            ),
-            0,
-        )
-        .await;
-    let (faulty, random) = (
-        Arc::new(AtomicBool::new(false)),
-        parking_lot::Mutex::new(fastrand::Rng::with_seed(1)),
-    );
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
+    let cache = json!({"kvCache": {"device": 64 * TinyModel::BLOCK_BYTES}});
+    let worker = fleet.worker(&pool("w", &model, cache), 0).await;
+    let faulty = Arc::new(AtomicBool::new(false));
+    let random = parking_lot::Mutex::new(fastrand::Rng::with_seed(1));
     let is_faulty = faulty.clone();
     let address = proxy(&worker, move |update, held| match random.lock().u8(..10) {
         _ if !is_faulty.load(Relaxed) || matches!(update.update, Some(Update::Hello(_))) => {
             vec![update]
         }
+        // Dropped, repeated, or held back until after the next.
         0 => Vec::new(),
         1 => vec![update.clone(), update],
         2 => {
@@ -193,14 +188,10 @@ async fn the_index_heals_after_dropped_repeated_and_reordered_changes() {
 
 #[tokio::test]
 async fn a_lost_snapshot_is_noticed_before_a_new_router_takes_traffic() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let worker = fleet.worker(&pool("w", &model, json!({})), 0).await;
-    fleet
-        .router(json!({}), &[worker.address])
-        .await
-        .1
-        .ask(TinyModel::request(1, 100, 1))
-        .await;
+    warm_up(&fleet, &worker, TinyModel::request(1, 100, 1)).await;
     let lost_one = AtomicBool::new(false);
     let address = proxy(&worker, move |update, _| {
         let is_lost =
@@ -213,7 +204,8 @@ async fn a_lost_snapshot_is_noticed_before_a_new_router_takes_traffic() {
 
 #[tokio::test]
 async fn a_restart_on_the_same_address_empties_the_workers_part_of_the_index() {
-    let (model, fleet) = (TinyModel::new(1), Fleet::default());
+    let model = TinyModel::new(1);
+    let fleet = Fleet::default();
     let manifest = pool("w", &model, json!({}));
     let mut worker = fleet.worker(&manifest, 0).await;
     let (_router, api) = fleet.router(json!({}), &[worker.address]).await;
@@ -290,27 +282,25 @@ async fn a_prefix_on_a_busy_worker_is_pulled_or_else_passed_over() {
     let model = TinyModel::with_context(1, 1_000_000);
     // A worker with another block size cannot pull.
     for (block_size, outcome) in [(16, "reused_peer"), (32, "passed_over")] {
-        let slow = |name, size| {
-            pool(
-                name,
-                &model,
-                json!({"engine": {"kind": "Simulated", "speedup": 0.1}, "kvCache": {"blockSize": size}}),
-            )
+        let slow = |name, cache| {
+            let engine = json!({"kind": "Simulated", "speedup": 0.1});
+            pool(name, &model, json!({"engine": engine, "kvCache": cache}))
         };
-        let stack = Up::start(&[router(json!({})), slow("a", 16), slow("b", block_size)]).await;
-        let holder = stack
-            .ask(TinyModel::request(1, 4001, 1))
-            .await
-            .worker()
-            .to_owned();
+        // Only the holder has room for the prompts that warm it and keep it busy.
+        let small_cache = json!({"blockSize": block_size, "device": 300 * TinyModel::BLOCK_BYTES});
+        let stack = Up::start(&[
+            router(json!({})),
+            slow("holder", json!({"blockSize": 16})),
+            slow("other", small_cache),
+        ])
+        .await;
+        stack.ask(TinyModel::request(1, 5000, 1)).await;
         stack.at_rest(1).await;
-        let (long, short) = (
-            TinyModel::request(1, 900_000, 1),
-            TinyModel::request(1, 4001, 1),
-        );
+        let long = TinyModel::request(1, 900_000, 1);
+        let short = TinyModel::request(1, 4001, 1);
         let while_busy = async {
             stack
-                .worker_when(&holder, |worker| worker["running"] == 1)
+                .worker_when("holder-0", |worker| worker["running"] == 1)
                 .await;
             stack.ask(short).await
         };
@@ -318,7 +308,7 @@ async fn a_prefix_on_a_busy_worker_is_pulled_or_else_passed_over() {
             reply = while_busy => reply,
             _ = stack.ask(long) => panic!("the long prompt ended first"),
         };
-        assert_ne!(reply.worker(), holder);
+        assert_eq!(reply.worker(), "other-0");
         assert_eq!(
             outcomes(&stack, &reply).await,
             json!({outcome: 4000, "new": 1})

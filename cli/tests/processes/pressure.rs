@@ -8,7 +8,12 @@ use super::*;
 
 fn keys() -> [Value; 2] {
     let entries = json!({"a": "key-of-a", "b": "key-of-b"});
-    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": entries});
+    let secret = json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "keys"},
+        "stringData": entries,
+    });
     [
         router(json!({"apiKeysSecretRef": {"name": "keys"}})),
         secret,
@@ -19,7 +24,8 @@ fn keys() -> [Value; 2] {
 async fn each_limit_is_named() {
     let stack = one_worker(&TinyModel::new(1), json!({})).await;
     let deep = (0..70).fold(json!(1), |inner, _| json!([inner]));
-    let schema = json!({"type": "json_schema", "json_schema": {"schema": {"description": "x".repeat(300_000)}}});
+    let schema = json!({"description": "x".repeat(300_000)});
+    let schema = json!({"type": "json_schema", "json_schema": {"schema": schema}});
     for (changes, cause) in [
         (json!({"metadata": deep}), "nested more than 64 deep"),
         (
@@ -48,10 +54,8 @@ async fn each_limit_is_named() {
             format!(r#"{{"model": "m", "prompt": "{}"}}"#, "x".repeat(40 << 20)),
         )
         .await;
-    assert_eq!(
-        (huge.status, huge.error()),
-        (413, "The body is larger than 16 MiB.")
-    );
+    assert_eq!(huge.status, 413);
+    assert_eq!(huge.error(), "The body is larger than 16 MiB.");
 }
 
 #[tokio::test]
@@ -59,7 +63,8 @@ async fn under_overload_a_quiet_tenant_passes_a_flood_which_gets_429() {
     baton_e2e::allow_many_files();
     let model = TinyModel::with_context(1, 1_000_000);
     let stack = Up::start(&[&keys()[..], &[pool("w", &model, json!({}))]].concat()).await;
-    let (flooding, quiet) = (stack.with_key("key-of-a"), stack.with_key("key-of-b"));
+    let flooding = stack.with_key("key-of-a");
+    let quiet = stack.with_key("key-of-b");
     // They take every place that the worker has for running requests.
     let blocker = || {
         flooding.begin(streamed(merged(
@@ -68,16 +73,13 @@ async fn under_overload_a_quiet_tenant_passes_a_flood_which_gets_429() {
         )))
     };
     let blockers = [blocker().await, blocker().await];
+    // The router admits 16 and queues 1,024, so one is too many.
     let mut flood: FuturesUnordered<_> = (0..1041)
         .map(|_| flooding.try_ask(TinyModel::request(2, 1, 1)))
         .collect();
     let refused = flood.next().await.unwrap();
-    assert_eq!(
-        (refused.status, refused.header("retry-after")),
-        (429, Some("1")),
-        "{}",
-        refused.raw
-    );
+    assert_eq!(refused.status, 429, "{}", refused.raw);
+    assert_eq!(refused.header("retry-after"), Some("1"), "{}", refused.raw);
     assert_eq!(stack.metric("baton_queued_requests").await, 1024.0);
 
     let served = async {
@@ -118,7 +120,10 @@ async fn a_client_that_does_not_read_holds_up_nobody_and_loses_nothing() {
 async fn neither_prompts_nor_keys_reach_the_log() {
     let model = TinyModel::new(1);
     let manifests = [&keys()[..], &[pool("w", &model, json!({}))]].concat();
-    let stack = Up::start_with(&manifests, |command| _ = command.env("RUST_LOG", "trace")).await;
+    let stack = Up::start_with(&manifests, |command| {
+        command.env("RUST_LOG", "trace");
+    })
+    .await;
     let secret = |changes| {
         chat(merged(
             json!({"messages": [{"role": "user", "content": "xylophone"}], "max_tokens": 2}),
@@ -148,22 +153,19 @@ async fn neither_prompts_nor_keys_reach_the_log() {
 
 #[tokio::test]
 async fn keys_are_reloaded_without_a_restart() {
-    let (fleet, folder) = (Fleet::default(), tempfile::tempdir().unwrap());
+    let fleet = Fleet::default();
+    let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("a"), "old\n").unwrap();
     let spec = json!({"apiKeysSecretRef": {"name": "keys"}});
     let (_router, api) = fleet
         .router_with(spec, &[], &["--api-keys", folder.path().to_str().unwrap()])
         .await;
-    let statuses = async || {
-        [
-            api.with_key("old").get("/v1/models").await.status,
-            api.with_key("new").get("/v1/models").await.status,
-        ]
-    };
-    assert_eq!(statuses().await, [200, 401]);
+    let status = async |key| api.with_key(key).get("/v1/models").await.status;
+    assert_eq!(status("old").await, 200);
+    assert_eq!(status("new").await, 401);
     std::fs::write(folder.path().join("a"), "new").unwrap();
     eventually("the new key has replaced the old", async || {
-        (statuses().await == [401, 200]).then_some(())
+        (status("old").await == 401 && status("new").await == 200).then_some(())
     })
     .await;
 }

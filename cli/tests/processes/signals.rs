@@ -68,9 +68,16 @@ async fn a_request_for_a_pool_at_zero_raises_demand_whether_or_not_it_waits() {
                 .await
         };
         assert_eq!(demand().await, 0.0);
-        tokio::select! {
-            reply = stack.try_ask(chat(json!({}))) => assert_eq!((seconds, reply.status, demand().await), (0, 503, 1.0)),
-            () = eventually("there is demand", async || (demand().await == 1.0).then_some(())), if seconds > 0 => {}
+        let asking = stack.try_ask(chat(json!({})));
+        if seconds == 0 {
+            assert_eq!(asking.await.status, 503);
+            assert_eq!(demand().await, 1.0);
+        } else {
+            let raised = async || (demand().await == 1.0).then_some(());
+            tokio::select! {
+                reply = asking => panic!("it did not wait: {}", reply.raw),
+                () = eventually("there is demand", raised) => {}
+            }
         }
     }
 }
@@ -96,10 +103,8 @@ impl TraceService for Collector {
 
 #[tokio::test]
 async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
-    let (listener, collector) = (
-        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
-        Collector::default(),
-    );
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let collector = Collector::default();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(Server::builder().serve_with_incoming(
         TraceServiceServer::new(collector.clone()),
@@ -113,7 +118,7 @@ async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
         ("RUST_LOG", "baton=debug"),
     ];
     let stack = Up::start_with(&split_manifests(&model, json!({})), |command| {
-        _ = command.envs(settings)
+        command.envs(settings);
     })
     .await;
     let request = baton_worker::download::http_client()
@@ -139,19 +144,16 @@ async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
     })
     .await;
     spans.sort_by(|a, b| a.name.cmp(&b.name));
-    let found: Vec<_> = spans
-        .iter()
-        .map(|span| (&span.name[..], &span.trace_id[..], &span.parent_span_id[..]))
-        .collect();
-    let (trace, root) = (&[7; 16][..], &spans[2].span_id[..]);
-    assert_eq!(
-        found,
-        [
-            ("decode", trace, root),
-            ("prefill", trace, root),
-            ("request", trace, &[9; 8])
-        ]
-    );
+    let [decode, prefill, router] = &spans[..] else {
+        panic!("there are {} spans", spans.len());
+    };
+    assert_eq!(router.name, "request");
+    assert_eq!(router.parent_span_id, [9; 8]);
+    for (span, name) in [(decode, "decode"), (prefill, "prefill")] {
+        assert_eq!(span.name, name);
+        assert_eq!(span.parent_span_id, router.span_id);
+    }
+    assert!(spans.iter().all(|span| span.trace_id == [7; 16]));
 
     let lines: Vec<Value> = stack
         .process
