@@ -34,4 +34,4 @@ spec:
         serverAddress: http://prometheus-operated.monitoring:9090
         # For a Prefill pool, use role="prefill".
         query: sum(baton_demand_requests{router="elastic", role="decode"})
-        threshold: "16" # requests a worker
+        threshold: "16" # requests per worker

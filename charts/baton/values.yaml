@@ -1,5 +1,5 @@
 # The operator's image. Router and worker pods run it too, unless their resource names another.
-# No image is published yet: build and push your own, as the README shows.
+# No image is published yet: build and push your own, as docs/install.md shows.
 image:
   repository: baton
   # By default, the chart's appVersion.
