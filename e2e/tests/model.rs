@@ -2,7 +2,7 @@
 //! 5.27 in float32, with the log-probability margin to the runner-up at each position.
 
 use baton_e2e::hand_over::Pair;
-use baton_e2e::{Api, Reply, SMOLLM2, Up, pool, router, smollm2_folder};
+use baton_e2e::{Api, Reply, SMOLLM2, TinyModel, Up, pool, router, smollm2_folder};
 use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -68,15 +68,16 @@ impl Case {
     }
 }
 
+async fn one_worker() -> Up {
+    let folder = smollm2_folder().await;
+    let worker = pool("w", folder, json!({"model": {"name": SMOLLM2}}));
+    Up::start(&[router(json!({})), worker]).await
+}
+
 #[tokio::test]
 async fn every_path_gives_the_reference_answers() {
     let cases = cases();
-    let folder = smollm2_folder().await;
-    let single = Up::start(&[
-        router(json!({})),
-        pool("w", folder, json!({"model": {"name": SMOLLM2}})),
-    ])
-    .await;
+    let single = one_worker().await;
     let quickstart = Up::start(&[]).await;
     let mut answers = Vec::new();
     for case in &cases {
@@ -114,6 +115,59 @@ async fn every_path_gives_the_reference_answers() {
         );
     };
     join_all((0..16).map(&ask_in_batch)).await;
+}
+
+/// The quickstart's manifests, with caches of this many blocks.
+fn quickstart_with_caches(prefill_blocks: usize, decode_blocks: usize) -> Vec<Value> {
+    let text = include_str!("../../examples/quickstart.yaml");
+    let mut manifests = Vec::new();
+    for document in serde_yaml::Deserializer::from_str(text) {
+        let mut manifest = Value::deserialize(document).unwrap();
+        let spec = &mut manifest["spec"];
+        if spec["role"] == "Prefill" {
+            spec["kvCache"]["device"] = json!(prefill_blocks * BLOCK_BYTES);
+        } else if spec["role"] == "Decode" {
+            spec["kvCache"]["device"] = json!(decode_blocks * BLOCK_BYTES);
+        }
+        manifests.push(manifest);
+    }
+    manifests
+}
+
+/// The prompts are short, to save time, and the caches are small to match: the prefill worker's
+/// holds fewer than four of the ten prefixes.
+#[tokio::test]
+async fn the_quickstart_finishes_a_burst_with_shared_prefixes() {
+    const REQUESTS: u64 = 100;
+    const PREFIXES: u64 = 10;
+    const PREFIX_BLOCKS: usize = 6;
+    const OWN_TOKENS: usize = 2 * BLOCK_SIZE;
+    let random_ids = |seed, count| {
+        let request = TinyModel::request(seed, count, 0);
+        request["prompt"].as_array().unwrap().clone()
+    };
+    let request = |number| {
+        let mut prompt = random_ids(number % PREFIXES, PREFIX_BLOCKS * BLOCK_SIZE);
+        prompt.extend(random_ids(PREFIXES + number, OWN_TOKENS));
+        json!({"model": SMOLLM2, "prompt": prompt, "max_tokens": 4, "ignore_eos": true})
+    };
+
+    let single = one_worker().await;
+    let expected = join_all((0..REQUESTS).map(|number| single.ask(request(number)))).await;
+    single.stop().await;
+
+    let manifests = quickstart_with_caches(3 * PREFIX_BLOCKS + 1, 25 * PREFIX_BLOCKS);
+    let quickstart = Up::start(&manifests).await;
+    let replies = join_all((0..REQUESTS).map(|number| quickstart.ask(request(number)))).await;
+    for (reply, expected) in replies.iter().zip(&expected) {
+        assert_eq!(reply.token_ids(), expected.token_ids());
+    }
+    assert_ne!(
+        quickstart.total_at_rest(REQUESTS, "received_blocks").await,
+        0
+    );
+    let abandoned = quickstart.total_at_rest(REQUESTS, "abandoned_leases").await;
+    assert_eq!(abandoned, 0, "the burst needed the backstop");
 }
 
 #[tokio::test]
