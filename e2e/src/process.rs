@@ -73,7 +73,7 @@ pub fn free_port() -> u16 {
     listener.local_addr().unwrap().port()
 }
 
-/// Killed on drop. Its log is shown if the test fails.
+/// Killed on drop. Its log is shown if the test fails, and a deadlock in it fails the test.
 pub struct Process {
     pub child: Child,
     pub pid: u64,
@@ -124,7 +124,7 @@ impl Process {
     }
 
     pub fn log(&self) -> String {
-        std::fs::read_to_string(&self.log).unwrap()
+        String::from_utf8_lossy(&std::fs::read(&self.log).unwrap()).into_owned()
     }
 }
 
@@ -132,6 +132,10 @@ impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("---- log of process {} ----\n{}", self.pid, self.log());
+        } else {
+            // `baton up` restarts a child that aborts, so the test itself may not have noticed.
+            let log = self.log();
+            assert!(!log.contains("deadlock detected"), "{log}");
         }
     }
 }
