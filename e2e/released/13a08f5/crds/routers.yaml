@@ -1,0 +1,176 @@
+# Generated from crds/src. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: routers.serving.baton.dev
+spec:
+  group: serving.baton.dev
+  names:
+    categories:
+    - baton
+    kind: Router
+    plural: routers
+    singular: router
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.placement.disaggregation
+      name: Disaggregation
+      type: string
+    - name: Desired
+      type: integer
+      jsonPath: .spec.replicas
+    - name: Available
+      type: integer
+      jsonPath: .status.readyReplicas
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Serves the OpenAI API and sends each request to where its cache is.
+        properties:
+          spec:
+            description: An OpenAI endpoint for the pools that name it. It gets a Service of the same name, on port 8000.
+            properties:
+              apiKeysSecretRef:
+                description: Turns on bearer keys. Each entry of the Secret is a tenant's name and its key.
+                nullable: true
+                properties:
+                  name:
+                    description: A Secret in the same namespace.
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+              image:
+                description: The Baton image. By default, the operator's.
+                nullable: true
+                type: string
+              placement:
+                default:
+                  disaggregation: Auto
+                description: How requests are placed on workers.
+                properties:
+                  disaggregation:
+                    default: Auto
+                    description: |-
+                      When a Prefill worker computes the prompt: `Auto` when that is estimated to be faster, `Always`
+                      whenever one is up, or `Never`.
+                    enum:
+                    - Auto
+                    - Always
+                    - Never
+                    type: string
+                type: object
+              podTemplate:
+                description: Merged over the generated pod template. The container is named `router`.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              replicas:
+                default: 1
+                description: Router pods.
+                format: int32
+                minimum: 0.0
+                type: integer
+              waitForWorkerSeconds:
+                default: 0
+                description: How long a request waits when its model has no worker, as after scaling to zero. With 0 it gets 503 at once.
+                maximum: 65535.0
+                minimum: 0.0
+                type: integer
+            type: object
+            default: {}
+          status:
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: |-
+                  `Ready` is true once every pod runs the current spec. A pool with workers also has `CacheAwareRouting` and
+                  `BlocksManaged`. `Reconciling` is there while `Ready` is false.
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              image:
+                default: ''
+                description: The image that the pods run.
+                type: string
+              observedGeneration:
+                default: 0
+                description: The generation that this status describes.
+                format: int64
+                type: integer
+              readyReplicas:
+                default: 0
+                description: Pods that are ready.
+                format: int32
+                type: integer
+              replicas:
+                default: 0
+                description: Pods that exist.
+                format: int32
+                type: integer
+              selector:
+                default: ''
+                description: Selects the pods, for autoscalers.
+                type: string
+            type: object
+            default:
+              observedGeneration: -1
+        title: Router
+        type: object
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 55 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: metadata.name must be at most 55 lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen
+        - rule: '!self.metadata.name.endsWith(''-workers'')'
+          message: metadata.name must not end in -workers, which names a pool's Service
+    served: true
+    storage: true
+    subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+      status: {}
