@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 const MIN_STEP_ALLOWANCE: Duration = Duration::from_secs(45);
 /// A step may take this many times as long as its tokens are expected to.
 const STEP_MARGIN: u32 = 4;
+/// An engine compiles some kernels when a request first needs them, which can take minutes.
+const COMPILE_ALLOWANCE: Duration = Duration::from_secs(600);
 /// Signs of life and checks do not keep in time, so a silence this short is normal.
 const NORMAL_SILENCE: Duration = Duration::from_secs(1);
 /// After this long with neither a sign of life nor CPU time, CPU time is no excuse any more.
@@ -27,6 +29,8 @@ pub struct Observation {
     pub was_given_work: bool,
     /// One of its processes has been stopped by a signal.
     pub is_frozen: bool,
+    /// It has started a process, as it does to compile a kernel. A hung engine starts none.
+    pub has_started_process: bool,
     /// How long the largest step that it could be in should take.
     pub expected_step: Duration,
     pub scheduler: Signs,
@@ -101,6 +105,9 @@ fn next_silence(
     let mut silence = last.or(is_due.then_some(fresh))?;
     // It never shrinks, since a step goes on when its requests are cancelled.
     silence.allowance = silence.allowance.max(seen.expected_step * STEP_MARGIN);
+    if seen.has_started_process {
+        silence.allowance = silence.allowance.max(COMPILE_ALLOWANCE);
+    }
     let is_excused = signs.has_used_cpu
         && !seen.is_frozen
         && now - silence.excused_until < MAX_PAUSE
@@ -253,6 +260,23 @@ mod tests {
             timeline.seconds_of(Verdict::Progressing, 200, without_work(SPINNING)),
             200
         );
+    }
+
+    #[test]
+    fn compiling_a_kernel_is_no_stall_but_excuses_only_that_step() {
+        let mut timeline = Timeline::new();
+        let spinning = busy(SPINNING, ALIVE);
+        let compiling = Observation {
+            has_started_process: true,
+            ..spinning
+        };
+        timeline.seconds_of(Verdict::Progressing, 1, compiling);
+        assert_eq!(
+            timeline.seconds_of(Verdict::Progressing, 300, spinning),
+            300
+        );
+        timeline.seconds_of(Verdict::Progressing, 1, busy(ALIVE, ALIVE));
+        assert_eq!(timeline.seconds_of(Verdict::Progressing, 300, spinning), 45);
     }
 
     #[test]

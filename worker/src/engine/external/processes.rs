@@ -6,12 +6,15 @@ pub struct ProcessTree {
     pub cpu_ticks: u64,
     /// Whether a signal has stopped any of them.
     pub is_stopped: bool,
+    /// When the youngest of them started, in hundredths of a second since boot.
+    pub latest_start: u64,
 }
 
 /// Positions in `/proc/PID/stat`, counted from the field after the program's name.
 const STATE_FIELD: usize = 0;
 const USER_TIME_FIELD: usize = 11;
 const SYSTEM_TIME_FIELD: usize = 12;
+const START_TIME_FIELD: usize = 19;
 
 impl ProcessTree {
     /// A process that has ended counts for nothing.
@@ -26,6 +29,7 @@ impl ProcessTree {
             let below = Self::read(child);
             tree.cpu_ticks += below.cpu_ticks;
             tree.is_stopped |= below.is_stopped;
+            tree.latest_start = tree.latest_start.max(below.latest_start);
         }
         tree
     }
@@ -37,6 +41,21 @@ impl ProcessTree {
         Some(Self {
             cpu_ticks: ticks(USER_TIME_FIELD)? + ticks(SYSTEM_TIME_FIELD)?,
             is_stopped: fields[STATE_FIELD] == "T",
+            latest_start: ticks(START_TIME_FIELD)?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stat_line_is_read_whatever_the_programs_name() {
+        let stat = "7 (a) (b c) T 1 7 7 0 -1 4194304 90 0 0 0 30 12 0 0 20 0 1 0 5555 100 10";
+        let process = ProcessTree::parse_stat(stat).unwrap();
+        assert_eq!(process.cpu_ticks, 42);
+        assert_eq!(process.latest_start, 5555);
+        assert!(process.is_stopped);
     }
 }

@@ -96,6 +96,7 @@ fn observe(engine: &ExternalEngine, last: &Reading, now: &Reading) -> Observatio
         has_work: sent_tokens > Tokens(0),
         was_given_work: now.sent_requests > last.sent_requests,
         is_frozen: now.engine.is_stopped || now.scheduler.is_stopped,
+        has_started_process: now.engine.latest_start > last.engine.latest_start,
         expected_step: engine.load.time_to_compute(step_tokens),
         scheduler: Signs {
             has_responded: has_generated || now.scheduler_messages > last.scheduler_messages,
