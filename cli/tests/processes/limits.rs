@@ -98,6 +98,26 @@ async fn choices_share_their_stop_strings() {
     }
 }
 
+#[tokio::test]
+async fn choices_share_their_biases_and_their_schema() {
+    let model = TinyModel::new(1);
+    let config = std::fs::read(model.as_ref().join("config.json")).unwrap();
+    let config = serde_json::from_slice(&config).unwrap();
+    model.write("config.json", merged(config, json!({"vocab_size": 20_000})));
+    let stack = simulated(&model).await;
+
+    let biases: Value = (0..16_384).map(|id| (id.to_string(), 1)).collect();
+    let biased = json!({"prompt": vec!["a"; 512], "max_tokens": 1, "logit_bias": biases});
+    assert_answered(&stack, biased, 512).await;
+
+    let values: Vec<_> = (0..17_000).map(|n| format!("value-{n}")).collect();
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"enum": values}}});
+    let prompts = vec!["a"; 8];
+    let constrained =
+        json!({"prompt": prompts, "n": 128, "max_tokens": 1, "response_format": format});
+    assert_answered(&stack, constrained, 1024).await;
+}
+
 /// Puts an ordinary token with this text in the place of the model's end token.
 fn add_token(model: &TinyModel, text: String) {
     let mut tokenizer = TinyModel::tokenizer();
