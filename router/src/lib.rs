@@ -1,24 +1,24 @@
 //! The router: speaks OpenAI's API, and sends each request to where its blocks are.
 //!
 //! ```text
-//! discovery ──▶ fleet (links, index, booked load) ◀── placement
-//!                                  ▲
-//! api ──▶ text ──▶ admission ──▶ generation   admin ──▶ topology, explain, metrics
+//! api (dialects) ──▶ pipeline ──▶ fleet ──▶ discovery
+//!                     ▲    │          │
+//!         admin ──────┘    └─▶ text ◀─┘
 //! ```
+//!
+//! An arrow is an import. The pipeline also writes to `metrics` and `explain`, which `admin` reads.
 
 mod admin;
-mod admission;
 mod api;
 pub mod discovery;
 pub mod explain;
 mod fleet;
-mod generation;
 mod metrics;
+mod pipeline;
 mod server;
 mod text;
 
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,12 +28,14 @@ use baton_crds::RouterSpec;
 use baton_protocol::FleetToken;
 use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use crate::admin::TOKEN_HEADER;
 use crate::discovery::Membership;
 pub use crate::fleet::Cleared;
+use crate::fleet::Fleet;
+use crate::pipeline::{ApiKeys, Pipeline, Services, Settings};
 
 pub struct Options {
     /// Names this replica in request ids.
@@ -50,52 +52,9 @@ pub struct Options {
     pub membership: watch::Receiver<Option<Membership>>,
 }
 
-/// What every handler shares.
-struct App {
-    replica: String,
-    fleet: Arc<fleet::Fleet>,
-    keys: Option<Arc<api::ApiKeys>>,
-    admin_token: Option<FleetToken>,
-    explanations: explain::Archive,
-    metrics: metrics::Metrics,
-    admission: admission::Admission,
-    worker_wait: Duration,
-    control_tokens: baton_crds::ControlTokensInMessages,
-    /// Turns at parsing and tokenising large bodies, so that they leave cores to the streams.
-    heavy_work: Arc<Semaphore>,
-}
-
-impl App {
-    fn start(options: Options) -> Result<Self> {
-        let mut keys = None;
-        if options.spec.api_keys_secret_ref.is_some() {
-            let folder = options
-                .api_keys
-                .context("apiKeysSecretRef is set, but --api-keys is not")?;
-            keys = Some(api::ApiKeys::follow(folder)?);
-        }
-        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        Ok(Self {
-            replica: options.replica,
-            fleet: fleet::Fleet::start(
-                options.membership,
-                options.token.clone(),
-                options.spec.placement.disaggregation,
-            ),
-            keys,
-            admin_token: (!options.open_admin).then_some(options.token),
-            explanations: explain::Archive::default(),
-            metrics: metrics::Metrics::default(),
-            control_tokens: options.spec.control_tokens_in_messages,
-            admission: admission::Admission::default(),
-            worker_wait: Duration::from_secs(options.spec.wait_for_worker_seconds.into()),
-            heavy_work: Arc::new(Semaphore::new((cores - 1).max(1))),
-        })
-    }
-}
-
 pub struct Router {
-    app: Arc<App>,
+    api_routes: axum::Router,
+    admin_routes: axum::Router,
     listener: TcpListener,
     admin_listener: TcpListener,
 }
@@ -104,10 +63,22 @@ impl Router {
     /// Boxed, so that its code is compiled in this crate and not in the binary's.
     pub fn start(options: Options) -> LocalBoxFuture<'static, Result<Self>> {
         Box::pin(async move {
+            let listener = bind(options.listen).await?;
+            let admin_listener = bind(options.admin_listen).await?;
+            let settings = pipeline_settings(&options)?;
+            let fleet = Fleet::start(
+                options.membership,
+                options.token.clone(),
+                options.spec.placement.disaggregation,
+            );
+            let services = Arc::new(Services::new(options.replica, fleet));
+            let pipeline = Pipeline::new(services.clone(), settings);
+            let admin_token = (!options.open_admin).then_some(options.token);
             Ok(Self {
-                listener: bind(options.listen).await?,
-                admin_listener: bind(options.admin_listen).await?,
-                app: Arc::new(App::start(options)?),
+                api_routes: api::routes(Arc::new(pipeline)),
+                admin_routes: admin::routes(services, admin_token),
+                listener,
+                admin_listener,
             })
         })
     }
@@ -144,15 +115,30 @@ impl Router {
                 tokio::time::sleep(drain_limit).await;
                 tracing::warn!("stopping with streams under way");
             };
-            let api_routes = api::routes(self.app.clone());
-            let admin_routes = admin::routes(self.app);
+            let api = server::serve(self.listener, self.api_routes, stopping.cancelled());
+            let never = std::future::pending();
+            let admin = server::serve(self.admin_listener, self.admin_routes, never);
             tokio::select! {
-                () = server::serve(self.listener, api_routes, stopping.cancelled()) => {}
-                () = server::serve(self.admin_listener, admin_routes, std::future::pending()) => {}
+                () = api => {}
+                () = admin => {}
                 () = deadline => {}
             }
         })
     }
+}
+
+fn pipeline_settings(options: &Options) -> Result<Settings> {
+    let mut keys = None;
+    if options.spec.api_keys_secret_ref.is_some() {
+        let folder = options.api_keys.clone();
+        let folder = folder.context("apiKeysSecretRef is set, but --api-keys is not")?;
+        keys = Some(ApiKeys::follow(folder)?);
+    }
+    Ok(Settings {
+        keys,
+        worker_wait: Duration::from_secs(options.spec.wait_for_worker_seconds.into()),
+        control_tokens: options.spec.control_tokens_in_messages,
+    })
 }
 
 async fn bind(address: SocketAddr) -> Result<TcpListener> {

@@ -10,21 +10,21 @@ use axum::http::StatusCode;
 use baton_protocol::wire::ClearRequest;
 use serde_json::{Map, Value, json};
 
-use crate::App;
 use crate::api::ApiError;
 use crate::fleet::Selection;
+use crate::pipeline::Services;
 
 const TIERS: [&str; 4] = ["device", "host", "disk", "pool"];
 
 pub async fn clear(
-    State(app): State<Arc<App>>,
+    State(services): State<Arc<Services>>,
     Query(mut filters): Query<Vec<(String, String)>>,
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     filters.extend(filters_in(&body)?);
     let (selection, request) = parse(filters)?;
-    app.fleet.first_sync().await;
-    let workers = app
+    services.fleet.first_sync().await;
+    let workers = services
         .fleet
         .clear(&selection, request)
         .await

@@ -13,8 +13,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use crate::App;
 use crate::metrics::{Labels, labels, register};
+use crate::pipeline::Services;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -53,16 +53,16 @@ const WORKER_TOTALS: [WorkerTotal; 5] = [
     },
 ];
 
-pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
+pub async fn metrics(State(services): State<Arc<Services>>) -> impl IntoResponse {
     let mut present = Registry::with_prefix("baton");
-    add_demand(&mut present, &app);
+    add_demand(&mut present, &services);
     // Every replica of a Router gives the same figures for these.
-    let workers = app.fleet.topology(&app.replica).workers;
+    let workers = services.fleet.topology(&services.replica).workers;
     add_worker_totals(&mut present, &workers);
     add_worker_gauges(&mut present, &workers);
 
     let mut text = String::new();
-    encode_registry(&mut text, app.metrics.registry())
+    encode_registry(&mut text, services.metrics.registry())
         .and_then(|()| encode_registry(&mut text, &present))
         .and_then(|()| encode_eof(&mut text))
         .expect("writing to a string cannot fail");
@@ -73,7 +73,7 @@ fn gauges(registry: &mut Registry, name: &str, help: &str) -> Family<Labels, Gau
     register(registry, name, help, Family::default())
 }
 
-fn add_demand(registry: &mut Registry, app: &App) {
+fn add_demand(registry: &mut Registry, services: &Services) {
     let queued = gauges(
         registry,
         "queued_requests",
@@ -84,9 +84,9 @@ fn add_demand(registry: &mut Registry, app: &App) {
         "demand_requests",
         "Requests that need a role now, those that wait included",
     );
-    for model in app.fleet.models().keys() {
-        app.metrics.declare(model);
-        let found = app.admission.queue(model).demand();
+    for model in services.fleet.models().keys() {
+        services.metrics.declare(model);
+        let found = services.admission.queue(model).demand();
         queued
             .get_or_create(&labels([("model", model)]))
             .set(found.queued as i64);

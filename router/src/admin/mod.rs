@@ -11,33 +11,39 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use baton_protocol::FleetToken;
 use baton_protocol::topology::Topology;
 
-use crate::App;
 use crate::api::ApiError;
 use crate::explain::Explanation;
+use crate::pipeline::Services;
 
 /// Stands in for `authorization` behind the API server's pod proxy, which keeps that header.
 pub const TOKEN_HEADER: &str = "x-baton-authorization";
 
-pub fn routes(app: Arc<App>) -> Router {
+/// Without a `token`, every route is open.
+pub fn routes(services: Arc<Services>, token: Option<FleetToken>) -> Router {
     Router::new()
         .route("/topology", get(topology))
         .route("/explain/{request_id}", get(explain))
         .route("/clear_kv_blocks", post(clear::clear))
-        .route_layer(middleware::from_fn_with_state(app.clone(), require_token))
+        .route_layer(middleware::from_fn_with_state(token, require_token))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics::metrics))
-        .with_state(app)
+        .with_state(services)
 }
 
-async fn require_token(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+async fn require_token(
+    State(token): State<Option<FleetToken>>,
+    request: Request,
+    next: Next,
+) -> Response {
     let headers = request.headers();
     let shown = headers
         .get(TOKEN_HEADER)
         .or(headers.get(header::AUTHORIZATION));
-    let is_allowed = match &app.admin_token {
+    let is_allowed = match token {
         Some(token) => shown.is_some_and(|header| token.accepts_header(header.as_bytes())),
         None => true,
     };
@@ -49,12 +55,12 @@ async fn require_token(State(app): State<Arc<App>>, request: Request, next: Next
     ApiError::unauthorized(message).into_response()
 }
 
-async fn topology(State(app): State<Arc<App>>) -> Json<Topology> {
-    Json(app.fleet.topology(&app.replica))
+async fn topology(State(services): State<Arc<Services>>) -> Json<Topology> {
+    Json(services.fleet.topology(&services.replica))
 }
 
-async fn ready(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
-    if app.fleet.is_ready() {
+async fn ready(State(services): State<Arc<Services>>) -> (StatusCode, &'static str) {
+    if services.fleet.is_ready() {
         (StatusCode::OK, "ok\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "waiting for workers\n")
@@ -62,10 +68,11 @@ async fn ready(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
 }
 
 async fn explain(
-    State(app): State<Arc<App>>,
+    State(services): State<Arc<Services>>,
     Path(id): Path<String>,
 ) -> Result<Json<Explanation>, ApiError> {
-    app.explanations
+    services
+        .explanations
         .find(&id)
         .map(Json)
         .map_err(|message| ApiError::not_found(message, "request_not_found"))

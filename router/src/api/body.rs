@@ -2,75 +2,96 @@
 
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::http::StatusCode;
+use axum::body::{Body, HttpBody};
 use futures::StreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
-use super::ApiError;
+use crate::pipeline::{Error, ErrorKind};
 
 /// About four million tokens of English.
 const MAX_BYTES: usize = 16 << 20;
-/// A client reads its refusal only once it has sent everything, so this much is read and thrown away.
+/// A client reads its refusal only once it has sent everything, so this much is read and dropped.
 const DISCARD_BYTES: usize = 256 << 20;
-/// Of all bodies together. Each has `SMALL_BYTES` besides, so that large ones never crowd out the usual ones.
+/// Of all bodies together.
 const SHARED_BYTES: usize = 256 << 20;
-const SMALL_BYTES: usize = 256 << 10;
-const PATIENCE: Duration = Duration::from_secs(20);
-const SLOWEST_BYTES_A_SECOND: f64 = 8192.0;
+/// What each body has beside its share of those, so that large ones never crowd out the usual ones.
+const UNSHARED_BYTES: usize = 256 << 10;
+/// How long a client may pause, and how far it may fall behind the slowest rate.
+const GRACE: Duration = Duration::from_secs(20);
+const MIN_BYTES_PER_SECOND: f64 = 8192.0;
 
-static MEMORY: Semaphore = Semaphore::const_new(SHARED_BYTES);
+static SHARED_MEMORY: Semaphore = Semaphore::const_new(SHARED_BYTES);
 
-pub struct Bytes {
+pub struct Received {
     pub bytes: Vec<u8>,
-    _share: SemaphorePermit<'static>,
+    /// Its share of the memory for large bodies.
+    pub reservation: SemaphorePermit<'static>,
 }
 
-pub async fn read(body: Body) -> Result<Bytes, ApiError> {
-    let too_large = || {
-        ApiError::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("The body is larger than {} MiB.", MAX_BYTES >> 20),
-        )
-    };
-    let declared = axum::body::HttpBody::size_hint(&body).lower() as usize;
-    let nothing = MEMORY.try_acquire_many(0).expect("it is never closed");
-    let mut kept = match declared {
-        ..=MAX_BYTES => Ok(Bytes {
-            bytes: Vec::with_capacity(declared.min(SMALL_BYTES)),
-            _share: nothing,
-        }),
-        _ => Err(too_large()),
-    };
-    let (mut chunks, mut received, started) = (body.into_data_stream(), 0, Instant::now());
-    while received.max(declared) <= DISCARD_BYTES {
-        let earned = started + Duration::from_secs_f64(received as f64 / SLOWEST_BYTES_A_SECOND);
-        let Ok(chunk) = timeout_at(earned.min(Instant::now()) + PATIENCE, chunks.next()).await
-        else {
-            return kept.and(Err(ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "The body came too slowly.",
-            )));
-        };
-        let Some(chunk) = chunk else { break };
-        let chunk =
-            chunk.map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "The body is cut short."))?;
-        received += chunk.len();
-        kept = kept.and_then(|mut kept| {
-            if received > MAX_BYTES {
-                return Err(too_large());
-            }
-            let more = MEMORY
-                .try_acquire_many(chunk.len().min(received.saturating_sub(SMALL_BYTES)) as u32);
-            kept._share.merge(
-                more.map_err(|_| ApiError::overloaded("Too many large requests are under way."))?,
-            );
-            kept.bytes.extend_from_slice(&chunk);
-            Ok(kept)
-        });
+impl Received {
+    fn new(declared_bytes: usize) -> Result<Self, Error> {
+        if declared_bytes > MAX_BYTES {
+            return Err(too_large());
+        }
+        Ok(Self {
+            bytes: Vec::with_capacity(declared_bytes.min(UNSHARED_BYTES)),
+            reservation: reserve(0)?,
+        })
     }
-    kept
+
+    fn append(mut self, chunk: &[u8]) -> Result<Self, Error> {
+        let length = self.bytes.len() + chunk.len();
+        if length > MAX_BYTES {
+            return Err(too_large());
+        }
+        let shared = length.saturating_sub(UNSHARED_BYTES);
+        self.reservation.merge(reserve(shared.min(chunk.len()))?);
+        self.bytes.extend_from_slice(chunk);
+        Ok(self)
+    }
+}
+
+fn reserve(bytes: usize) -> Result<SemaphorePermit<'static>, Error> {
+    SHARED_MEMORY
+        .try_acquire_many(bytes as u32)
+        .map_err(|_| Error::overloaded("Too many large requests are under way."))
+}
+
+fn too_large() -> Error {
+    let message = format_args!("The body is larger than {} MiB.", MAX_BYTES >> 20);
+    Error::new(ErrorKind::BodyTooLarge, message)
+}
+
+pub async fn read(body: Body) -> Result<Received, Error> {
+    let declared_bytes = body.size_hint().lower() as usize;
+    // After a refusal, the rest of the body is still read.
+    let mut outcome = Received::new(declared_bytes);
+    let mut chunks = body.into_data_stream();
+    let mut bytes_read = 0;
+    let started = Instant::now();
+    while bytes_read.max(declared_bytes) <= DISCARD_BYTES {
+        let due = started + Duration::from_secs_f64(bytes_read as f64 / MIN_BYTES_PER_SECOND);
+        let deadline = due.min(Instant::now()) + GRACE;
+        let chunk = match timeout_at(deadline, chunks.next()).await {
+            Ok(Some(Ok(chunk))) => chunk,
+            Ok(None) => break,
+            Ok(Some(Err(_))) => {
+                return Err(Error::new(ErrorKind::Invalid, "The body is cut short."));
+            }
+            Err(_) => {
+                // An earlier refusal says more.
+                outcome?;
+                return Err(Error::new(
+                    ErrorKind::BodyTooSlow,
+                    "The body came too slowly.",
+                ));
+            }
+        };
+        bytes_read += chunk.len();
+        outcome = outcome.and_then(|received| received.append(&chunk));
+    }
+    outcome
 }
 
 #[cfg(test)]
@@ -79,23 +100,25 @@ mod tests {
 
     use super::*;
 
-    async fn status_of_sending(chunks: usize, bytes: usize, pause: Duration) -> StatusCode {
-        let chunks = stream::iter(0..chunks).then(move |_| async move {
+    /// Sends `count` chunks of `bytes` each, with a pause before each.
+    async fn refusal(count: usize, bytes: usize, pause: Duration) -> Option<ErrorKind> {
+        let chunks = stream::iter(0..count).then(move |_| async move {
             tokio::time::sleep(pause).await;
             Ok::<_, std::io::Error>(vec![b' '; bytes])
         });
-        read(Body::from_stream(chunks))
-            .await
-            .map_or_else(|error| error.status, |_| StatusCode::OK)
+        let error = read(Body::from_stream(chunks)).await.err()?;
+        Some(error.kind)
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_slow_link_is_waited_for_and_a_trickle_a_stall_or_a_flood_is_not() {
         let second = Duration::from_secs(1);
-        assert_eq!(status_of_sending(200, 10_000, second).await, 200);
-        assert_eq!(status_of_sending(200, 10, second).await, 408);
-        assert_eq!(status_of_sending(2, 1 << 20, 30 * second).await, 408);
-        assert_eq!(status_of_sending(17, 1 << 20, second).await, 413);
-        assert_eq!(MEMORY.available_permits(), SHARED_BYTES);
+        let too_slow = Some(ErrorKind::BodyTooSlow);
+        assert_eq!(refusal(200, 10_000, second).await, None);
+        assert_eq!(refusal(200, 10, second).await, too_slow);
+        assert_eq!(refusal(2, 1 << 20, 30 * second).await, too_slow);
+        let too_large = Some(ErrorKind::BodyTooLarge);
+        assert_eq!(refusal(17, 1 << 20, second).await, too_large);
+        assert_eq!(SHARED_MEMORY.available_permits(), SHARED_BYTES);
     }
 }

@@ -1,99 +1,33 @@
-//! The serving port: OpenAI's API.
+//! The serving port. Each dialect reads its own JSON into the pipeline's request, and writes the
+//! pipeline's events and errors as its own JSON. The rest is common to all of them.
 
-mod allowance;
-mod answer;
 mod body;
-mod choices;
-mod complete;
-mod error;
-mod keys;
-mod prompt;
-mod request;
+mod dialect;
+mod exchange;
+mod openai;
 mod shape;
+mod status;
 
 use std::sync::Arc;
 
-use axum::extract::{Path, State};
-use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
-use axum::routing::{get, post};
-use axum::{Json, Router};
-use serde_json::{Value, json};
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
 
-use self::complete::complete;
-pub use self::error::ApiError;
-pub use self::keys::ApiKeys;
-use self::request::Route;
-use crate::App;
+pub use self::openai::ApiError;
+use crate::pipeline::Pipeline;
 
-pub fn routes(app: Arc<App>) -> Router {
-    let completions =
-        |route| post(async move |State(app), request| complete(app, route, request).await);
-    Router::new()
-        .route("/v1/models", get(list_models))
-        .route("/v1/models/{*model}", get(get_model))
-        .route("/v1/completions", completions(Route::Completion))
-        .route("/v1/chat/completions", completions(Route::Chat))
-        .fallback(async |uri: Uri| {
-            ApiError::not_found(format!("There is no route {}.", uri.path()), "unknown_url")
-        })
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("{} does not take {method}.", uri.path()),
-            )
-        })
-        .with_state(app)
+pub fn routes(pipeline: Arc<Pipeline>) -> Router {
+    openai::routes()
+        .fallback(unknown_route)
+        .method_not_allowed_fallback(wrong_method)
+        .with_state(pipeline)
 }
 
-/// The tenant's name, which is empty when keys are off.
-fn authenticate(app: &App, headers: &HeaderMap) -> Result<String, ApiError> {
-    let Some(keys) = &app.keys else {
-        return Ok(String::new());
-    };
-    let tenant = headers
-        .get(header::AUTHORIZATION)
-        .and_then(|header| keys.tenant(header.as_bytes()));
-    tenant.ok_or_else(|| {
-        ApiError::unauthorized(
-            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-        )
-    })
+async fn unknown_route(uri: Uri) -> ApiError {
+    ApiError::not_found(format!("There is no route {}.", uri.path()), "unknown_url")
 }
 
-async fn models(app: &App, headers: &HeaderMap) -> Result<Vec<Value>, ApiError> {
-    authenticate(app, headers)?;
-    app.fleet.first_sync().await;
-    let describe = |(id, context)| json!({"id": id, "object": "model", "created": 0, "owned_by": "baton", "max_model_len": context});
-    Ok(app.fleet.models().into_iter().map(describe).collect())
-}
-
-async fn list_models(
-    State(app): State<Arc<App>>,
-    headers: HeaderMap,
-) -> Result<Json<Value>, ApiError> {
-    Ok(Json(
-        json!({"object": "list", "data": models(&app, &headers).await?}),
-    ))
-}
-
-async fn get_model(
-    State(app): State<Arc<App>>,
-    Path(model): Path<String>,
-    headers: HeaderMap,
-) -> Result<Json<Value>, ApiError> {
-    let found = models(&app, &headers)
-        .await?
-        .into_iter()
-        .find(|listed| listed["id"] == model);
-    found.map(Json).ok_or_else(|| unknown_model(&app, &model))
-}
-
-fn unknown_model(app: &App, model: &str) -> ApiError {
-    let served: Vec<_> = app.fleet.models().into_keys().collect();
-    let model: String = model.chars().take(200).collect();
-    let message = format!("The model {model:?} does not exist. This router serves {served:?}.");
-    ApiError {
-        param: Some("model".into()),
-        ..ApiError::not_found(message, "model_not_found")
-    }
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    let message = format!("{} does not take {method}.", uri.path());
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
 }

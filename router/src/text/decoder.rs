@@ -12,10 +12,10 @@ pub struct Stops {
 }
 
 impl Stops {
-    pub fn new(strings: Vec<String>, max_text_bytes: usize) -> Self {
-        let strings = strings.into_iter().filter(|string| !string.is_empty());
+    pub fn new(strings: &[String], max_text_bytes: usize) -> Self {
+        let strings = strings.iter().filter(|string| !string.is_empty());
         Self {
-            strings: strings.map(StopString::new).collect(),
+            strings: strings.map(|string| StopString::new(string)).collect(),
             max_text_bytes,
         }
     }
@@ -29,9 +29,9 @@ struct StopString {
 }
 
 impl StopString {
-    fn new(string: String) -> Self {
+    fn new(string: &str) -> Self {
         let mut stop = Self {
-            bytes: string.into_bytes(),
+            bytes: string.into(),
             fallbacks: vec![0, 0],
         };
         let mut matched = 0;
@@ -157,7 +157,8 @@ mod tests {
     }
 
     fn compile(strings: &[impl ToString]) -> Stops {
-        Stops::new(strings.iter().map(ToString::to_string).collect(), 1 << 20)
+        let strings: Vec<_> = strings.iter().map(ToString::to_string).collect();
+        Stops::new(&strings, 1 << 20)
     }
 
     fn decode<'a>(stops: &Stops, pieces: impl IntoIterator<Item = &'a [u8]>) -> Decoded {

@@ -19,7 +19,7 @@ use tokenizers::Tokenizer;
 use self::control_tokens::ControlTokens;
 pub use self::decoder::{Stops, TextDecoder};
 pub use self::encoder::{Budget, EncodeError, Encoder};
-pub use self::reply::{Call, CallFormat, Expectation, Reasoning, Reply, ReplyReader, Tools};
+pub use self::reply::{Call, CallFormat, ReplyFormat, Reasoning, Reply, ReplyReader, ExpectedCalls};
 pub use self::template::ChatTemplate;
 use self::vocabulary::{Vocabulary, configured_token};
 
@@ -31,7 +31,7 @@ pub struct TextModel {
     pub control_tokens: ControlTokens,
     pub end_tokens: Vec<u32>,
     /// Whether it may open an answer with reasoning.
-    pub reasons: bool,
+    pub may_reason: bool,
     pub defaults: SamplingDefaults,
 }
 
@@ -82,7 +82,7 @@ impl TextModel {
         let sample_chat = template.as_ref().map_or("", |found| &found.sample_chat);
         Ok(Self {
             control_tokens: ControlTokens::new(&tokenizer, sample_chat)?,
-            reasons: tokenizer.token_to_id("<think>").is_some()
+            may_reason: tokenizer.token_to_id("<think>").is_some()
                 || template
                     .as_ref()
                     .is_ok_and(|template| template.mentions("<think>")),

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Reply, Tools};
+use super::{Reply, ExpectedCalls};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum CallFormat {
@@ -54,7 +54,7 @@ impl CallFormat {
 }
 
 /// Whatever is not a call stays content.
-pub(super) fn read(text: &str, tools: &Tools, reply: &mut Reply) {
+pub(super) fn read(text: &str, tools: &ExpectedCalls, reply: &mut Reply) {
     let (opener, mut rest, mut others) = (tools.format.markers()[0], text.trim_start(), Vec::new());
     while !rest.is_empty() {
         let body = rest
@@ -92,7 +92,7 @@ pub(super) fn read(text: &str, tools: &Tools, reply: &mut Reply) {
 }
 
 /// One call or a list of them, and the text after it.
-fn read_group<'a>(text: &'a str, tools: &Tools) -> Option<(Vec<Call>, &'a str)> {
+fn read_group<'a>(text: &'a str, tools: &ExpectedCalls) -> Option<(Vec<Call>, &'a str)> {
     let (written, after) = match text.chars().next()? {
         '[' => leading_json::<Vec<Written>>(text).filter(|(list, _)| !list.is_empty())?,
         '{' => leading_json(text).map(|(one, after)| (vec![one], after))?,

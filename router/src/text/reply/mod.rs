@@ -13,9 +13,9 @@ pub const THINK_CLOSE: &str = "</think>";
 
 /// What an answer may hold besides content. The default is nothing.
 #[derive(Clone, Default)]
-pub struct Expectation {
+pub struct ReplyFormat {
     pub reasoning: Reasoning,
-    pub calls: Option<Tools>,
+    pub calls: Option<ExpectedCalls>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -29,7 +29,7 @@ pub enum Reasoning {
 }
 
 #[derive(Clone)]
-pub struct Tools {
+pub struct ExpectedCalls {
     pub format: CallFormat,
     pub names: Arc<[String]>,
     pub parallel: bool,
@@ -59,7 +59,7 @@ enum Stage {
 }
 
 pub struct ReplyReader {
-    tools: Option<Tools>,
+    tools: Option<ExpectedCalls>,
     stage: Stage,
     held: String,
 }
@@ -74,9 +74,9 @@ impl Reasoning {
     }
 }
 
-impl Expectation {
+impl ReplyFormat {
     /// Whether the reader must be shown this special token, which would otherwise stand for no text.
-    pub fn needs(&self, name: &str) -> bool {
+    pub fn has_marker(&self, name: &str) -> bool {
         (self.reasoning != Reasoning::Never && [THINK_OPEN, THINK_CLOSE].contains(&name))
             || self
                 .calls
@@ -86,8 +86,8 @@ impl Expectation {
 }
 
 impl ReplyReader {
-    pub fn new(expectation: &Expectation) -> Self {
-        let stage = match expectation.reasoning {
+    pub fn new(reply_format: &ReplyFormat) -> Self {
+        let stage = match reply_format.reasoning {
             Reasoning::Never => Stage::Lead {
                 follows_reasoning: false,
             },
@@ -95,7 +95,7 @@ impl ReplyReader {
             Reasoning::Begun => Stage::Reasoning { has_text: false },
         };
         Self {
-            tools: expectation.calls.clone(),
+            tools: reply_format.calls.clone(),
             stage,
             held: String::new(),
         }

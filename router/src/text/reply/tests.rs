@@ -1,17 +1,17 @@
 use super::CallFormat::{Hermes, Llama3, Mistral};
 use super::*;
 
-fn expectation(reasoning: Reasoning, format: Option<CallFormat>) -> Expectation {
-    let calls = format.map(|format| Tools {
+fn reply_format(reasoning: Reasoning, format: Option<CallFormat>) -> ReplyFormat {
+    let calls = format.map(|format| ExpectedCalls {
         format,
         names: ["f".into(), "g".into()].into(),
         parallel: true,
     });
-    Expectation { reasoning, calls }
+    ReplyFormat { reasoning, calls }
 }
 
-fn read<'a>(expectation: &Expectation, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
-    let (mut reader, mut reply) = (ReplyReader::new(expectation), Reply::default());
+fn read<'a>(reply_format: &ReplyFormat, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
+    let (mut reader, mut reply) = (ReplyReader::new(reply_format), Reply::default());
     pieces
         .into_iter()
         .for_each(|piece| reader.push(piece, &mut reply));
@@ -21,9 +21,9 @@ fn read<'a>(expectation: &Expectation, pieces: impl IntoIterator<Item = &'a str>
 
 /// The reader's state after a prefix is the same however the prefix was cut, if it is for every cut into two. By
 /// induction that covers every way of splitting.
-fn read_in_every_way(expectation: &Expectation, text: &str) -> Reply {
+fn read_in_every_way(reply_format: &ReplyFormat, text: &str) -> Reply {
     let state = |pieces: [&str; 2]| {
-        let (mut reader, mut reply) = (ReplyReader::new(expectation), Reply::default());
+        let (mut reader, mut reply) = (ReplyReader::new(reply_format), Reply::default());
         pieces
             .into_iter()
             .for_each(|piece| reader.push(piece, &mut reply));
@@ -35,7 +35,7 @@ fn read_in_every_way(expectation: &Expectation, text: &str) -> Reply {
             assert!(state([start, end]) == whole, "{start:?} then {end:?}");
         }
     }
-    read(expectation, [text])
+    read(reply_format, [text])
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn each_format_is_read_however_it_is_cut() {
             both,
         ),
     ] {
-        let reply = read_in_every_way(&expectation(Reasoning::Possible, Some(format)), text);
+        let reply = read_in_every_way(&reply_format(Reasoning::Possible, Some(format)), text);
         let found: Vec<_> = reply
             .calls
             .into_iter()
@@ -102,7 +102,7 @@ fn what_is_not_a_call_stays_content() {
         (Llama3, r#"{"name": "Ada"} "#),
         (Mistral, "[TOOL_CALLS][]"),
     ] {
-        let reply = read_in_every_way(&expectation(Reasoning::Possible, Some(format)), text);
+        let reply = read_in_every_way(&reply_format(Reasoning::Possible, Some(format)), text);
         assert_eq!(
             reply,
             Reply {
@@ -132,7 +132,7 @@ fn reasoning_is_set_apart() {
         ),
         (Reasoning::Never, "<think>b</think>", "", "<think>b</think>"),
     ] {
-        let reply = read_in_every_way(&expectation(reasoning, None), text);
+        let reply = read_in_every_way(&reply_format(reasoning, None), text);
         assert_eq!([reply.reasoning, reply.content], [thought, content]);
     }
 }
@@ -169,10 +169,10 @@ fn random_text_reads_alike_in_pieces_and_loses_nothing() {
         let reasoning = random
             .choice([Reasoning::Never, Reasoning::Possible, Reasoning::Begun])
             .unwrap();
-        let expectation = expectation(reasoning, random.choice([Hermes, Llama3, Mistral]));
-        let whole = read(&expectation, [text.as_str()]);
+        let reply_format = reply_format(reasoning, random.choice([Hermes, Llama3, Mistral]));
+        let whole = read(&reply_format, [text.as_str()]);
         assert_eq!(
-            read(&expectation, text.split_inclusive(|_| random.bool())),
+            read(&reply_format, text.split_inclusive(|_| random.bool())),
             whole,
             "{text:?}"
         );
@@ -193,11 +193,11 @@ fn long_runs_of_whitespace_or_of_openers_are_read_in_linear_time() {
     ] {
         let spaces = std::iter::repeat_n("                ", 300_000);
         let pieces = [start].into_iter().chain(spaces).chain(["b"]);
-        let reply = read(&expectation(reasoning, Some(Hermes)), pieces);
+        let reply = read(&reply_format(reasoning, Some(Hermes)), pieces);
         let length = reply.reasoning.len() + reply.content.len();
         assert_eq!(length, start.len() + 16 * 300_000 + 1);
     }
     let openers = "[TOOL_CALLS]".repeat(300_000);
-    let reply = read(&expectation(Reasoning::Never, Some(Mistral)), [&*openers]);
+    let reply = read(&reply_format(Reasoning::Never, Some(Mistral)), [&*openers]);
     assert_eq!(reply.content, openers);
 }

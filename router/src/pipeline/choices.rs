@@ -6,22 +6,23 @@ use std::sync::Arc;
 use baton_protocol::Tokens;
 use futures::stream::{self, BoxStream, FuturesUnordered, SelectAll, StreamExt};
 
-use super::ApiError;
-use super::answer::{Choice, Piece};
-use super::prompt::Encoded;
-use super::request::Request;
-use crate::App;
-use crate::admission::{NextChoice, Pass, Permit};
+use super::admission::{NextChoice, Pass, Permit};
+use super::choice::{ChoiceReader, Event};
+use super::error::Error;
+use super::generation::{CrashRecord, Generation, Opening};
+use super::render::RenderedPrompt;
+use super::services::Services;
 use crate::fleet::{Order, SharedOrder};
-use crate::generation::{CrashRecord, Generation, Opening, Unserved};
+use crate::text::Stops;
 
-pub type Pieces = BoxStream<'static, Result<Piece, Unserved>>;
+pub type Events = BoxStream<'static, Result<Event, Error>>;
 
-/// A request's choices, on one revision. They are numbered by prompt, and then from 0 to `n`.
+/// A request's choices, on one revision. They are numbered by prompt, and then within each.
 pub struct Choices<'a> {
-    pub app: &'a Arc<App>,
-    pub request: &'a Request,
-    pub prompts: &'a [Encoded],
+    pub services: &'a Arc<Services>,
+    pub per_prompt: usize,
+    pub prompts: &'a [RenderedPrompt],
+    pub stops: &'a Stops,
     pub order: Arc<SharedOrder>,
     pub pass: &'a Pass,
     pub crashes: &'a Arc<CrashRecord>,
@@ -30,7 +31,7 @@ pub struct Choices<'a> {
 pub struct StartedChoices {
     /// In the order of the choices.
     pub openings: Vec<Opening>,
-    pub pieces: Pieces,
+    pub events: Events,
 }
 
 struct AdmittedChoice {
@@ -41,27 +42,31 @@ struct AdmittedChoice {
 struct StartedChoice {
     index: usize,
     opening: Opening,
-    pieces: Pieces,
+    events: Events,
 }
 
 impl Choices<'_> {
-    pub async fn start(&self) -> Result<StartedChoices, ApiError> {
+    fn count(&self) -> usize {
+        self.prompts.len() * self.per_prompt
+    }
+
+    pub async fn start(&self) -> Result<StartedChoices, Error> {
         // The first goes alone. If the request crashes workers, it then meets one at a time.
-        let count = self.request.choices();
+        let count = self.count();
         let first = self.start_one(self.admit(0, count).await?).await?;
         if count == 1 {
             return Ok(StartedChoices {
                 openings: vec![first.opening],
-                pieces: first.pieces,
+                events: first.events,
             });
         }
         // Boxed, since most requests have one choice.
         Box::pin(self.start_others(first)).await
     }
 
-    async fn start_others(&self, first: StartedChoice) -> Result<StartedChoices, ApiError> {
-        let count = self.request.choices();
-        let n = self.request.n as usize;
+    async fn start_others(&self, first: StartedChoice) -> Result<StartedChoices, Error> {
+        let count = self.count();
+        let n = self.per_prompt;
         // A prompt's other choices join once its first has started, so that they find it cached.
         let mut ready: VecDeque<usize> = (1..n).chain((n..count).step_by(n)).collect();
         let mut unadmitted = count - 1;
@@ -70,8 +75,8 @@ impl Choices<'_> {
         let mut openings = vec![(first.index, first.opening)];
         // These are read meanwhile, so that a stop string ends a choice and a lost worker is
         // replaced.
-        let mut running = SelectAll::from_iter([first.pieces]);
-        let mut early_pieces: Vec<Option<Piece>> = (0..count).map(|_| None).collect();
+        let mut running = SelectAll::from_iter([first.events]);
+        let mut early_events: Vec<Option<Event>> = (0..count).map(|_| None).collect();
 
         while openings.len() < count {
             if admitting.is_empty()
@@ -83,41 +88,41 @@ impl Choices<'_> {
             tokio::select! {
                 Some(admitted) = admitting.next() => starting.push(self.start_one(admitted?)),
                 Some(started) = starting.next() => {
-                    let StartedChoice { index, opening, pieces } = started?;
+                    let StartedChoice { index, opening, events } = started?;
                     if index.is_multiple_of(n) {
                         for sibling in (index + 1..index + n).rev() {
                             ready.push_front(sibling);
                         }
                     }
                     openings.push((index, opening));
-                    running.push(pieces);
+                    running.push(events);
                 }
-                Some(piece) = running.next() => {
-                    let piece = piece?;
-                    match &mut early_pieces[piece.index] {
-                        Some(earlier) => earlier.extend(piece),
-                        nothing => *nothing = Some(piece),
+                Some(event) = running.next() => {
+                    let event = event?;
+                    match &mut early_events[event.choice] {
+                        Some(earlier) => earlier.extend(event),
+                        nothing => *nothing = Some(event),
                     }
                 }
             }
         }
 
         openings.sort_by_key(|(index, _)| *index);
-        let early_pieces = stream::iter(early_pieces.into_iter().flatten().map(Ok));
+        let early_events = stream::iter(early_events.into_iter().flatten().map(Ok));
         Ok(StartedChoices {
             openings: openings.into_iter().map(|(_, opening)| opening).collect(),
-            pieces: early_pieces.chain(running).boxed(),
+            events: early_events.chain(running).boxed(),
         })
     }
 
-    async fn admit(&self, index: usize, choices_left: usize) -> Result<AdmittedChoice, ApiError> {
-        let n = self.request.n as usize;
+    async fn admit(&self, index: usize, choices_left: usize) -> Result<AdmittedChoice, Error> {
+        let n = self.per_prompt;
         let prompt = &self.prompts[index / n];
         let prompt_tokens = Tokens(prompt.tokens.len());
         let is_cached = !index.is_multiple_of(n);
         let choice = NextChoice {
             eligible: self
-                .app
+                .services
                 .fleet
                 .eligible(&self.order, prompt_tokens, prompt.max_tokens),
             tokens_to_compute: if is_cached { Tokens(1) } else { prompt_tokens },
@@ -126,13 +131,13 @@ impl Choices<'_> {
         let permit = self.pass.admit(choice).await;
         Ok(AdmittedChoice {
             index,
-            permit: permit.map_err(ApiError::overloaded)?,
+            permit: permit.map_err(Error::overloaded)?,
         })
     }
 
-    async fn start_one(&self, admitted: AdmittedChoice) -> Result<StartedChoice, Unserved> {
+    async fn start_one(&self, admitted: AdmittedChoice) -> Result<StartedChoice, Error> {
         let AdmittedChoice { index, permit } = admitted;
-        let n = self.request.n as usize;
+        let n = self.per_prompt;
         let prompt = &self.prompts[index / n];
         let order = Order {
             request: self.order.clone(),
@@ -141,37 +146,37 @@ impl Choices<'_> {
             max_tokens: prompt.max_tokens,
             resumed_tokens: 0,
         };
-        let mut generation = Generation::new(self.app.clone(), order, self.crashes.clone());
+        let mut generation = Generation::new(self.services.clone(), order, self.crashes.clone());
         let is_explained = index == 0;
         let opening = generation.start(permit, is_explained).await?;
-        let choice = Choice::new(
+        let reader = ChoiceReader::new(
             index,
             self.order.revision.text.clone(),
-            self.request.stops.clone(),
-            prompt.expectation.clone(),
+            self.stops,
+            prompt.reply_format.clone(),
         );
         Ok(StartedChoice {
             index,
             opening,
-            pieces: RunningChoice { generation, choice }.into_pieces(),
+            events: RunningChoice { generation, reader }.into_events(),
         })
     }
 }
 
 struct RunningChoice {
     generation: Generation,
-    choice: Choice,
+    reader: ChoiceReader,
 }
 
 impl RunningChoice {
-    /// Drops the generation with the last piece, which stops the work after a stop string.
-    fn into_pieces(self) -> Pieces {
+    /// Drops the generation with the last event, which stops the work after a stop string.
+    fn into_events(self) -> Events {
         let next = async |running: Option<Box<Self>>| {
             let mut running = running?;
             let output = running.generation.next().await;
-            let piece = output.map(|output| running.choice.absorb(output));
-            let goes_on = matches!(&piece, Ok(piece) if piece.finish_reason.is_none());
-            Some((piece, goes_on.then_some(running)))
+            let event = output.map(|output| running.reader.read(output));
+            let goes_on = matches!(&event, Ok(event) if event.finish.is_none());
+            Some((event, goes_on.then_some(running)))
         };
         stream::unfold(Some(Box::new(self)), next).boxed()
     }

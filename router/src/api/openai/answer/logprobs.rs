@@ -7,17 +7,17 @@ use baton_protocol::wire::Logprobs;
 use serde::ser::{SerializeMap, SerializeStruct};
 use serde::{Serialize, Serializer};
 
-use super::Piece;
-use crate::api::request::Route;
+use crate::api::openai::options::Route;
+use crate::pipeline::Event;
 use crate::text::TextModel;
 
 /// OpenAI's value for a token that cannot occur. JSON has no infinity.
 const IMPOSSIBLE: f32 = -9999.0;
 
-/// Those of one piece of a choice.
+/// Those of one event of a choice.
 pub struct LogprobsJson<'a> {
     pub route: Route,
-    pub piece: &'a Piece,
+    pub event: &'a Event,
     /// How many of the likeliest tokens to give at each position.
     pub likeliest: usize,
     pub model: &'a TextModel,
@@ -49,8 +49,8 @@ impl<'a> LogprobsJson<'a> {
     }
 
     fn scored_tokens(&self) -> impl Iterator<Item = (u32, &'a Logprobs)> {
-        let logprobs = self.piece.logprobs.iter().map(|(logprobs, _)| logprobs);
-        self.piece.tokens.iter().copied().zip(logprobs)
+        let logprobs = self.event.logprobs.iter().map(|token| &token.logprobs);
+        self.event.tokens.iter().copied().zip(logprobs)
     }
 
     fn chosen(&self) -> impl Iterator<Item = Candidate<'a>> {
@@ -84,7 +84,7 @@ impl Serialize for LogprobsJson<'_> {
                 let names = || self.chosen().map(|chosen| chosen.name().into_owned());
                 let logprobs = || self.chosen().map(|chosen| chosen.logprob);
                 let top = || self.positions().map(CompletionPosition);
-                let offsets = || self.piece.logprobs.iter().map(|(_, offset)| offset);
+                let offsets = || self.event.logprobs.iter().map(|token| token.text_offset);
                 object.serialize_entry("tokens", &List(names))?;
                 object.serialize_entry("token_logprobs", &List(logprobs))?;
                 object.serialize_entry("top_logprobs", &List(top))?;

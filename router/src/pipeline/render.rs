@@ -1,32 +1,31 @@
 //! Turns a request's prompts into token ids that fit the model.
 
 use baton_crds::ControlTokensInMessages;
-use serde_json::{Map, Value};
 
-use super::ApiError;
-use super::allowance::{self, too_long};
-use super::request::{Prompt, Request};
+use super::allowance;
+use super::error::Error;
+use super::request::{Chat, Prompt, Request};
 use crate::fleet::PinnedRevision;
-use crate::text::{Budget, EncodeError, Expectation, Reasoning, TextModel};
+use crate::text::{Budget, EncodeError, Reasoning, ReplyFormat, TextModel};
 
 /// Of all of a request's choices together, since each keeps its own copy of its prompt.
 const MAX_PROMPT_TOKENS: usize = 16 << 20;
 /// The same, for prompts that the answer repeats per choice.
 const MAX_RETURNED_PROMPT_TOKENS: usize = 4 << 20;
 
-pub struct Encoded {
+pub struct RenderedPrompt {
     pub tokens: Vec<u32>,
     /// How many tokens the answer may have.
     pub max_tokens: u32,
-    pub expectation: Expectation,
+    pub reply_format: ReplyFormat,
 }
 
-pub fn encode_all(
+pub fn prompts(
     request: &Request,
     pinned: &PinnedRevision,
     tenant: &str,
     control_tokens: ControlTokensInMessages,
-) -> Result<Vec<Encoded>, ApiError> {
+) -> Result<Vec<RenderedPrompt>, Error> {
     let mut encoder = PromptEncoder {
         request,
         model: &pinned.revision.text,
@@ -36,7 +35,7 @@ pub fn encode_all(
         control_tokens,
         budget: Budget::for_context(pinned.context as usize),
     };
-    let limit = if request.return_token_ids && request.route == super::request::Route::Completion {
+    let limit = if request.repeats_prompts {
         MAX_RETURNED_PROMPT_TOKENS
     } else {
         MAX_PROMPT_TOKENS
@@ -44,13 +43,13 @@ pub fn encode_all(
     let mut all = Vec::with_capacity(request.prompts.len());
     let mut tokens = 0;
     for prompt in &request.prompts {
-        let encoded = encoder.encode(prompt)?;
-        tokens += encoded.tokens.len() * request.n as usize;
+        let rendered = encoder.encode(prompt)?;
+        tokens += rendered.tokens.len() * request.choices_per_prompt as usize;
         if tokens > limit {
-            let message = format!("`n` times the prompts' tokens must be at most {limit}.");
-            return Err(ApiError::invalid("n", message));
+            let rule = format!("times the prompts' tokens must be at most {limit}");
+            return Err(Error::breaks_rule(request.fields.choices_per_prompt, rule));
         }
-        all.push(encoded);
+        all.push(rendered);
     }
     Ok(all)
 }
@@ -66,18 +65,21 @@ struct PromptEncoder<'a> {
 }
 
 impl PromptEncoder<'_> {
-    fn encode(&mut self, prompt: &Prompt) -> Result<Encoded, ApiError> {
-        let (tokens, expectation) = match prompt {
-            Prompt::Tokens(tokens) => (tokens.clone(), Expectation::default()),
+    fn encode(&mut self, prompt: &Prompt) -> Result<RenderedPrompt, Error> {
+        let (tokens, reply_format) = match prompt {
+            Prompt::Tokens(tokens) => (tokens.clone(), ReplyFormat::default()),
             Prompt::Text(text) => {
                 let tokens = self.encode_text(text, None)?;
                 let tokens = self.model.encoder.add_special_tokens(tokens);
-                (tokens, Expectation::default())
+                (tokens, ReplyFormat::default())
             }
-            Prompt::Chat(variables) => self.encode_chat(variables)?,
+            Prompt::Chat(chat) => self.encode_chat(chat)?,
         };
         let Some(&highest) = tokens.iter().max() else {
-            return Err(self.invalid(format!("`{}` must not be empty.", self.field())));
+            return Err(Error::breaks_rule(
+                self.request.fields.prompt,
+                "must not be empty",
+            ));
         };
         if highest >= self.vocab_size {
             return Err(self.invalid(format!(
@@ -85,54 +87,51 @@ impl PromptEncoder<'_> {
                 self.vocab_size
             )));
         }
-        Ok(Encoded {
+        Ok(RenderedPrompt {
             max_tokens: allowance::max_tokens(self.request, tokens.len(), self.context)?,
             tokens,
-            expectation,
+            reply_format,
         })
     }
 
     /// A chat template writes its own special tokens.
-    fn encode_chat(
-        &mut self,
-        variables: &Map<String, Value>,
-    ) -> Result<(Vec<u32>, Expectation), ApiError> {
+    fn encode_chat(&mut self, chat: &Chat) -> Result<(Vec<u32>, ReplyFormat), Error> {
         let model = self.model;
         let template = model.template.as_ref();
         let template = template.map_err(|cause| self.invalid(cause.clone()))?;
         // Rendering copies a text several times, so one that cannot fit is refused first.
         model
             .encoder
-            .check_length(user_bytes(variables), &self.budget)
+            .check_length(user_bytes(chat), &self.budget)
             .map_err(|error| self.refusal(error))?;
         let kept_as_text = match self.control_tokens {
             ControlTokensInMessages::Text => Some(&model.control_tokens),
             ControlTokensInMessages::Parse => None,
         };
-        let chat = template
-            .render(variables, kept_as_text)
+        let rendered = template
+            .render(chat.variables(), kept_as_text)
             .map_err(|cause| self.invalid(cause))?;
-        let reasoning = if model.reasons {
-            Reasoning::after(&chat.text)
+        let reasoning = if model.may_reason {
+            Reasoning::after(&rendered.text)
         } else {
             Reasoning::Never
         };
-        let tokens = self.encode_text(&chat.text, chat.marker.as_deref())?;
-        let guidance = &self.request.guidance;
+        let tokens = self.encode_text(&rendered.text, rendered.marker.as_deref())?;
+        let constraint = &self.request.constraint;
         Ok((
             tokens,
-            guidance.expectation(template.call_format, reasoning),
+            constraint.reply_format(template.call_format, reasoning),
         ))
     }
 
-    fn encode_text(&mut self, text: &str, marker: Option<&str>) -> Result<Vec<u32>, ApiError> {
+    fn encode_text(&mut self, text: &str, marker: Option<&str>) -> Result<Vec<u32>, Error> {
         self.model
             .encoder
             .encode(text, marker, self.tenant, &mut self.budget)
             .map_err(|error| self.refusal(error))
     }
 
-    fn refusal(&self, error: EncodeError) -> ApiError {
+    fn refusal(&self, error: EncodeError) -> Error {
         let detail = match error {
             EncodeError::TooManyTokens(tokens) => format!("the prompt has at least {tokens}"),
             EncodeError::TooMuchWork => "the request has more text than a router tokenises for \
@@ -140,22 +139,18 @@ impl PromptEncoder<'_> {
                 .into(),
             EncodeError::Failed(cause) => return self.invalid(cause),
         };
-        too_long(self.field(), self.context, &detail)
+        Error::context_exceeded(self.request.fields.prompt, self.context, detail)
     }
 
-    fn invalid(&self, message: String) -> ApiError {
-        ApiError::invalid(self.field(), message)
-    }
-
-    fn field(&self) -> &'static str {
-        self.request.route.prompt_field()
+    fn invalid(&self, message: String) -> Error {
+        Error::invalid(self.request.fields.prompt, message)
     }
 }
 
 /// Of the user's messages. A template may leave out others, but not these.
-fn user_bytes(variables: &Map<String, Value>) -> usize {
-    let messages = variables["messages"].as_array().into_iter().flatten();
-    messages
+fn user_bytes(chat: &Chat) -> usize {
+    chat.messages()
+        .iter()
         .filter(|message| message["role"] == "user")
         .filter_map(|message| message["content"].as_str())
         .map(|content| content.trim().len())

@@ -14,8 +14,9 @@ use tracing::Span;
 use self::crashes::Crash;
 pub use self::crashes::CrashRecord;
 use self::setbacks::Setbacks;
-use crate::App;
-use crate::admission::Permit;
+use super::admission::Permit;
+use super::error::{Error, ErrorKind};
+use super::services::Services;
 use crate::explain::{Explanation, Outcomes};
 use crate::fleet::{Assignment, Attempt, Dispatch, Order, Session, Unplaced};
 use crate::metrics::{StreamMetrics, TakeoverCause};
@@ -24,18 +25,8 @@ use crate::metrics::{StreamMetrics, TakeoverCause};
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
 pub const WORKER_POLL: Duration = Duration::from_millis(50);
 
-/// No worker can go on with the request.
-#[derive(Clone)]
-pub enum Unserved {
-    NoWorker(String),
-    /// A worker found fault with the request itself.
-    Invalid(String),
-    /// The request seems to crash workers, and should not be sent again.
-    Crashes(String),
-}
-
 pub struct Generation {
-    app: Arc<App>,
+    services: Arc<Services>,
     /// Its prompt grows, and its allowance shrinks, with every token.
     order: Order,
     /// `None` between two workers.
@@ -63,10 +54,10 @@ pub struct Opening {
 }
 
 impl Generation {
-    pub fn new(app: Arc<App>, order: Order, crashes: Arc<CrashRecord>) -> Self {
+    pub fn new(services: Arc<Services>, order: Order, crashes: Arc<CrashRecord>) -> Self {
         Self {
-            metrics: app.metrics.stream(&order.request.revision.model),
-            app,
+            metrics: services.metrics.stream(&order.request.revision.model),
+            services,
             order,
             dispatch: None,
             unread: VecDeque::new(),
@@ -84,7 +75,7 @@ impl Generation {
         &mut self,
         mut permit: Permit,
         is_explained: bool,
-    ) -> Result<Opening, Unserved> {
+    ) -> Result<Opening, Error> {
         loop {
             let mut dispatch = self.place().await?;
             let reused = dispatch.decision.expected_reuse() as usize;
@@ -105,7 +96,7 @@ impl Generation {
     }
 
     /// More tokens, a finish or both. Not to be called after an output that has a finish.
-    pub async fn next(&mut self) -> Result<Output, Unserved> {
+    pub async fn next(&mut self) -> Result<Output, Error> {
         loop {
             if let Some(output) = self.unread.pop_front() {
                 return Ok(output);
@@ -119,7 +110,7 @@ impl Generation {
                 None => match Box::pin(self.place()).await {
                     Ok(dispatch) => self.dispatch = Some(dispatch),
                     Err(_) if self.has_outgrown_worker => return Ok(bare_finish(Finish::Length)),
-                    Err(unserved) => return Err(unserved),
+                    Err(error) => return Err(error),
                 },
             }
         }
@@ -127,7 +118,7 @@ impl Generation {
 
     /// The decode worker's first output that has a token or a finish. Meanwhile it watches for
     /// crashes.
-    async fn first_output(&mut self, dispatch: &mut Dispatch) -> Result<Output, Unserved> {
+    async fn first_output(&mut self, dispatch: &mut Dispatch) -> Result<Output, Error> {
         let mut is_prefilled = false;
         let mut probed_for = None;
         loop {
@@ -159,7 +150,7 @@ impl Generation {
         }
     }
 
-    fn note_if_crashed(&mut self, session: &Session) -> Result<(), Unserved> {
+    fn note_if_crashed(&mut self, session: &Session) -> Result<(), Error> {
         if !session.has_crashed() {
             return Ok(());
         }
@@ -172,7 +163,7 @@ impl Generation {
         self.is_suspect = true;
         self.crashes.add(&crash).map_err(|message| {
             tracing::warn!(parent: &self.span, "{message}");
-            Unserved::Crashes(message)
+            Error::new(ErrorKind::CrashesWorkers, message)
         })
     }
 
@@ -186,11 +177,11 @@ impl Generation {
         let prompt_tokens = self.order.prompt.len() as u32;
         let decision = &mut dispatch.decision;
         let tokens = Outcomes::of(prompt_tokens, decision, first);
-        self.app
+        self.services
             .metrics
             .count_prompt(&request.revision.model, &tokens);
         if is_explained {
-            self.app.explanations.keep(Explanation {
+            self.services.explanations.keep(Explanation {
                 request_id: request.request_id.clone(),
                 model: request.revision.model.clone(),
                 prompt_tokens,
@@ -218,7 +209,7 @@ impl Generation {
     }
 
     /// Takes in an output of the present worker, and leaves that worker if it cannot go on.
-    fn record(&mut self, mut output: Output) -> Result<(), Unserved> {
+    fn record(&mut self, mut output: Output) -> Result<(), Error> {
         if !output.tokens.is_empty() {
             self.order.advance(&output.tokens);
             self.metrics.count_tokens(output.tokens.len() as u32);
@@ -233,7 +224,7 @@ impl Generation {
             Finish::EndToken => Finish::EndToken,
             Finish::Invalid => {
                 let message = format!("The engine refused the request: {}.", output.error);
-                return Err(Unserved::Invalid(message));
+                return Err(Error::new(ErrorKind::Invalid, message));
             }
             _ if self.order.max_tokens == 0 => Finish::Length,
             Finish::Length if self.has_filled_shorter_context() => {
@@ -292,13 +283,13 @@ impl Generation {
             TakeoverCause::Failed
         };
         let model = &self.order.request.revision.model;
-        self.app.metrics.count_takeover(model, cause);
+        self.services.metrics.count_takeover(model, cause);
         self.reuse_limit
             .get_or_insert(dispatch.decision.longest_held);
     }
 
     /// Finds workers for what is left of the choice, and starts it on them.
-    async fn place(&mut self) -> Result<Dispatch, Unserved> {
+    async fn place(&mut self) -> Result<Dispatch, Error> {
         if let Some(reason) = self.setbacks.reason_to_give_up() {
             return Err(no_worker(&reason));
         }
@@ -312,7 +303,7 @@ impl Generation {
                 may_split: suspected_since.is_none(),
                 is_first: !has_begun && self.setbacks.last_cause().is_none(),
             };
-            match self.app.fleet.book(&self.order, &attempt) {
+            match self.services.fleet.book(&self.order, &attempt) {
                 Ok(mut dispatch) => {
                     let session = dispatch.decode.session().clone();
                     if let Some(noticed) = suspected_since {
@@ -332,11 +323,14 @@ impl Generation {
         }
     }
 
-    async fn wait_for_worker(&mut self, deadline: Instant) -> Result<(), Unserved> {
+    async fn wait_for_worker(&mut self, deadline: Instant) -> Result<(), Error> {
         // Without a token yet, it is better off starting again on a revision that has replaced
         // its own.
         let should_start_again = self.order.resumed_tokens == 0
-            && self.app.fleet.has_replaced(&self.order.request.revision);
+            && self
+                .services
+                .fleet
+                .has_replaced(&self.order.request.revision);
         let now = Instant::now();
         if now >= deadline || should_start_again {
             let cause = self.setbacks.last_cause().unwrap_or("its worker has left");
@@ -368,6 +362,9 @@ fn bare_finish(finish: Finish) -> Output {
     }
 }
 
-fn no_worker(reason: &str) -> Unserved {
-    Unserved::NoWorker(format!("The request cannot be served now: {reason}."))
+fn no_worker(reason: &str) -> Error {
+    Error::new(
+        ErrorKind::NoWorker,
+        format!("The request cannot be served now: {reason}."),
+    )
 }

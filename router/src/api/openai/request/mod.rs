@@ -1,0 +1,187 @@
+//! Reads the body of a completion or a chat into the pipeline's request.
+
+mod body;
+mod messages;
+mod tools;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use self::body::Body;
+use super::options::{AnswerOptions, Route};
+use crate::api::shape::Shape;
+use crate::pipeline::{
+    Chat, Error, ErrorKind, FieldNames, MaxTokens, Prompt, Request, SamplingOptions,
+};
+
+/// OpenAI's default. A chat's is the rest of the context.
+const DEFAULT_COMPLETION_TOKENS: u32 = 16;
+
+pub fn parse(route: Route, bytes: &[u8]) -> Result<(Request, AnswerOptions), Error> {
+    let mut shape = Shape::of_body(bytes, "prompt")
+        .map_err(|excess| Error::new(ErrorKind::Invalid, format_args!("The body {excess}.")))?;
+    let mut body = Body::parse(bytes)?;
+    let constraint = tools::constraint(&body, route)?;
+    let prompts = match route {
+        Route::Chat => vec![Prompt::Chat(take_chat(&mut body, &mut shape)?)],
+        Route::Completion => completion_prompts(body.prompt)?,
+    };
+    let fields = field_names(&body, route);
+    let max_tokens = match (body.max_completion_tokens.or(body.max_tokens), route) {
+        (Some(asked), _) => MaxTokens::Asked(asked),
+        (None, Route::Chat) => MaxTokens::RestOfContext,
+        (None, Route::Completion) => MaxTokens::UpTo(DEFAULT_COMPLETION_TOKENS),
+    };
+    let logprobs = logprobs(&body)?;
+    let sampling = take_sampling(&mut body)?;
+    let stop_strings = stop_strings(body.stop).ok_or_else(|| Request::bad_stop_strings("stop"))?;
+    let mut stop_token_ids = body.stop_token_ids.unwrap_or_default();
+    stop_token_ids.sort_unstable();
+    stop_token_ids.dedup();
+    let Some(model) = body.model else {
+        let rule = "is required. GET /v1/models lists the choices";
+        return Err(Error::breaks_rule("model", rule));
+    };
+
+    let choices_per_prompt = body.n.unwrap_or(1);
+    let include_usage = body.stream_options.and_then(|stream| stream.include_usage);
+    let options = AnswerOptions {
+        route,
+        choices_per_prompt: choices_per_prompt as usize,
+        is_streamed: body.stream.unwrap_or(false),
+        logprobs: logprobs.map(|count| count as usize),
+        return_token_ids: body.return_token_ids.unwrap_or(false),
+        include_usage: include_usage.unwrap_or(false),
+    };
+    let request = Request {
+        model,
+        prompts,
+        choices_per_prompt,
+        max_tokens,
+        sampling,
+        constraint,
+        logprobs,
+        stop_strings,
+        stop_token_ids,
+        ignore_eos: body.ignore_eos.unwrap_or(false),
+        cache_salt: body.cache_salt.unwrap_or_default(),
+        is_streamed: options.is_streamed,
+        repeats_prompts: options.return_token_ids && route == Route::Completion,
+        fields,
+    };
+    Ok((request, options))
+}
+
+fn field_names(body: &Body, route: Route) -> FieldNames {
+    FieldNames {
+        prompt: match route {
+            Route::Chat => "messages",
+            Route::Completion => "prompt",
+        },
+        choices_per_prompt: "n",
+        max_tokens: match body.max_completion_tokens {
+            Some(_) => "max_completion_tokens",
+            None => "max_tokens",
+        },
+        logprobs: match body.logprobs {
+            Some(Value::Bool(_)) => "top_logprobs",
+            _ => "logprobs",
+        },
+        stop_strings: "stop",
+    }
+}
+
+fn take_chat(body: &mut Body, shape: &mut Shape) -> Result<Chat, Error> {
+    let messages = messages::for_template(body.messages.take().unwrap_or_default(), shape)?;
+    let mut tools = body.tools.take().unwrap_or_default();
+    if body
+        .tool_choice
+        .as_ref()
+        .is_some_and(|choice| choice == "none")
+    {
+        tools.clear();
+    }
+    let mut variables = body.chat_template_kwargs.take().unwrap_or_default();
+    if let Some(wanted) = body.add_generation_prompt {
+        variables.insert("add_generation_prompt".into(), wanted.into());
+    }
+    if let Some(effort) = body.reasoning_effort.take() {
+        variables.insert("reasoning_effort".into(), effort.into());
+    }
+    Ok(Chat::new(messages, tools, variables))
+}
+
+fn completion_prompts(prompt: Option<&RawValue>) -> Result<Vec<Prompt>, Error> {
+    let rule = "must be a string, a list of token ids, or a list of either";
+    read_prompts(prompt.map_or("", RawValue::get)).map_err(|_| Error::breaks_rule("prompt", rule))
+}
+
+/// Tells the form from the first characters, so that a long prompt is read only once.
+fn read_prompts(json: &str) -> serde_json::Result<Vec<Prompt>> {
+    let Some(items) = json.strip_prefix('[') else {
+        return Ok(vec![Prompt::Text(serde_json::from_str(json)?)]);
+    };
+    Ok(match items.trim_start().chars().next() {
+        Some('"') => {
+            let texts: Vec<String> = serde_json::from_str(json)?;
+            texts.into_iter().map(Prompt::Text).collect()
+        }
+        Some('[') => {
+            let lists: Vec<Vec<u32>> = serde_json::from_str(json)?;
+            lists.into_iter().map(Prompt::Tokens).collect()
+        }
+        _ => vec![Prompt::Tokens(serde_json::from_str(json)?)],
+    })
+}
+
+/// A chat says `true` and gives `top_logprobs`. A completion gives the number at once.
+fn logprobs(body: &Body) -> Result<Option<u32>, Error> {
+    let top_logprobs = body.top_logprobs.unwrap_or(0);
+    match &body.logprobs {
+        None | Some(Value::Bool(false)) if top_logprobs > 0 => {
+            let rule = "needs `logprobs` to be true";
+            Err(Error::breaks_rule("top_logprobs", rule))
+        }
+        None | Some(Value::Bool(false)) => Ok(None),
+        Some(Value::Bool(true)) => Ok(Some(top_logprobs)),
+        Some(count) => match count.as_u64().map(u32::try_from) {
+            Some(Ok(count)) => Ok(Some(count)),
+            _ => Err(Request::bad_logprobs("logprobs")),
+        },
+    }
+}
+
+fn take_sampling(body: &mut Body) -> Result<SamplingOptions, Error> {
+    let mut seed = None;
+    if let Some(number) = &body.seed {
+        seed = number.as_u64().or(number.as_i64().map(i64::cast_unsigned));
+        if seed.is_none() {
+            let rule = "must be an integer of at most 64 bits";
+            return Err(Error::breaks_rule("seed", rule));
+        }
+    }
+    Ok(SamplingOptions {
+        temperature: body.temperature,
+        top_p: body.top_p,
+        top_k: body.top_k,
+        min_p: body.min_p,
+        repetition_penalty: body.repetition_penalty,
+        presence_penalty: body.presence_penalty,
+        frequency_penalty: body.frequency_penalty,
+        logit_bias: body.logit_bias.take().unwrap_or_default(),
+        seed,
+    })
+}
+
+/// `None` unless `stop` is absent, a string or a list of strings.
+fn stop_strings(stop: Option<Value>) -> Option<Vec<String>> {
+    let into_string = |value| match value {
+        Value::String(string) => Some(string),
+        _ => None,
+    };
+    match stop {
+        None => Some(Vec::new()),
+        Some(Value::Array(items)) => items.into_iter().map(into_string).collect(),
+        Some(single) => Some(vec![into_string(single)?]),
+    }
+}

@@ -1,0 +1,218 @@
+//! What an answer may be: which functions it may call, and the schema that holds it to that.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+use super::error::Error;
+use crate::text::{CallFormat, ExpectedCalls, Reasoning, ReplyFormat};
+
+const MAX_FUNCTIONS: usize = 1024;
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+/// A function that the client offers.
+pub struct Function<'a> {
+    pub name: &'a str,
+    /// The JSON schema of its arguments, or null if it takes none.
+    pub parameters: &'a Value,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ToolChoice<'a> {
+    None,
+    Auto,
+    Required,
+    Named(&'a str),
+}
+
+/// Which part of a request makes no constraint. A dialect knows what it calls that part.
+#[derive(Debug)]
+pub enum ConstraintError {
+    TooManyFunctions,
+    FunctionsTooLarge,
+    FormatTooLarge,
+    NoSuchFunction,
+}
+
+impl ConstraintError {
+    /// `functions_field` is where the dialect has its functions, and `field` the one at fault.
+    pub fn in_field(self, field: &str, functions_field: &str) -> Error {
+        let rule = match self {
+            Self::TooManyFunctions => format!("must have at most {MAX_FUNCTIONS} tools"),
+            Self::FunctionsTooLarge | Self::FormatTooLarge => {
+                format!("must have at most {} KiB of schema", MAX_SCHEMA_BYTES >> 10)
+            }
+            Self::NoSuchFunction => {
+                format!("asks for a function that `{functions_field}` does not have")
+            }
+        };
+        Error::breaks_rule(field, rule)
+    }
+}
+
+pub struct Constraint {
+    /// `None` if the answer is free.
+    pub(super) schema: Option<String>,
+    /// Of the functions that may be called.
+    names: Arc<[String]>,
+    parallel_calls: bool,
+}
+
+impl Constraint {
+    /// `format` is the JSON schema of an answer that is not a call.
+    pub fn new(
+        mut functions: Vec<Function>,
+        choice: ToolChoice,
+        parallel_calls: bool,
+        format: Option<&Value>,
+    ) -> Result<Self, ConstraintError> {
+        if functions.len() > MAX_FUNCTIONS {
+            return Err(ConstraintError::TooManyFunctions);
+        }
+        let format_schema = format.map(Value::to_string);
+        if format_schema
+            .as_ref()
+            .is_some_and(|schema| schema.len() > MAX_SCHEMA_BYTES)
+        {
+            return Err(ConstraintError::FormatTooLarge);
+        }
+        match choice {
+            ToolChoice::None => functions.clear(),
+            ToolChoice::Named(name) => functions.retain(|function| function.name == name),
+            ToolChoice::Auto | ToolChoice::Required => {}
+        }
+
+        let must_call = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
+        let schema = if must_call {
+            if functions.is_empty() {
+                return Err(ConstraintError::NoSuchFunction);
+            }
+            let several = parallel_calls && choice == ToolChoice::Required;
+            Some(schema_of_calls(&functions, several, None)?)
+        } else if format.is_some() && !functions.is_empty() {
+            // Either calls or the format, so that neither option silences the other.
+            Some(schema_of_calls(&functions, parallel_calls, format)?)
+        } else {
+            format_schema
+        };
+        let names = functions.iter().map(|function| function.name.to_owned());
+        Ok(Self {
+            schema,
+            names: names.collect(),
+            parallel_calls,
+        })
+    }
+
+    /// How to read the answer of a model that writes calls and reasoning in this way.
+    pub(super) fn reply_format(&self, calls: CallFormat, reasoning: Reasoning) -> ReplyFormat {
+        // Under a schema the answer is JSON from its first token. So it has no reasoning, and a
+        // call has no marker, as in Llama 3's format.
+        let (format, reasoning) = match self.schema {
+            Some(_) => (CallFormat::Llama3, Reasoning::Never),
+            None => (calls, reasoning),
+        };
+        let calls = (!self.names.is_empty()).then(|| ExpectedCalls {
+            format,
+            names: self.names.clone(),
+            parallel: self.parallel_calls,
+        });
+        ReplyFormat { reasoning, calls }
+    }
+}
+
+/// The schema of a call to one of `functions`, or with `several` of a list of calls. An answer may
+/// follow `alternative` instead.
+fn schema_of_calls(
+    functions: &[Function],
+    several: bool,
+    alternative: Option<&Value>,
+) -> Result<String, ConstraintError> {
+    // The schemas are measured first, since combining them copies them.
+    let mut bytes = 0;
+    for function in functions {
+        bytes += function.parameters.to_string().len();
+        if bytes > MAX_SCHEMA_BYTES {
+            return Err(ConstraintError::FunctionsTooLarge);
+        }
+    }
+
+    let mut definitions = Definitions::default();
+    let alternative = alternative.map(|schema| definitions.add(schema));
+    let calls = functions
+        .iter()
+        .map(|function| definitions.add_call(function));
+    let mut root = json!({"anyOf": calls.collect::<Value>()});
+    if several {
+        root = json!({"type": "array", "items": root, "minItems": 1});
+    }
+    if let Some(alternative) = alternative {
+        root = json!({"anyOf": [alternative, root]});
+    }
+    root["$defs"] = definitions.0.into();
+
+    let schema = root.to_string();
+    if schema.len() > MAX_SCHEMA_BYTES {
+        return Err(ConstraintError::FunctionsTooLarge);
+    }
+    Ok(schema)
+}
+
+/// Several schemas, as the `$defs` of one.
+#[derive(Default)]
+struct Definitions(Map<String, Value>);
+
+impl Definitions {
+    /// Returns a reference to it.
+    fn add(&mut self, schema: &Value) -> Value {
+        let name = format!("part{}", self.0.len());
+        let location = format!("#/$defs/{name}");
+        let mut schema = schema.clone();
+        if let Some(fields) = schema.as_object_mut() {
+            fields.retain(|key, _| key != "$id" && key != "$schema");
+        }
+        relocate_references(&mut schema, &location);
+        self.0.insert(name, schema);
+        json!({"$ref": location})
+    }
+
+    /// Returns the schema of a call to `function`.
+    fn add_call(&mut self, function: &Function) -> Value {
+        let arguments = match function.parameters {
+            Value::Object(fields) if !fields.is_empty() => self.add(function.parameters),
+            _ => self.add(&json!({
+                "type": "object",
+                "properties": {},
+                "additionalProperties": false,
+            })),
+        };
+        json!({
+            "type": "object",
+            "properties": {"name": {"const": function.name}, "arguments": arguments},
+            "required": ["name", "arguments"],
+            "additionalProperties": false,
+        })
+    }
+}
+
+/// Keeps a schema's references to itself working at its new `location`. The recursion is no deeper
+/// than a request may be nested.
+fn relocate_references(schema: &mut Value, location: &str) {
+    if let Some(Value::String(target)) = schema.get_mut("$ref")
+        && let Some(path) = target.strip_prefix('#')
+    {
+        *target = format!("{location}{path}");
+    }
+    match schema {
+        Value::Object(fields) => {
+            for field in fields.values_mut() {
+                relocate_references(field, location);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                relocate_references(item, location);
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,34 @@
+//! What happens to every request, whichever API it came by.
+//!
+//! ```text
+//! authenticate ──▶ render ──▶ admit ──▶ place ──▶ stream, and take over
+//!     keys         render    admission     generation, choice, answer
+//! ```
+//!
+//! A dialect hands [`Pipeline::start`] a [`Request`], and reads [`Event`]s from the [`Answer`], or
+//! gets an [`Error`]. None of these types knows HTTP, or any dialect's JSON.
+
+mod admission;
+mod allowance;
+mod answer;
+mod choice;
+mod choices;
+mod constraint;
+mod error;
+mod generation;
+mod keys;
+mod render;
+mod request;
+mod sampling;
+mod services;
+mod start;
+
+pub use self::answer::{Answer, Summary, Usage};
+pub use self::choice::{Event, FinishReason};
+pub use self::constraint::{Constraint, ConstraintError, Function, ToolChoice};
+pub use self::error::{Error, ErrorKind, shortened};
+pub use self::keys::ApiKeys;
+pub use self::request::{Chat, FieldNames, MaxTokens, Prompt, Request};
+pub use self::sampling::SamplingOptions;
+pub use self::services::Services;
+pub use self::start::{BodySize, Caller, Pipeline, Settings};

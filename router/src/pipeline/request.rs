@@ -1,0 +1,168 @@
+//! A request in no dialect, and the limits that hold for all of them.
+
+use serde_json::{Map, Value};
+
+use super::constraint::Constraint;
+use super::error::Error;
+use super::sampling::SamplingOptions;
+
+const MAX_CHOICES_PER_PROMPT: u32 = 128;
+const MAX_CHOICES: usize = 1024;
+const MAX_MESSAGES: usize = 10_000;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_TOP_LOGPROBS: u32 = 20;
+const MAX_SALT_BYTES: usize = 1024;
+
+pub struct Request {
+    pub model: String,
+    /// At least one.
+    pub prompts: Vec<Prompt>,
+    pub choices_per_prompt: u32,
+    pub max_tokens: MaxTokens,
+    pub sampling: SamplingOptions,
+    pub constraint: Constraint,
+    /// Asks for each token's log-probability, and for those of this many of the likeliest.
+    pub logprobs: Option<u32>,
+    pub stop_strings: Vec<String>,
+    /// Each once.
+    pub stop_token_ids: Vec<u32>,
+    pub ignore_eos: bool,
+    pub cache_salt: String,
+    /// Whether the dialect passes events on as they come, and so keeps less in memory.
+    pub is_streamed: bool,
+    /// Whether the dialect repeats each prompt's token ids in each of its choices.
+    pub repeats_prompts: bool,
+    pub fields: FieldNames,
+}
+
+/// What the client's dialect calls the parts of a request, for error messages.
+pub struct FieldNames {
+    pub prompt: &'static str,
+    pub choices_per_prompt: &'static str,
+    pub max_tokens: &'static str,
+    pub logprobs: &'static str,
+    pub stop_strings: &'static str,
+}
+
+/// How many tokens each choice may have.
+#[derive(Clone, Copy)]
+pub enum MaxTokens {
+    /// The client's own figure. If there is no room for it, the request is refused.
+    Asked(u32),
+    /// A default, which is cut to the room that there is.
+    UpTo(u32),
+    RestOfContext,
+}
+
+pub enum Prompt {
+    Chat(Chat),
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+/// A conversation, in the form that chat templates take.
+pub struct Chat {
+    variables: Map<String, Value>,
+}
+
+impl Chat {
+    /// Each message has a `role` and its `content` as one string, and the `arguments` of its
+    /// `tool_calls` are objects. `variables` is whatever else the template is to see.
+    pub fn new(messages: Vec<Value>, tools: Vec<Value>, mut variables: Map<String, Value>) -> Self {
+        if tools.is_empty() {
+            variables.remove("tools");
+        } else {
+            variables.insert("tools".into(), tools.into());
+        }
+        variables.insert("messages".into(), messages.into());
+        Self { variables }
+    }
+
+    pub fn variables(&self) -> &Map<String, Value> {
+        &self.variables
+    }
+
+    pub fn messages(&self) -> &[Value] {
+        self.variables["messages"]
+            .as_array()
+            .expect("`new` made it a list")
+    }
+}
+
+impl Request {
+    pub fn choices(&self) -> usize {
+        self.prompts.len() * self.choices_per_prompt as usize
+    }
+
+    /// Checks all that can be checked without the model.
+    pub fn check(&self) -> Result<(), Error> {
+        self.check_prompts()?;
+        if self.cache_salt.len() > MAX_SALT_BYTES {
+            let rule = format_args!("must be at most {MAX_SALT_BYTES} bytes");
+            return Err(Error::breaks_rule("cache_salt", rule));
+        }
+        if matches!(self.max_tokens, MaxTokens::Asked(0)) {
+            let field = self.fields.max_tokens;
+            return Err(Error::breaks_rule(field, "must be at least 1"));
+        }
+        if self.logprobs.is_some_and(|count| count > MAX_TOP_LOGPROBS) {
+            return Err(Self::bad_logprobs(self.fields.logprobs));
+        }
+        self.sampling.check()?;
+        self.check_stops()
+    }
+
+    /// For a number of log-probabilities that is too large, or no number.
+    pub fn bad_logprobs(field: &str) -> Error {
+        Error::breaks_rule(field, format_args!("must be from 0 to {MAX_TOP_LOGPROBS}"))
+    }
+
+    /// For stop strings that are too many, too long, or no strings.
+    pub fn bad_stop_strings(field: &str) -> Error {
+        let rule = format_args!(
+            "must be a string or up to {MAX_STOPS} strings, each of at most {MAX_STOP_BYTES} bytes"
+        );
+        Error::breaks_rule(field, rule)
+    }
+
+    fn check_prompts(&self) -> Result<(), Error> {
+        let FieldNames {
+            prompt: prompt_field,
+            choices_per_prompt: choices_field,
+            ..
+        } = self.fields;
+        for prompt in &self.prompts {
+            let Prompt::Chat(chat) = prompt else { continue };
+            if chat.messages().is_empty() {
+                let rule = "must be a list of at least one message";
+                return Err(Error::breaks_rule(prompt_field, rule));
+            }
+            if chat.messages().len() > MAX_MESSAGES {
+                let rule = format_args!("must have at most {MAX_MESSAGES} messages");
+                return Err(Error::breaks_rule(prompt_field, rule));
+            }
+        }
+        if !(1..=MAX_CHOICES_PER_PROMPT).contains(&self.choices_per_prompt) {
+            let rule = format_args!("must be from 1 to {MAX_CHOICES_PER_PROMPT}");
+            return Err(Error::breaks_rule(choices_field, rule));
+        }
+        if self.choices() > MAX_CHOICES {
+            let rule = format_args!("times `{choices_field}` must be at most {MAX_CHOICES}");
+            return Err(Error::breaks_rule(prompt_field, rule));
+        }
+        Ok(())
+    }
+
+    fn check_stops(&self) -> Result<(), Error> {
+        if self.stop_token_ids.len() > MAX_STOPS {
+            let rule = format_args!("must have at most {MAX_STOPS} ids");
+            return Err(Error::breaks_rule("stop_token_ids", rule));
+        }
+        let is_too_long = |stop: &String| stop.len() > MAX_STOP_BYTES;
+        if self.stop_strings.len() > MAX_STOPS || self.stop_strings.iter().any(is_too_long) {
+            return Err(Self::bad_stop_strings(self.fields.stop_strings));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,253 @@
+//! Takes a request from its key to its first tokens.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_crds::ControlTokensInMessages;
+use baton_protocol::wire::{CacheScope, Decode};
+use tokio::sync::Semaphore;
+use tracing::Span;
+
+use super::allowance::MAX_ANSWER_BYTES;
+use super::answer::Answer;
+use super::choices::Choices;
+use super::error::{Error, ErrorKind};
+use super::generation::{CrashRecord, WORKER_POLL};
+use super::keys::ApiKeys;
+use super::render::{self, RenderedPrompt};
+use super::request::{MaxTokens, Request};
+use super::services::Services;
+use crate::fleet::{Absent, PinnedRevision, Revision, SharedOrder};
+use crate::metrics::Metrics;
+use crate::text::Stops;
+
+/// The largest body that is parsed and tokenised without a change of thread.
+const SMALL_BODY_BYTES: usize = 4096;
+/// Of an unknown model's name, in the error.
+const MAX_QUOTED_CHARACTERS: usize = 200;
+
+pub struct Settings {
+    /// Without keys, all clients are one tenant.
+    pub keys: Option<Arc<ApiKeys>>,
+    /// How long a request waits while its model has no worker.
+    pub worker_wait: Duration,
+    pub control_tokens: ControlTokensInMessages,
+}
+
+pub struct Pipeline {
+    services: Arc<Services>,
+    settings: Settings,
+    /// Limits the threads that work on large bodies, so that they leave a core to the streams.
+    large_body_threads: Arc<Semaphore>,
+}
+
+/// Who sent a request, and when.
+pub struct Caller {
+    pub request_id: String,
+    pub tenant: String,
+    /// When the body had been received.
+    pub arrived: Instant,
+    pub body_size: BodySize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum BodySize {
+    Small,
+    /// It is worked on by another thread, so that it delays no stream.
+    Large,
+}
+
+impl BodySize {
+    pub fn of(bytes: usize) -> Self {
+        if bytes > SMALL_BODY_BYTES {
+            Self::Large
+        } else {
+            Self::Small
+        }
+    }
+}
+
+impl Pipeline {
+    pub fn new(services: Arc<Services>, settings: Settings) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Self {
+            services,
+            settings,
+            large_body_threads: Arc::new(Semaphore::new((cores - 1).max(1))),
+        }
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.services.metrics
+    }
+
+    pub fn new_request_id(&self) -> String {
+        crate::explain::new_request_id(&self.services.replica)
+    }
+
+    /// The tenant that `key` belongs to, if any. The one tenant of a Router without keys has an
+    /// empty name.
+    pub fn authenticate(&self, key: Option<&[u8]>) -> Option<String> {
+        match &self.settings.keys {
+            Some(keys) => keys.tenant(key?),
+            None => Some(String::new()),
+        }
+    }
+
+    /// Every model of the pools, with its longest context while a worker is up.
+    pub async fn models(&self) -> BTreeMap<String, Option<u32>> {
+        self.services.fleet.first_sync().await;
+        self.services.fleet.models()
+    }
+
+    pub fn unknown_model(&self, model: &str) -> Error {
+        let served: Vec<_> = self.services.fleet.models().into_keys().collect();
+        let model: String = model.chars().take(MAX_QUOTED_CHARACTERS).collect();
+        let message = format!("The model {model:?} does not exist. This router serves {served:?}.");
+        Error::new(ErrorKind::UnknownModel, message).in_field("model")
+    }
+
+    /// Does work whose cost grows with a body's size, where it delays no stream.
+    pub async fn compute<T: Send + 'static>(
+        &self,
+        size: BodySize,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        if size == BodySize::Small {
+            return work();
+        }
+        let permit = self.large_body_threads.clone().acquire_owned().await;
+        let task = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work()
+        });
+        match task.await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(Error::new(
+                ErrorKind::Internal,
+                "Reading this request failed.",
+            )),
+        }
+    }
+
+    /// Returns once every choice has its first token, so that a dialect can still answer most
+    /// errors with a status.
+    pub async fn start(&self, caller: Caller, request: Request) -> Result<Answer, Error> {
+        request.check()?;
+        let request = Arc::new(request);
+        let services = &self.services;
+        services.fleet.first_sync().await;
+        let mut pinned = self.pin(&caller, &request.model).await?;
+        let mut prompts = self.render(&caller, &request, &pinned).await?;
+
+        let queue = services.admission.queue(&request.model);
+        let mut pass = queue.enter(&caller.tenant, request.choices());
+        let stops = Stops::new(&request.stop_strings, MAX_ANSWER_BYTES / request.choices());
+        let crashes = Arc::<CrashRecord>::default();
+        let mut may_pin_again = true;
+        let started = loop {
+            let choices = Choices {
+                services,
+                per_prompt: request.choices_per_prompt as usize,
+                prompts: &prompts,
+                stops: &stops,
+                order: Arc::new(shared_order(&caller, &request, &pinned.revision)?),
+                pass: &pass,
+                crashes: &crashes,
+            };
+            let error = match choices.start().await {
+                Ok(started) => break started,
+                Err(error) => error,
+            };
+            // A rollout may have replaced the revision since the request was pinned to it.
+            let is_replaced =
+                error.kind == ErrorKind::NoWorker && services.fleet.has_replaced(&pinned.revision);
+            if !(is_replaced && may_pin_again) {
+                return Err(error);
+            }
+            may_pin_again = false;
+            pinned = self.pin(&caller, &request.model).await?;
+            prompts = self.render(&caller, &request, &pinned).await?;
+        };
+        pass.note_started();
+        let waited = caller.arrived.elapsed();
+        services.metrics.first_token(&request.model, waited);
+        Ok(Answer::new(
+            caller.request_id,
+            pinned.revision,
+            prompts,
+            started,
+            pass,
+        ))
+    }
+
+    /// Waits for a worker for as long as the Router says, and counts as demand meanwhile.
+    async fn pin(&self, caller: &Caller, model: &str) -> Result<PinnedRevision, Error> {
+        let mut waiting = None;
+        loop {
+            let reason = match self.services.fleet.pin(model) {
+                Ok(pinned) => return Ok(pinned),
+                Err(Absent::UnknownModel) => return Err(self.unknown_model(model)),
+                Err(Absent::NoWorker(reason)) => reason,
+            };
+            let queue = self.services.admission.queue(model);
+            if caller.arrived.elapsed() >= self.settings.worker_wait {
+                queue.note_unserved();
+                return Err(Error::new(ErrorKind::NoWorker, reason));
+            }
+            if waiting.is_none() {
+                waiting = Some(queue.await_worker().map_err(Error::overloaded)?);
+            }
+            tokio::time::sleep(WORKER_POLL).await;
+        }
+    }
+
+    async fn render(
+        &self,
+        caller: &Caller,
+        request: &Arc<Request>,
+        pinned: &PinnedRevision,
+    ) -> Result<Vec<RenderedPrompt>, Error> {
+        let request = request.clone();
+        let pinned = pinned.clone();
+        let tenant = caller.tenant.clone();
+        let control_tokens = self.settings.control_tokens;
+        let work = move || render::prompts(&request, &pinned, &tenant, control_tokens);
+        self.compute(caller.body_size, work).await
+    }
+}
+
+fn shared_order(
+    caller: &Caller,
+    request: &Request,
+    revision: &Arc<Revision>,
+) -> Result<SharedOrder, Error> {
+    let schema = &request.constraint.schema;
+    let mut end_tokens = request.stop_token_ids.clone();
+    // After a schema's last character, only an end token can follow.
+    if !request.ignore_eos || schema.is_some() {
+        end_tokens.extend(&revision.text.end_tokens);
+    }
+    end_tokens.retain(|token| *token < revision.vocab_size);
+    let defaults = &revision.text.defaults;
+    Ok(SharedOrder {
+        request_id: caller.request_id.clone(),
+        trace_parent: baton_protocol::trace::parent_for_others(&Span::current()),
+        revision: revision.clone(),
+        scope: CacheScope {
+            adapter: String::new(),
+            tenant: caller.tenant.clone(),
+            salt: request.cache_salt.clone(),
+        },
+        decode: Decode {
+            sampling: Some(request.sampling.resolve(defaults, revision.vocab_size)?),
+            end_tokens,
+            logprobs: request.logprobs,
+            json_schema: schema.clone().unwrap_or_default(),
+            ..Decode::default()
+        },
+        is_allowance_defaulted: !matches!(request.max_tokens, MaxTokens::Asked(_)),
+    })
+}
