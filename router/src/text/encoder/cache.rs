@@ -7,10 +7,12 @@ use parking_lot::Mutex;
 
 /// Of each of the two generations.
 const GENERATION_BYTES: usize = 8 << 20;
-const ENTRY_BYTES: usize = 96;
+/// What an entry takes beside its ids.
+const ENTRY_OVERHEAD_BYTES: usize = 96;
 /// Shorter segments are encoded as fast as they are looked up.
-const SHORTEST: usize = 128;
+const MIN_SEGMENT_BYTES: usize = 128;
 
+/// A digest, so that no text is kept.
 type Key = [u8; 32];
 
 #[derive(Default)]
@@ -25,24 +27,23 @@ struct Generations {
 }
 
 impl SegmentCache {
-    /// `None` for a segment that is not worth keeping. No text is kept.
+    /// `None` for a segment that is not worth keeping.
     pub fn key(tenant: &str, segment: &str) -> Option<Key> {
-        (segment.len() >= SHORTEST).then(|| {
-            blake3::keyed_hash(
-                blake3::hash(tenant.as_bytes()).as_bytes(),
-                segment.as_bytes(),
-            )
-            .into()
-        })
+        if segment.len() < MIN_SEGMENT_BYTES {
+            return None;
+        }
+        let tenant_key = blake3::hash(tenant.as_bytes());
+        Some(blake3::keyed_hash(tenant_key.as_bytes(), segment.as_bytes()).into())
     }
 
     pub fn get(&self, key: Key) -> Option<Arc<[u32]>> {
         let mut generations = self.0.lock();
-        generations.young.get(&key).cloned().or_else(|| {
-            let ids = generations.old.remove(&key)?;
-            generations.insert(key, ids.clone());
-            Some(ids)
-        })
+        if let Some(ids) = generations.young.get(&key) {
+            return Some(ids.clone());
+        }
+        let ids = generations.old.remove(&key)?;
+        generations.insert(key, ids.clone());
+        Some(ids)
     }
 
     pub fn insert(&self, key: Key, ids: Arc<[u32]>) {
@@ -52,10 +53,11 @@ impl SegmentCache {
 
 impl Generations {
     fn insert(&mut self, key: Key, ids: Arc<[u32]>) {
-        self.young_bytes += ENTRY_BYTES + size_of_val(&*ids);
+        self.young_bytes += ENTRY_OVERHEAD_BYTES + size_of_val(&*ids);
         self.young.insert(key, ids);
         if self.young_bytes > GENERATION_BYTES {
-            (self.old, self.young_bytes) = (std::mem::take(&mut self.young), 0);
+            self.old = std::mem::take(&mut self.young);
+            self.young_bytes = 0;
         }
     }
 }
@@ -67,14 +69,21 @@ mod tests {
     #[test]
     fn what_is_used_stays_and_the_rest_goes() {
         let cache = SegmentCache::default();
-        for filler in 0..=40 {
-            cache.insert([filler; 32], vec![0; GENERATION_BYTES / 32].into());
-            assert!(cache.get([0; 32]).is_some());
+        let key = |number: u8| [number; 32];
+        for number in 0..=40 {
+            cache.insert(key(number), vec![0; GENERATION_BYTES / 32].into());
+            assert!(cache.get(key(0)).is_some());
         }
-        assert!(cache.get([1; 32]).is_none() && cache.get([40; 32]).is_some());
+        assert!(cache.get(key(1)).is_none());
+        assert!(cache.get(key(40)).is_some());
+    }
+
+    #[test]
+    fn tenants_share_no_entry() {
+        let segment = "x".repeat(200);
         assert_ne!(
-            SegmentCache::key("a", &"x".repeat(200)),
-            SegmentCache::key("b", &"x".repeat(200))
+            SegmentCache::key("a", &segment),
+            SegmentCache::key("b", &segment)
         );
     }
 }

@@ -5,7 +5,10 @@ use crate::text::control_tokens::{ControlTokens, Marks};
 use crate::text::vocabulary::byte_level_alphabet;
 
 const ANY_LENGTH: usize = 1 << 30;
-const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const LLAMA3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const FRAGMENTS: [&str; 36] = [
     "the",
     "The",
@@ -42,7 +45,8 @@ const FRAGMENTS: [&str; 36] = [
     "\u{0}",
     "a",
     "b",
-    "a long stretch of plain words, which is enough to be worth caching when it has come twice in a row, ",
+    "a long stretch of plain words, which is enough to be worth caching when it has come \
+     twice in a row, ",
 ];
 
 fn generated_text(random: &mut fastrand::Rng) -> String {
@@ -53,60 +57,92 @@ fn generated_text(random: &mut fastrand::Rng) -> String {
     (0..40).map(fragment).collect()
 }
 
-/// Random merges over the text's own bytes, so that pieces which are cut wrongly get other ids.
-fn tokenizer(normalizer: Value, pre_tokenizer: Value) -> Tokenizer {
-    let (letters, mut random): (Vec<_>, _) =
-        (byte_level_alphabet().collect(), fastrand::Rng::with_seed(1));
-    let mut names: Vec<String> = letters.iter().map(char::to_string).collect();
-    let mut merges = Vec::new();
+struct Merges {
+    /// Of the tokens, by id.
+    names: Vec<String>,
+    pairs: Vec<[String; 2]>,
+}
+
+/// Random merges over the text's own bytes, so that words which are cut wrongly get other ids.
+fn random_merges() -> Merges {
+    let alphabet: Vec<char> = byte_level_alphabet().collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut names: Vec<String> = alphabet.iter().map(char::to_string).collect();
+    let mut pairs = Vec::new();
     for _ in 0..3000 {
-        let spelt: Vec<_> = generated_text(&mut random)
+        let spelt: Vec<char> = generated_text(&mut random)
             .bytes()
-            .map(|byte| letters[usize::from(byte)])
+            .map(|byte| alphabet[usize::from(byte)])
             .collect();
         let cut = random.usize(3..spelt.len() - 3);
-        let [left, right] = [
-            &spelt[cut - random.usize(1..=3)..cut],
-            &spelt[cut..][..random.usize(1..=2)],
-        ]
-        .map(String::from_iter);
-        if left != "<"
-            && names.contains(&left)
-            && names.contains(&right)
-            && !names.contains(&format!("{left}{right}"))
-        {
-            names.push(format!("{left}{right}"));
-            merges.push([left, right]);
+        let left = String::from_iter(&spelt[cut - random.usize(1..=3)..cut]);
+        let right = String::from_iter(&spelt[cut..cut + random.usize(1..=2)]);
+        let merged = format!("{left}{right}");
+        let is_new = names.contains(&left) && names.contains(&right) && !names.contains(&merged);
+        // No merge may spell an added token.
+        if is_new && left != "<" {
+            names.push(merged);
+            pairs.push([left, right]);
         }
     }
-    let added = ["<s>", "<s>x", "<|end|>", "<late>", "<l>", "<r>", "\t\t"].into_iter().zip(names.len()..).map(
-        |(content, id)| {
-            json!({"id": id, "content": content, "special": content.len() % 2 == 1, "single_word": false,
-               "lstrip": content == "<l>", "rstrip": content == "<r>", "normalized": content == "<late>"})
-        },
-    );
-    let vocab: serde_json::Map<_, _> = names
-        .iter()
-        .zip(0..)
-        .map(|(name, id)| (name.clone(), json!(id)))
-        .collect();
+    Merges { names, pairs }
+}
+
+/// One of each kind, of which the first is the start token.
+fn added_tokens(first_id: usize) -> Vec<Value> {
+    let contents = ["<s>", "<s>x", "<|end|>", "<late>", "<l>", "<r>", "\t\t"];
+    let token = |(id, content): (usize, &str)| {
+        json!({
+            "id": id,
+            "content": content,
+            "special": matches!(content, "<s>" | "<|end|>" | "<l>" | "<r>"),
+            "single_word": false,
+            "lstrip": content == "<l>",
+            "rstrip": content == "<r>",
+            "normalized": content == "<late>",
+        })
+    };
+    (first_id..).zip(contents).map(token).collect()
+}
+
+fn tokenizer(normalizer: Value, pre_tokenizer: Value) -> Tokenizer {
+    let Merges { names, pairs } = random_merges();
+    let start_id = names.len();
+    let vocab: Value = names.into_iter().zip(0..).collect();
     let start = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
     let text = json!({"Sequence": {"id": "A", "type_id": 0}});
     let file = json!({
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges}, "added_tokens": added.collect::<Value>(),
-        "normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "decoder": byte_level(false),
-        "post_processor": {"type": "TemplateProcessing", "single": [start, text], "pair": [text],
-                           "special_tokens": {"<s>": {"id": "<s>", "ids": [names.len()], "tokens": ["<s>"]}}},
+        "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
+        "added_tokens": added_tokens(start_id),
+        "normalizer": normalizer,
+        "pre_tokenizer": pre_tokenizer,
+        "decoder": byte_level_without_regex(),
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, text],
+            "pair": [text],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [start_id], "tokens": ["<s>"]}},
+        },
     });
     Tokenizer::from_bytes(file.to_string()).unwrap()
 }
 
-fn byte_level(use_regex: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex})
+/// With GPT-2's pattern.
+fn byte_level() -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true})
 }
 
-fn after(first: Value, use_regex: bool) -> Value {
-    json!({"type": "Sequence", "pretokenizers": [first, byte_level(use_regex)]})
+fn byte_level_without_regex() -> Value {
+    let mut step = byte_level();
+    step["use_regex"] = false.into();
+    step
+}
+
+fn split_by(pattern: &str) -> Value {
+    let split = json!({
+        "type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false,
+    });
+    json!({"type": "Sequence", "pretokenizers": [split, byte_level_without_regex()]})
 }
 
 fn encoder(tokenizer: &Tokenizer) -> Encoder {
@@ -117,71 +153,63 @@ fn encode(encoder: &Encoder, text: &str, context: usize) -> Result<Vec<u32>, Enc
     encoder.encode(text, None, "", &mut Budget::for_context(context))
 }
 
-fn assert_agrees(tokenizer: &Tokenizer, is_fast: bool, texts: usize) {
-    let (encoder, mut random) = (encoder(tokenizer), fastrand::Rng::with_seed(2));
-    assert_eq!(encoder.fast_path.is_some(), is_fast);
-    for text in (0..texts).map(|_| generated_text(&mut random)) {
+/// Checks this many generated texts, and returns the encoder.
+fn assert_agrees(tokenizer: &Tokenizer, texts: usize) -> Encoder {
+    let encoder = encoder(tokenizer);
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..texts {
+        let text = generated_text(&mut random);
         let expected = tokenizer.encode_fast(text.as_str(), false).unwrap();
-        for _cached in [false, true] {
-            assert_eq!(
-                encode(&encoder, &text, ANY_LENGTH).unwrap(),
-                expected.get_ids(),
-                "{text:?}"
-            );
+        for attempt in ["first", "cached"] {
+            let ids = encode(&encoder, &text, ANY_LENGTH).unwrap();
+            assert_eq!(ids, expected.get_ids(), "{attempt}: {text:?}");
         }
+    }
+    encoder
+}
+
+#[test]
+fn the_fast_path_gives_the_ids_that_tokenizers_gives() {
+    let digits = json!({"type": "Digits", "individual_digits": true});
+    let digits_first = json!({"type": "Sequence", "pretokenizers": [digits, byte_level()]});
+    let qwen = LLAMA3.replace("{1,3}", "");
+    let with_gaps = r"\p{L}+|\s+(?!\S)|\s+";
+    for tokenizer in [
+        tokenizer(Value::Null, byte_level()),
+        tokenizer(Value::Null, digits_first),
+        tokenizer(Value::Null, split_by(LLAMA3)),
+        tokenizer(json!({"type": "NFC"}), split_by(&qwen)),
+        tokenizer(Value::Null, split_by(with_gaps)),
+    ] {
+        assert!(assert_agrees(&tokenizer, 300).fast_path.is_some());
     }
 }
 
 #[test]
-fn generated_text_gets_the_ids_that_tokenizers_gives() {
-    let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let spaces =
+fn the_fallback_gives_the_ids_that_tokenizers_gives() {
+    let possessive = LLAMA3.replace("{1,3}", "{1,3}+");
+    let metaspace =
         json!({"type": "Metaspace", "replacement": "a", "prepend_scheme": "first", "split": false});
-    for (normalizer, pre_tokenizer, is_fast) in [
-        (Value::Null, byte_level(true), true),
-        (
-            Value::Null,
-            after(json!({"type": "Digits", "individual_digits": true}), true),
-            true,
-        ),
-        (Value::Null, after(split(LLAMA3), false), true),
-        (
-            json!({"type": "NFC"}),
-            after(split(&LLAMA3.replace("{1,3}", "")), false),
-            true,
-        ),
-        (
-            Value::Null,
-            after(split(r"\p{L}+|\s+(?!\S)|\s+"), false),
-            true,
-        ),
-        (
-            Value::Null,
-            after(split(&LLAMA3.replace("{1,3}", "{1,3}+")), false),
-            false,
-        ),
-        (Value::Null, spaces, false),
-        (
-            json!({"type": "Prepend", "prepend": "a"}),
-            Value::Null,
-            false,
-        ),
+    for tokenizer in [
+        tokenizer(Value::Null, split_by(&possessive)),
+        tokenizer(Value::Null, metaspace),
+        tokenizer(json!({"type": "Prepend", "prepend": "a"}), Value::Null),
     ] {
-        assert_agrees(&tokenizer(normalizer, pre_tokenizer), is_fast, 300);
+        assert!(assert_agrees(&tokenizer, 300).fast_path.is_none());
     }
 }
 
 #[test]
 #[ignore = "it needs a model's folder in BATON_E2E_MODEL, which `e2e/run model` provides"]
 fn a_published_tokenizer_agrees_too() {
-    let path =
-        std::path::Path::new(&std::env::var("BATON_E2E_MODEL").unwrap()).join("tokenizer.json");
-    assert_agrees(&Tokenizer::from_file(path).unwrap(), true, 5000);
+    let folder = std::path::PathBuf::from(std::env::var("BATON_E2E_MODEL").unwrap());
+    let tokenizer = Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
+    assert!(assert_agrees(&tokenizer, 5000).fast_path.is_some());
 }
 
 /// One for the fast path, and one for the fallback.
 fn both_paths() -> [Tokenizer; 2] {
-    [byte_level(true), Value::Null].map(|pre_tokenizer| tokenizer(Value::Null, pre_tokenizer))
+    [byte_level(), Value::Null].map(|pre_tokenizer| tokenizer(Value::Null, pre_tokenizer))
 }
 
 #[test]
@@ -285,8 +313,9 @@ fn a_marked_token_stays_text_where_the_model_itself_has_it() {
 
 #[test]
 fn the_start_token_is_added_but_never_doubled() {
-    let tokenizer = tokenizer(Value::Null, byte_level(true));
-    let (encoder, expected) = (encoder(&tokenizer), tokenizer.encode("b", true).unwrap());
+    let tokenizer = tokenizer(Value::Null, byte_level());
+    let encoder = encoder(&tokenizer);
+    let expected = tokenizer.encode("b", true).unwrap();
     assert_eq!(expected.len(), 2);
     for text in ["b", "<s>b"] {
         assert_eq!(

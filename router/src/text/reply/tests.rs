@@ -10,86 +10,99 @@ fn reply_format(reasoning: Reasoning, format: Option<CallFormat>) -> ReplyFormat
     ReplyFormat { reasoning, calls }
 }
 
-fn read<'a>(reply_format: &ReplyFormat, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
-    let (mut reader, mut reply) = (ReplyReader::new(reply_format), Reply::default());
-    pieces
-        .into_iter()
-        .for_each(|piece| reader.push(piece, &mut reply));
+/// The reader and its reply after these pieces, before the end.
+fn read_unfinished<'a>(
+    format: &ReplyFormat,
+    pieces: impl IntoIterator<Item = &'a str>,
+) -> (ReplyReader, Reply) {
+    let mut reader = ReplyReader::new(format);
+    let mut reply = Reply::default();
+    for piece in pieces {
+        reader.push(piece, &mut reply);
+    }
+    (reader, reply)
+}
+
+fn read<'a>(format: &ReplyFormat, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
+    let (mut reader, mut reply) = read_unfinished(format, pieces);
     reader.finish(&mut reply);
     reply
 }
 
-/// The reader's state after a prefix is the same however the prefix was cut, if it is for every cut into two. By
-/// induction that covers every way of splitting.
-fn read_in_every_way(reply_format: &ReplyFormat, text: &str) -> Reply {
-    let state = |pieces: [&str; 2]| {
-        let (mut reader, mut reply) = (ReplyReader::new(reply_format), Reply::default());
-        pieces
-            .into_iter()
-            .for_each(|piece| reader.push(piece, &mut reply));
-        (reader.stage, reader.held, reply)
-    };
+/// Checks that the reader is in the same state after each prefix, however that is cut in two. By
+/// induction, that covers every way of splitting the text.
+fn read_in_every_way(format: &ReplyFormat, text: &str) -> Reply {
     for prefix in (0..=text.len()).filter_map(|end| text.get(..end)) {
-        let whole = state([prefix, ""]);
+        let (uncut_reader, uncut_reply) = read_unfinished(format, [prefix]);
         for (start, end) in (0..prefix.len()).filter_map(|cut| prefix.split_at_checked(cut)) {
-            assert!(state([start, end]) == whole, "{start:?} then {end:?}");
+            let (reader, reply) = read_unfinished(format, [start, end]);
+            let is_same = reader.stage == uncut_reader.stage
+                && reader.held == uncut_reader.held
+                && reply == uncut_reply;
+            assert!(is_same, "{start:?} then {end:?}");
         }
     }
-    read(reply_format, [text])
+    read(format, [text])
+}
+
+fn read_calls(format: CallFormat, text: &str) -> Reply {
+    read_in_every_way(&reply_format(Reasoning::Possible, Some(format)), text)
+}
+
+fn reply(content: &str, calls: &[Call]) -> Reply {
+    Reply {
+        content: content.into(),
+        calls: calls.into(),
+        ..Reply::default()
+    }
+}
+
+/// A call whose arguments hold a marker.
+fn call_f() -> Call {
+    Call {
+        name: "f".into(),
+        arguments: r#"{"a": "</tool_call>"}"#.into(),
+    }
+}
+
+fn call_g() -> Call {
+    Call {
+        name: "g".into(),
+        arguments: "{}".into(),
+    }
 }
 
 #[test]
-fn each_format_is_read_however_it_is_cut() {
-    let both = r#"f{"a": "</tool_call>"} g{}"#;
-    for (format, text, content, calls) in [
-        (
-            Hermes,
-            "Sure.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"</tool_call>\"}}\n</tool_call>\n<tool_call>{\"name\": \"g\"}",
-            "Sure.",
-            both,
-        ),
-        (
-            Hermes,
-            r#"<tool_call>{"arguments": "{}", "name": "g"}</tool_call> Done. "#,
-            "Done.",
-            "g{}",
-        ),
-        (
-            Llama3,
-            r#" {"name": "f", "parameters": {"a": "</tool_call>"}}; {"name": "g", "parameters": {}}"#,
-            "",
-            both,
-        ),
-        (
-            Llama3,
-            r#"So <|python_tag|>{"name": "g", "parameters": {}}"#,
-            "So",
-            "g{}",
-        ),
-        (
-            Mistral,
-            r#"[TOOL_CALLS] [{"name": "f", "arguments": {"a": "</tool_call>"}}, {"name": "g"}]"#,
-            "",
-            both,
-        ),
-        (
-            Mistral,
-            r#"[TOOL_CALLS]f[CALL_ID]x[ARGS]{"a": "</tool_call>"}[TOOL_CALLS]g[ARGS]{}"#,
-            "",
-            both,
-        ),
+fn hermes_calls_are_read_however_they_are_cut() {
+    let two = "Sure.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"</tool_call>\"}}\n\
+               </tool_call>\n<tool_call>{\"name\": \"g\"}";
+    assert_eq!(
+        read_calls(Hermes, two),
+        reply("Sure.", &[call_f(), call_g()])
+    );
+    let quoted = r#"<tool_call>{"arguments": "{}", "name": "g"}</tool_call> Done. "#;
+    assert_eq!(read_calls(Hermes, quoted), reply("Done.", &[call_g()]));
+}
+
+#[test]
+fn llama3_calls_are_read_however_they_are_cut() {
+    let unmarked =
+        r#" {"name": "f", "parameters": {"a": "</tool_call>"}}; {"name": "g", "parameters": {}}"#;
+    assert_eq!(
+        read_calls(Llama3, unmarked),
+        reply("", &[call_f(), call_g()])
+    );
+    let marked = r#"So <|python_tag|>{"name": "g", "parameters": {}}"#;
+    assert_eq!(read_calls(Llama3, marked), reply("So", &[call_g()]));
+}
+
+#[test]
+fn mistral_calls_are_read_however_they_are_cut() {
+    for text in [
+        r#"[TOOL_CALLS] [{"name": "f", "arguments": {"a": "</tool_call>"}}, {"name": "g"}]"#,
+        r#"[TOOL_CALLS]f[CALL_ID]x[ARGS]{"a": "</tool_call>"}[TOOL_CALLS]g[ARGS]{}"#,
     ] {
-        let reply = read_in_every_way(&reply_format(Reasoning::Possible, Some(format)), text);
-        let found: Vec<_> = reply
-            .calls
-            .into_iter()
-            .map(|call| call.name + &call.arguments)
-            .collect();
-        assert_eq!(
-            (reply.content.as_str(), found.join(" ").as_str()),
-            (content, calls),
-            "{text}"
-        );
+        assert_eq!(read_calls(Mistral, text), reply("", &[call_f(), call_g()]));
     }
 }
 
@@ -102,39 +115,33 @@ fn what_is_not_a_call_stays_content() {
         (Llama3, r#"{"name": "Ada"} "#),
         (Mistral, "[TOOL_CALLS][]"),
     ] {
-        let reply = read_in_every_way(&reply_format(Reasoning::Possible, Some(format)), text);
-        assert_eq!(
-            reply,
-            Reply {
-                content: text.into(),
-                ..Reply::default()
-            }
-        );
+        assert_eq!(read_calls(format, text), reply(text, &[]));
     }
 }
 
 #[test]
 fn reasoning_is_set_apart() {
-    for (reasoning, text, thought, content) in [
-        (
-            Reasoning::Possible,
-            "\n<think>\nHm, <b>.\n</think>\n\nYes. ",
-            "Hm, <b>.",
-            "Yes. ",
-        ),
-        (Reasoning::Begun, " Hm </think>No", "Hm", "No"),
-        (Reasoning::Begun, "cut short </thi", "cut short </thi", ""),
-        (
-            Reasoning::Possible,
-            "a <think>b</think>",
-            "",
-            "a <think>b</think>",
-        ),
-        (Reasoning::Never, "<think>b</think>", "", "<think>b</think>"),
-    ] {
-        let reply = read_in_every_way(&reply_format(reasoning, None), text);
-        assert_eq!([reply.reasoning, reply.content], [thought, content]);
-    }
+    let read = |reasoning, text| read_in_every_way(&reply_format(reasoning, None), text);
+
+    let opened = read(
+        Reasoning::Possible,
+        "\n<think>\nHm, <b>.\n</think>\n\nYes. ",
+    );
+    assert_eq!(opened.reasoning, "Hm, <b>.");
+    assert_eq!(opened.content, "Yes. ");
+
+    let begun = read(Reasoning::Begun, " Hm </think>No");
+    assert_eq!(begun.reasoning, "Hm");
+    assert_eq!(begun.content, "No");
+
+    let cut_short = read(Reasoning::Begun, "cut short </thi");
+    assert_eq!(cut_short.reasoning, "cut short </thi");
+    assert_eq!(cut_short.content, "");
+
+    let too_late = "a <think>b</think>";
+    assert_eq!(read(Reasoning::Possible, too_late), reply(too_late, &[]));
+    let unexpected = "<think>b</think>";
+    assert_eq!(read(Reasoning::Never, unexpected), reply(unexpected, &[]));
 }
 
 #[test]
@@ -169,17 +176,16 @@ fn random_text_reads_alike_in_pieces_and_loses_nothing() {
         let reasoning = random
             .choice([Reasoning::Never, Reasoning::Possible, Reasoning::Begun])
             .unwrap();
-        let reply_format = reply_format(reasoning, random.choice([Hermes, Llama3, Mistral]));
-        let whole = read(&reply_format, [text.as_str()]);
+        let format = reply_format(reasoning, random.choice([Hermes, Llama3, Mistral]));
+        let whole = read(&format, [text.as_str()]);
         assert_eq!(
-            read(&reply_format, text.split_inclusive(|_| random.bool())),
+            read(&format, text.split_inclusive(|_| random.bool())),
             whole,
             "{text:?}"
         );
-        assert!(
-            reasoning != Reasoning::Never || !whole.calls.is_empty() || whole.content == text,
-            "{text:?}"
-        );
+        if reasoning == Reasoning::Never && whole.calls.is_empty() {
+            assert_eq!(whole.content, text);
+        }
     }
 }
 

@@ -90,7 +90,10 @@ fn an_agents_chat_of_a_thousand_messages_is_within_the_limits() {
 
 #[test]
 fn the_file_wins_then_the_entry_for_the_request() {
-    let config = json!({"chat_template": [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]});
+    let config = json!({"chat_template": [
+        {"name": "tool_use", "template": "tools"},
+        {"name": "default", "template": "plain"},
+    ]});
     assert_eq!(render("file", config.clone(), json!({})).unwrap(), "file");
     assert_eq!(render("", config.clone(), json!({})).unwrap(), "plain");
     assert_eq!(render("", config, json!({"tools": [{}]})).unwrap(), "tools");
@@ -114,24 +117,21 @@ fn a_raised_exception_reaches_the_client() {
 
 #[test]
 fn a_template_without_tools_gets_them_as_text() {
-    let call = json!({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]});
+    let call = json!({"function": {"name": "f", "arguments": {}}});
+    let answer = json!({"role": "assistant", "content": "", "tool_calls": [call]});
     let variables =
-        json!({"tools": [{"name": "f"}], "messages": [call, {"role": "tool", "content": "7"}]});
+        json!({"tools": [{"name": "f"}], "messages": [answer, {"role": "tool", "content": "7"}]});
     let text = render(
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}",
         Value::Null,
         variables,
     )
     .unwrap();
-    assert!(
-        text.starts_with(
-            "[system]These functions are available:\n<tools>\n{\"name\": \"f\"}\n</tools>"
-        ),
-        "{text}"
-    );
-    assert!(
-        text.ends_with("{\"name\": \"f\", \"arguments\": {}}\n</tool_call>[user]<tool_response>\n7\n</tool_response>")
-    );
+    let offer = "[system]These functions are available:\n<tools>\n{\"name\": \"f\"}\n</tools>";
+    assert!(text.starts_with(offer), "{text}");
+    let call_and_result = "{\"name\": \"f\", \"arguments\": {}}\n</tool_call>\
+                           [user]<tool_response>\n7\n</tool_response>";
+    assert!(text.ends_with(call_and_result), "{text}");
 }
 
 fn turns(count: usize, content: &str) -> Value {

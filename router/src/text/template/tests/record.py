@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -34,7 +35,7 @@ PARAMETERS = {
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecasts", "parameters": PARAMETERS}}]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
 USER = {"role": "user", "content": ' Is it <b>"warm"</b>\tin Zürich? 🙂\n'}
-CONVERSATIONS = [
+CONVERSATIONS: list[dict[str, Any]] = [
     {"messages": [USER]},
     {
         "messages": [{"role": "system", "content": "Be brief."}, USER, {"role": "assistant", "content": "No."}, USER],
@@ -51,7 +52,7 @@ CONVERSATIONS = [
 ]
 
 
-def render(source, conversation):
+def render(source: str, conversation: dict[str, Any]) -> str | None:
     """None if transformers refuses, or would leave the tools out."""
     others = {name: value for name, value in conversation.items() if name != "messages"}
     if "tools" in others and "tools" not in source:
@@ -68,7 +69,7 @@ def render(source, conversation):
     except Exception as error:
         print(error, file=sys.stderr)
         return None
-    return rendered[0]
+    return str(rendered[0])
 
 
 sources = {path: Path(path).read_text() for path in sys.argv[1:]} or TEMPLATES

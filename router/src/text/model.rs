@@ -1,0 +1,93 @@
+//! All that the router knows of a model's text.
+
+use anyhow::{Context, Result, anyhow};
+use baton_protocol::wire::TextFiles;
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::Tokenizer;
+
+use super::control_tokens::ControlTokens;
+use super::encoder::Encoder;
+use super::reply::THINK_OPEN;
+use super::template::ChatTemplate;
+use super::vocabulary::{Vocabulary, configured_token};
+
+pub struct TextModel {
+    pub encoder: Encoder,
+    pub vocabulary: Vocabulary,
+    /// If it cannot be used, why not. Completions work without it.
+    pub template: Result<ChatTemplate, String>,
+    pub control_tokens: ControlTokens,
+    pub end_tokens: Vec<u32>,
+    /// Whether it may open an answer with reasoning.
+    pub may_reason: bool,
+    pub defaults: SamplingDefaults,
+}
+
+/// From the model's `generation_config.json`.
+#[derive(Default, Deserialize)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+impl TextModel {
+    pub fn new(files: &TextFiles) -> Result<Self> {
+        let tokenizer_config = parse(&files.tokenizer_config_json, "tokenizer_config.json")?;
+        let generation_config = parse(&files.generation_config_json, "generation_config.json")?;
+        let config = parse(&files.config_json, "config.json")?;
+        let mut tokenizer = Tokenizer::from_bytes(&files.tokenizer_json)
+            .map_err(|error| anyhow!("cannot parse tokenizer.json: {error}"))?;
+        tokenizer
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(|error| anyhow!(error))?;
+
+        let mut end_tokens = declared_end_tokens(&generation_config);
+        end_tokens.extend(declared_end_tokens(&config));
+        if let Some(token) = configured_token(&tokenizer_config["eos_token"]) {
+            end_tokens.extend(tokenizer.token_to_id(token));
+        }
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let template = ChatTemplate::new(&files.chat_template_jinja, &tokenizer_config);
+        let usable = template.as_ref().ok();
+        let may_reason = tokenizer.token_to_id(THINK_OPEN).is_some()
+            || usable.is_some_and(|template| template.mentions(THINK_OPEN));
+        let sample_chat = usable.map_or("", |template| &template.sample_chat);
+        let control_tokens = ControlTokens::new(&tokenizer, sample_chat)?;
+        let vocabulary = Vocabulary::new(&tokenizer);
+        Ok(Self {
+            encoder: Encoder::new(tokenizer, &vocabulary)?,
+            vocabulary,
+            template,
+            control_tokens,
+            end_tokens,
+            may_reason,
+            defaults: SamplingDefaults::deserialize(generation_config).unwrap_or_default(),
+        })
+    }
+}
+
+/// A file that the model lacks arrives empty, and reads as null.
+fn parse(json: &str, file_name: &str) -> Result<Value> {
+    if json.is_empty() {
+        return Ok(Value::Null);
+    }
+    serde_json::from_str(json).with_context(|| format!("cannot parse {file_name}"))
+}
+
+/// `eos_token_id` is one id or a list of them.
+fn declared_end_tokens(config: &Value) -> Vec<u32> {
+    let ids = match &config["eos_token_id"] {
+        Value::Array(ids) => ids,
+        single => std::slice::from_ref(single),
+    };
+    ids.iter()
+        .filter_map(|id| id.as_u64()?.try_into().ok())
+        .collect()
+}
