@@ -1,4 +1,5 @@
-//! Accepts HTTP connections. Unlike `axum::serve`, it gives up on a client that never finishes its headers.
+//! Accepts HTTP connections. Unlike `axum::serve`, it gives up on a client that never finishes
+//! its headers.
 
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ pub async fn serve(
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    // Without this, a stream's small writes wait up to 40 ms for an acknowledgement.
+                    // Without this, a stream's small writes wait up to 40 ms for an ACK.
                     let _ = stream.set_nodelay(true);
                     let service = TowerToHyperService::new(routes.clone());
                     tokio::spawn(

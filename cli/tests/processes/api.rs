@@ -2,59 +2,59 @@
 
 use super::*;
 
+/// Checks that the stream and the whole answer agree, and returns their `object` fields.
+async fn compare_stream_and_whole(stack: &Up, request: Value) -> Objects {
+    // So that both find the same part of the prompt cached.
+    stack.ask(request.clone()).await;
+    let whole = stack.ask(request.clone()).await;
+    let stream = stack.ask(streamed(request)).await;
+    assert_eq!(stream.header("content-type"), Some("text/event-stream"));
+    assert_eq!(stream.text(), whole.text());
+    assert_eq!(stream.token_ids(), whole.token_ids());
+    assert_eq!(stream.usage(), whole.usage());
+    assert_eq!(whole.finish_reason(), Some("length"));
+    assert_eq!(whole.usage()["completion_tokens"], 60);
+
+    // Every token of the tiny model but its end token is one byte.
+    let ids = whole.token_ids().into_iter();
+    let bytes: Vec<u8> = ids.filter_map(|id| id.try_into().ok()).collect();
+    assert_eq!(whole.text(), String::from_utf8_lossy(&bytes));
+    Objects {
+        whole: whole.parts[0]["object"].clone(),
+        streamed: stream.parts[0]["object"].clone(),
+    }
+}
+
+struct Objects {
+    whole: Value,
+    streamed: Value,
+}
+
 #[tokio::test]
 async fn a_stream_equals_the_whole_answer() {
     let stack = one_worker(&TinyModel::new(1), json!({})).await;
-    for (request, objects) in [
-        (
-            chat(json!({})),
-            ["chat.completion", "chat.completion.chunk"],
-        ),
-        (
-            json!({"prompt": "héllo", "max_tokens": 60, "ignore_eos": true}),
-            ["text_completion"; 2],
-        ),
-    ] {
-        stack.ask(request.clone()).await;
-        let (whole, stream) = (
-            stack.ask(request.clone()).await,
-            stack.ask(streamed(request)).await,
-        );
-        assert_eq!(
-            [&whole.parts[0]["object"], &stream.parts[0]["object"]],
-            objects
-        );
-        assert_eq!(stream.header("content-type"), Some("text/event-stream"));
-        assert_eq!(
-            (stream.text(), stream.token_ids(), stream.usage()),
-            (whole.text(), whole.token_ids(), whole.usage())
-        );
-        assert_eq!(
-            (whole.finish_reason(), &whole.usage()["completion_tokens"]),
-            (Some("length"), &json!(60))
-        );
-        let bytes: Vec<u8> = whole
-            .token_ids()
-            .into_iter()
-            .filter_map(|token| token.try_into().ok())
-            .collect();
-        assert_eq!(whole.text(), String::from_utf8_lossy(&bytes));
-    }
+    let objects = compare_stream_and_whole(&stack, chat(json!({}))).await;
+    assert_eq!(objects.whole, "chat.completion");
+    assert_eq!(objects.streamed, "chat.completion.chunk");
+
+    let completion = json!({"prompt": "héllo", "max_tokens": 60, "ignore_eos": true});
+    let objects = compare_stream_and_whole(&stack, completion).await;
+    assert_eq!(objects.whole, "text_completion");
+    assert_eq!(objects.streamed, "text_completion");
 }
 
 #[tokio::test]
 async fn messages_go_through_the_models_template() {
     let stack = one_worker(&TinyModel::new(1), json!({})).await;
     let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
-    let reply = stack
-        .ask(chat(json!({"messages": [{"role": "developer", "content": parts}], "user": "x", "tools": null})))
-        .await;
-    let expected = "system: a\nb"
-        .bytes()
-        .map(u32::from)
-        .chain([TinyModel::END_TOKEN])
-        .chain("assistant:".bytes().map(u32::from));
-    assert_eq!(reply.prompt_token_ids(), Vec::from_iter(expected));
+    let message = json!({"role": "developer", "content": parts});
+    let request = chat(json!({"messages": [message], "user": "x", "tools": null}));
+    let reply = stack.ask(request).await;
+
+    let mut expected: Vec<u32> = "system: a\nb".bytes().map(u32::from).collect();
+    expected.push(TinyModel::END_TOKEN);
+    expected.extend("assistant:".bytes().map(u32::from));
+    assert_eq!(reply.prompt_token_ids(), expected);
     assert!(reply.header("x-request-id").unwrap().starts_with("chat-"));
 }
 
@@ -62,140 +62,102 @@ async fn messages_go_through_the_models_template() {
 async fn the_seed_decides_a_sampled_answer() {
     let stack = one_worker(&TinyModel::new(1), json!({})).await;
     let ids = async |changes| {
-        stack
-            .ask(chat(merged(json!({"temperature": 1.5}), changes)))
-            .await
-            .token_ids()
+        let request = chat(merged(json!({"temperature": 1.5}), changes));
+        stack.ask(request).await.token_ids()
     };
-    assert_eq!(
-        ids(json!({"seed": -7})).await,
-        ids(json!({"seed": -7})).await
-    );
-    assert_ne!(
-        ids(json!({"seed": -7})).await,
-        ids(json!({"seed": 8})).await
-    );
-    assert_ne!(ids(json!({})).await, ids(json!({})).await);
-    assert_eq!(
-        ids(json!({"top_p": 0.001})).await,
-        ids(json!({"temperature": 0})).await
-    );
+    let seeded = ids(json!({"seed": -7})).await;
+    assert_eq!(ids(json!({"seed": -7})).await, seeded);
+    assert_ne!(ids(json!({"seed": 8})).await, seeded);
+
+    let unseeded = ids(json!({})).await;
+    assert_ne!(ids(json!({})).await, unseeded);
+
+    let greedy = ids(json!({"temperature": 0})).await;
+    assert_eq!(ids(json!({"top_p": 0.001})).await, greedy);
 }
 
 #[tokio::test]
 async fn an_answer_ends_at_a_stop_string_an_end_token_or_the_context() {
-    let stack = one_worker(
-        &TinyModel::new(1),
-        json!({"kvCache": {"device": 8 * TinyModel::BLOCK_BYTES}}),
-    )
-    .await;
+    let room_for_128_tokens = json!({"kvCache": {"device": 8 * TinyModel::BLOCK_BYTES}});
+    let stack = one_worker(&TinyModel::new(1), room_for_128_tokens).await;
     let full = stack.ask(chat(json!({"max_tokens": null}))).await;
     assert_eq!(full.usage()["total_tokens"], 128);
 
     let text = full.text();
     let stop: String = text.chars().skip(20).take(3).collect();
     let stopped = stack.ask(streamed(chat(json!({"stop": [stop]})))).await;
-    assert_eq!(
-        (stopped.text().as_str(), stopped.finish_reason()),
-        (&text[..text.find(&stop).unwrap()], Some("stop"))
-    );
+    assert_eq!(stopped.text(), text[..text.find(&stop).unwrap()]);
+    assert_eq!(stopped.finish_reason(), Some("stop"));
 
+    let first_token = full.token_ids()[0];
     let ended = stack
-        .ask(chat(json!({"stop_token_ids": [full.token_ids()[0]]})))
+        .ask(chat(json!({"stop_token_ids": [first_token]})))
         .await;
-    assert_eq!(
-        (
-            ended.text().as_str(),
-            ended.token_ids().len(),
-            ended.finish_reason()
-        ),
-        ("", 1, Some("stop"))
-    );
+    assert_eq!(ended.text(), "");
+    assert_eq!(ended.token_ids(), [first_token]);
+    assert_eq!(ended.finish_reason(), Some("stop"));
 }
 
 #[tokio::test]
 async fn a_bad_request_is_refused_with_its_cause() {
     let stack = one_worker(&TinyModel::new(1), json!({})).await;
-    let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
-    for (request, status, cause) in [
-        (chat(json!({"model": "other"})), 404, "serves [\"m\"]"),
-        (chat(json!({"model": null})), 400, "`model` is required"),
-        (chat(json!({"messages": []})), 400, "at least one message"),
-        (
-            chat(json!({"messages": [{"role": "king", "content": ""}]})),
-            400,
-            "messages[0].role",
-        ),
-        (chat(json!({"messages": image})), 400, "image_url"),
-        (chat(json!({"temperature": "hot"})), 400, "`temperature`"),
-        (
-            chat(json!({"top_p": 1.5})),
-            400,
-            "`top_p` must be from 0 to 1",
-        ),
-        (chat(json!({"max_tokens": 0})), 400, "at least 1"),
-        (
-            chat(json!({"max_tokens": 9000, "stream": true})),
-            400,
-            "context length is 8192",
-        ),
-        (
-            chat(json!({"best_of": 3})),
-            400,
-            "`best_of` is not supported",
-        ),
-        (
-            chat(json!({"logit_bias": {"999": 1}})),
-            400,
-            "outside the model's vocabulary",
-        ),
-        (
-            chat(json!({"tool_choice": "required"})),
-            400,
-            "`tools` does not have",
-        ),
-        (
-            chat(json!({"tools": [{"type": "web_search"}]})),
-            400,
-            "type `web_search` is not supported",
-        ),
-        (json!({"prompt": ""}), 400, "must not be empty"),
-        (json!({"prompt": [1, 999]}), 400, "Token 999"),
-        (
-            json!({"prompt": "x".repeat(100_000)}),
-            400,
-            "at least 20000",
-        ),
-    ] {
+    let refuses = async |request, cause| {
         let reply = stack.try_ask(request).await;
-        assert!(
-            reply.status == status && reply.error().contains(cause),
-            "{cause}: {} {}",
-            reply.status,
-            reply.raw
-        );
-    }
-    assert!(
-        stack
-            .post("/v1/completions", "{".into())
-            .await
-            .error()
-            .contains("not a JSON object")
-    );
-    assert_eq!(
-        [
-            stack.get("/v1/completions").await.status,
-            stack.get("/topology").await.status
-        ],
-        [405, 404]
-    );
+        assert_eq!(reply.status, 400, "{cause}: {}", reply.raw);
+        assert!(reply.error().contains(cause), "{cause}: {}", reply.raw);
+    };
+    let refuses_chat = async |changes, cause| refuses(chat(changes), cause).await;
+
+    refuses_chat(json!({"model": null}), "`model` is required").await;
+    refuses_chat(json!({"messages": []}), "at least one message").await;
+    let king = json!({"role": "king", "content": ""});
+    refuses_chat(json!({"messages": [king]}), "messages[0].role").await;
+    let image = json!({"type": "image_url", "image_url": {"url": "data:,"}});
+    let with_image = json!({"role": "user", "content": [image]});
+    refuses_chat(json!({"messages": [with_image]}), "image_url").await;
+    refuses_chat(json!({"temperature": "hot"}), "`temperature`").await;
+    refuses_chat(json!({"top_p": 1.5}), "`top_p` must be from 0 to 1").await;
+    refuses_chat(json!({"max_tokens": 0}), "at least 1").await;
+    refuses_chat(
+        json!({"max_completion_tokens": 0}),
+        "`max_completion_tokens`",
+    )
+    .await;
+    let too_long = json!({"max_tokens": 9000, "stream": true});
+    refuses_chat(too_long, "context length is 8192").await;
+    refuses_chat(json!({"n": 0}), "`n` must be from 1 to 128").await;
+    refuses_chat(json!({"stop": [1]}), "`stop` must be a string or").await;
+    refuses_chat(json!({"stop": vec!["a"; 65]}), "up to 64 strings").await;
+    let too_many = json!({"logprobs": true, "top_logprobs": 21});
+    refuses_chat(too_many, "`top_logprobs` must be from 0 to 20").await;
+    refuses_chat(json!({"best_of": 3}), "`best_of` is not supported").await;
+    let unknown_token = json!({"logit_bias": {"999": 1}});
+    refuses_chat(unknown_token, "outside the model's vocabulary").await;
+    refuses_chat(json!({"tool_choice": "required"}), "`tools` does not have").await;
+    let hosted_tool = json!({"tools": [{"type": "web_search"}]});
+    refuses_chat(hosted_tool, "type `web_search` is not supported").await;
+
+    refuses(json!({"prompt": ""}), "must not be empty").await;
+    refuses(json!({"prompt": [1, 999]}), "Token 999").await;
+    refuses(json!({"prompt": ["a", 1]}), "a list of either").await;
+    refuses(json!({"prompt": "x".repeat(100_000)}), "at least 20000").await;
+
+    let unknown_model = stack.try_ask(chat(json!({"model": "other"}))).await;
+    assert_eq!(unknown_model.status, 404);
+    assert!(unknown_model.error().contains("serves [\"m\"]"));
+    let not_json = stack.post("/v1/completions", "{".into()).await;
+    assert!(not_json.error().contains("not a JSON object"));
+    assert_eq!(stack.get("/v1/completions").await.status, 405);
+    assert_eq!(stack.get("/topology").await.status, 404);
     assert_eq!(stack.topology().await["router"]["totals"]["requests"], 0);
 }
 
 #[tokio::test]
 async fn one_router_serves_every_model_and_knows_an_empty_pool() {
-    let (first, second) = (TinyModel::new(1), TinyModel::new(2));
-    let pools = [
+    let first = TinyModel::new(1);
+    let second = TinyModel::new(2);
+    let stack = Up::start(&[
+        router(json!({})),
         pool("a", &first, json!({})),
         pool("b", &second, json!({"model": {"name": "org/second"}})),
         pool(
@@ -203,35 +165,22 @@ async fn one_router_serves_every_model_and_knows_an_empty_pool() {
             &second,
             json!({"model": {"name": "idle"}, "replicas": 0}),
         ),
-    ];
-    let stack = Up::start(&[&[router(json!({}))], &pools[..]].concat()).await;
-    let listed = stack.get("/v1/models").await.parts.remove(0);
-    assert_eq!(
-        listed["data"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|model| &model["id"])
-            .collect::<Vec<_>>(),
-        ["idle", "m", "org/second"]
-    );
-    assert_eq!(
-        stack.get("/v1/models/org/second").await.parts[0]["max_model_len"],
-        8192
-    );
-    assert_eq!(stack.ask(chat(json!({}))).await.worker(), "a-0");
-    assert_eq!(
-        stack
-            .ask(chat(json!({"model": "org/second"})))
-            .await
-            .worker(),
-        "b-0"
-    );
-    let refused = stack.try_ask(chat(json!({"model": "idle"}))).await;
-    assert_eq!(
-        (refused.status, refused.header("retry-after")),
-        (503, Some("1"))
-    );
+    ])
+    .await;
+
+    let listed = stack.get("/v1/models").await;
+    let models = listed.parts[0]["data"].as_array().unwrap();
+    let names: Vec<_> = models.iter().map(|model| &model["id"]).collect();
+    assert_eq!(names, ["idle", "m", "org/second"]);
+    let described = stack.get("/v1/models/org/second").await;
+    assert_eq!(described.parts[0]["max_model_len"], 8192);
+
+    let ask = async |model| stack.try_ask(chat(json!({"model": model}))).await;
+    assert_eq!(ask("m").await.worker(), "a-0");
+    assert_eq!(ask("org/second").await.worker(), "b-0");
+    let refused = ask("idle").await;
+    assert_eq!(refused.status, 503);
+    assert_eq!(refused.header("retry-after"), Some("1"));
     assert!(
         refused.error().contains("no running worker"),
         "{}",
@@ -242,48 +191,32 @@ async fn one_router_serves_every_model_and_knows_an_empty_pool() {
 #[tokio::test]
 async fn keys_admit_tenants_who_share_no_cache() {
     let model = TinyModel::new(1);
-    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"a": "key-a"}, "data": {"b": "a2V5LWI="}});
+    let key_b_in_base64 = "a2V5LWI=";
+    let secret = json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "keys"},
+        "stringData": {"a": "key-a"},
+        "data": {"b": key_b_in_base64},
+    });
     let stack = Up::start(&[
         router(json!({"apiKeysSecretRef": {"name": "keys"}})),
         pool("w", &model, json!({})),
         secret,
     ])
     .await;
-    assert_eq!(
-        [
-            stack.get("/v1/models").await.status,
-            stack
-                .with_key("key-c")
-                .try_ask(chat(json!({})))
-                .await
-                .status
-        ],
-        [401, 401]
-    );
-    let cached = async |key, salt| {
-        stack
-            .with_key(key)
-            .ask(merged(
-                TinyModel::request(1, 40, 1),
-                json!({"cache_salt": salt}),
-            ))
-            .await
-            .cached_tokens()
+    assert_eq!(stack.get("/v1/models").await.status, 401);
+    let wrong_key = stack.with_key("key-c").try_ask(chat(json!({}))).await;
+    assert_eq!(wrong_key.status, 401);
+
+    let cached_tokens = async |key, salt| {
+        let request = merged(TinyModel::request(1, 40, 1), json!({"cache_salt": salt}));
+        stack.with_key(key).ask(request).await.cached_tokens()
     };
-    assert_eq!(
-        [
-            cached("key-a", "").await,
-            cached("key-b", "").await,
-            cached("key-a", "salt").await
-        ],
-        [0; 3]
-    );
-    assert_eq!(
-        [
-            cached("key-a", "").await,
-            cached("key-b", "").await,
-            cached("key-a", "salt").await
-        ],
-        [32; 3]
-    );
+    // Each finds nothing at first, and then its own two whole blocks.
+    for expected in [0, 32] {
+        assert_eq!(cached_tokens("key-a", "").await, expected);
+        assert_eq!(cached_tokens("key-b", "").await, expected);
+        assert_eq!(cached_tokens("key-a", "salt").await, expected);
+    }
 }

@@ -85,8 +85,8 @@ impl Encoder {
         })
     }
 
-    /// Gives up as soon as the text is known not to fit the budget. An added token that has `marker`
-    /// inside it is encoded as text, without the marker.
+    /// Gives up as soon as the text is known not to fit the budget. An added token that has
+    /// `marker` inside it is encoded as text, without the marker.
     ///
     /// Tenants share no cached segment, so that one cannot time another's prompts.
     pub fn encode(

@@ -202,8 +202,8 @@ fn loops_that_write_nothing_and_strings_that_double_run_out_of_fuel() {
 fn a_long_chat_renders_on_a_template_that_is_quadratic() {
     let variables = json!({"messages": turns(1000, &"word ".repeat(100))});
     for source in [
-        "{% for a in messages %}{% for b in messages[loop.index:] %}{% if b.tool_calls %}{% endif %}\
-         {% endfor %}{{ a.content }}{% endfor %}",
+        "{% for a in messages %}{% for b in messages[loop.index:] %}\
+         {% if b.tool_calls %}{% endif %}{% endfor %}{{ a.content }}{% endfor %}",
         "{% set ns = namespace(text='') %}\
          {% for m in messages %}{% set ns.text = ns.text ~ m.content %}{% endfor %}{{ ns.text }}",
     ] {
@@ -265,8 +265,8 @@ fn every_other_string_of_a_client_is_marked_and_stays_so_through_filters() {
         "documents": [{"text": "<end>"}],
         "eos_token": "<end>",
     });
-    let source = "{{ messages | tojson(ensure_ascii=true) }}{{ tools }}{{ documents | string | lower }}\
-                  {{ eos_token }}";
+    let source = "{{ messages | tojson(ensure_ascii=true) }}{{ tools }}\
+                  {{ documents | string | lower }}{{ eos_token }}";
     let text = render_marked(source, variables.clone()).unwrap();
     assert_eq!(text.matches("<^end>").count(), 6, "{text}");
     assert!(text.ends_with("<end>") && text.matches("<end>").count() == 1);
