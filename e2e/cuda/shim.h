@@ -1,4 +1,5 @@
-// Lets a kernel's own source compile for the host. A block's threads are fibers that take turns between barriers.
+// Lets a kernel's own source compile for the host. A block's threads are fibers that take turns
+// between barriers.
 #pragma once
 #include <algorithm>
 #include <cmath>

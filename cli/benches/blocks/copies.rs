@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
-use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_blocks::tiers::{Config, DISK_SUBFOLDER, Level, Tiers};
+use baton_blocks::tiers::{Config, DISK_SUBFOLDER, DiskConfig, Level, Tiers};
 use baton_blocks::transfer::{Origin, Pull, Receiver, Sender};
 use baton_blocks::{BlockCache, Chain, OpenBlock};
 use baton_e2e::{Fleet, median};
@@ -19,24 +19,21 @@ const BLOCKS: usize = 1500;
 const ROUNDS: usize = 25;
 const IDENTITY: Identity = Identity([1; 32]);
 
-struct Blocks {
+struct Prompt {
     hashes: Vec<BlockHash>,
     source: Chain,
     target: VecDeque<OpenBlock>,
-    pool: BlockCache,
 }
 
-impl Blocks {
+impl Prompt {
     fn new() -> Self {
-        let pool = BlockCache::new(2 * BLOCKS, BLOCK_BYTES, |_| {}).unwrap();
-        let mut blocks = pool.allocate(2 * BLOCKS).unwrap();
-        blocks
-            .iter_mut()
-            .for_each(|block| fastrand::fill(block.bytes_mut()));
-        let (target, hashes) = (
-            blocks.split_off(BLOCKS).into(),
-            BlockHash([0; 16]).chain(&[0; BLOCKS], 1),
-        );
+        let cache = BlockCache::new(2 * BLOCKS, BLOCK_BYTES, |_| {}).unwrap();
+        let mut blocks = cache.allocate(2 * BLOCKS).unwrap();
+        for block in &mut blocks {
+            fastrand::fill(block.bytes_mut());
+        }
+        let target = blocks.split_off(BLOCKS).into();
+        let hashes = BlockHash([0; 16]).chain(&[0; BLOCKS], 1);
         let source = blocks
             .into_iter()
             .zip(&hashes)
@@ -46,31 +43,27 @@ impl Blocks {
             hashes,
             source,
             target,
-            pool,
         }
     }
 
-    async fn stored(&self, host_blocks: Option<usize>, disk: Option<&Path>) -> Tiers {
-        let disk = disk.map(|folder| (folder.to_owned(), BLOCKS));
+    async fn stored(&self, host_blocks: Option<usize>, disk: Option<DiskConfig>) -> Tiers {
         let config = Config {
             identity: IDENTITY,
-            block_bytes: self.pool.block_bytes(),
+            block_bytes: BLOCK_BYTES,
             gpu: None,
             host_blocks,
             disk,
-            pool: None,
+            shared_pool: None,
         };
         let tiers = Tiers::start(config, |_| {}).unwrap();
         tiers.offload(
             &self.hashes,
-            std::sync::Arc::new(self.source.clone()),
+            Arc::new(self.source.clone()),
             0,
             Instant::now(),
         );
-        baton_e2e::eventually("all are stored", async || {
-            (tiers.count_prefix(&self.hashes) == BLOCKS).then_some(())
-        })
-        .await;
+        let all_are_stored = async || (tiers.count_prefix(&self.hashes) == BLOCKS).then_some(());
+        baton_e2e::eventually("all are stored", all_are_stored).await;
         tiers
     }
 
@@ -89,33 +82,39 @@ impl Blocks {
     }
 
     fn read_from(&mut self, mut source: impl Read) {
-        self.target
-            .iter_mut()
-            .for_each(|block| source.read_exact(block.bytes_mut()).unwrap());
+        for block in &mut self.target {
+            source.read_exact(block.bytes_mut()).unwrap();
+        }
     }
 }
 
 /// The two take turns. Each figure is a median.
 async fn compare(
     what: &str,
-    blocks: &mut Blocks,
+    blocks: &mut Prompt,
     prepare: impl Fn(),
-    ours: impl AsyncFn(&mut Blocks),
-    limit: impl Fn(&mut Blocks),
+    ours: impl AsyncFn(&mut Prompt),
+    limit: impl Fn(&mut Prompt),
 ) {
-    let mut speeds = [Vec::new(), Vec::new()];
-    for round in 0..2 * ROUNDS {
+    let speed_since = |started: Instant| {
+        let gigabytes = (BLOCKS * BLOCK_BYTES) as f64 / 1e9;
+        gigabytes / started.elapsed().as_secs_f64()
+    };
+    let mut our_speeds = Vec::new();
+    let mut limit_speeds = Vec::new();
+    for _ in 0..ROUNDS {
         prepare();
         let started = Instant::now();
-        if round % 2 == 0 {
-            ours(blocks).await
-        } else {
-            limit(blocks)
-        }
-        speeds[round % 2]
-            .push((BLOCKS * BLOCK_BYTES) as f64 / 1e9 / started.elapsed().as_secs_f64());
+        ours(blocks).await;
+        our_speeds.push(speed_since(started));
+
+        prepare();
+        let started = Instant::now();
+        limit(blocks);
+        limit_speeds.push(speed_since(started));
     }
-    let [ours, limit] = speeds.map(median);
+    let ours = median(our_speeds);
+    let limit = median(limit_speeds);
     println!(
         "{what}: {ours:.2} GB/s against {limit:.2}, {:.2}×",
         ours / limit
@@ -123,16 +122,14 @@ async fn compare(
 }
 
 pub async fn transfer() {
-    let ours = async |blocks: &mut Blocks| {
-        let (listener, source) = (
-            TcpListener::bind("127.0.0.1:0").await.unwrap(),
-            blocks.source.clone(),
-        );
+    let ours = async |blocks: &mut Prompt| {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let source = blocks.source.clone();
         let stream = TcpStream::connect(listener.local_addr().unwrap())
             .await
             .unwrap();
         tokio::spawn(async move {
-            let stream = listener.accept().await.unwrap().0;
+            let (stream, _) = listener.accept().await.unwrap();
             stream.set_nodelay(true).unwrap();
             let (mut sender, pull) = Sender::accept(stream, &Fleet::token(), IDENTITY)
                 .await
@@ -161,23 +158,21 @@ pub async fn transfer() {
         });
         blocks.target = receiving.await.unwrap();
     };
-    let raw = |blocks: &mut Blocks| {
-        let (listener, source) = (
-            std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
-            blocks.source.clone(),
-        );
+    let raw = |blocks: &mut Prompt| {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let source = blocks.source.clone();
         let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         std::thread::spawn(move || {
-            let mut stream = listener.accept().unwrap().0;
-            source
-                .iter()
-                .for_each(|block| stream.write_all(block.bytes()).unwrap());
+            let (mut stream, _) = listener.accept().unwrap();
+            for block in source.iter() {
+                stream.write_all(block.bytes()).unwrap();
+            }
         });
         blocks.read_from(stream);
     };
     compare(
         "Transfer, against raw loopback TCP",
-        &mut Blocks::new(),
+        &mut Prompt::new(),
         || {},
         ours,
         raw,
@@ -186,13 +181,12 @@ pub async fn transfer() {
 }
 
 pub async fn host() {
-    let mut blocks = Blocks::new();
+    let mut blocks = Prompt::new();
     let tiers = blocks.stored(Some(BLOCKS), None).await;
-    let memcpy = |Blocks { source, target, .. }: &mut Blocks| {
-        target
-            .iter_mut()
-            .zip(source.iter())
-            .for_each(|(target, source)| target.bytes_mut().copy_from_slice(source.bytes()));
+    let memcpy = |Prompt { source, target, .. }: &mut Prompt| {
+        for (target, source) in target.iter_mut().zip(source.iter()) {
+            target.bytes_mut().copy_from_slice(source.bytes());
+        }
     };
     compare(
         "Host loads, against memcpy",
@@ -205,18 +199,20 @@ pub async fn host() {
 }
 
 pub async fn disk() {
-    let (mut blocks, folder) = (
-        Blocks::new(),
-        tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
-    );
-    let tiers = blocks.stored(None, Some(folder.path())).await;
+    let mut blocks = Prompt::new();
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let disk = DiskConfig {
+        folder: folder.path().into(),
+        capacity: BLOCKS,
+    };
+    let tiers = blocks.stored(None, Some(disk)).await;
     let path = folder
         .path()
         .join(DISK_SUBFOLDER)
         .join(format!("{}-0.blocks", IDENTITY.name()));
     std::fs::File::open(&path).unwrap().sync_all().unwrap();
-    let ours = async |blocks: &mut Blocks| blocks.load(&tiers).await;
-    let plain = |blocks: &mut Blocks| blocks.read_from(std::fs::File::open(&path).unwrap());
+    let ours = async |blocks: &mut Prompt| blocks.load(&tiers).await;
+    let plain = |blocks: &mut Prompt| blocks.read_from(std::fs::File::open(&path).unwrap());
     compare(
         "Disk loads from the page cache, against plain reads",
         &mut blocks,

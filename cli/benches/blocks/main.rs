@@ -1,5 +1,5 @@
-//! `cargo bench --bench blocks -- [copies] [tiers] [hand-over] [pool]`: moving KV blocks, each way beside its limit. The method is
-//! in docs/performance.md.
+//! `cargo bench --bench blocks -- [copies] [tiers] [hand-over] [pool]`: moving KV blocks, each way
+//! beside its limit. The method is in docs/performance.md.
 
 mod copies;
 mod serving;

@@ -7,38 +7,47 @@ use serde_json::{Value, json};
 
 const PROMPT_TOKENS: usize = 2000;
 const MIB: f64 = (1 << 20) as f64;
+/// The prompt's complete blocks, without the one that has its last token.
+const REUSABLE_TOKENS: u64 = 1984;
 
-/// In milliseconds, with the tokens that were reused.
-async fn ttft(api: &Api, family: u64) -> (f64, u64) {
+struct FirstToken {
+    milliseconds: f64,
+    cached_tokens: u64,
+}
+
+async fn first_token(api: &Api, family: u64) -> FirstToken {
     let started = Instant::now();
-    let cached = api
-        .ask(TinyModel::request(family, PROMPT_TOKENS, 1))
-        .await
-        .cached_tokens();
-    (started.elapsed().as_secs_f64() * 1e3, cached)
+    let reply = api.ask(TinyModel::request(family, PROMPT_TOKENS, 1)).await;
+    FirstToken {
+        milliseconds: started.elapsed().as_secs_f64() * 1e3,
+        cached_tokens: reply.cached_tokens(),
+    }
 }
 
 pub async fn tiers() {
     let model = smollm2_folder().await;
     let cache = json!({"kvCache": {"device": "128Mi", "host": "128Mi", "disk": {"size": "1Gi"}}});
     let stack = Up::start(&[router(json!({})), pool("w", &model, cache)]).await;
-    let mut times = [Vec::new(), Vec::new(), Vec::new()];
+    let mut requests = 0;
+    let mut time_after_clearing = async |tiers: &str, family, cached_tokens| {
+        stack.clear(&format!("?tier={tiers}")).await;
+        let first_token = first_token(&stack, family).await;
+        assert_eq!(first_token.cached_tokens, cached_tokens);
+        requests += 1;
+        stack.at_rest(requests).await;
+        first_token.milliseconds
+    };
+    let mut computed = Vec::new();
+    let mut from_host = Vec::new();
+    let mut from_disk = Vec::new();
     for family in 0..5 {
-        for (round, (times, cleared)) in times
-            .iter_mut()
-            .zip(["device", "device", "device,host"])
-            .enumerate()
-        {
-            stack.clear(&format!("?tier={cleared}")).await;
-            let (time, cached) = ttft(&stack, family).await;
-            assert_eq!(cached, if round == 0 { 0 } else { 1984 });
-            times.push(time);
-            stack.at_rest(family * 3 + round as u64 + 1).await;
-        }
+        computed.push(time_after_clearing("device", family, 0).await);
+        from_host.push(time_after_clearing("device", family, REUSABLE_TOKENS).await);
+        from_disk.push(time_after_clearing("device,host", family, REUSABLE_TOKENS).await);
     }
-    let [computed, host, disk] = times.map(median);
+    let computed = median(computed);
     println!("TTFT for 2,000 tokens: {computed:.0} ms computed");
-    for (tier, time) in [("host", host), ("disk", disk)] {
+    for (tier, time) in [("host", median(from_host)), ("disk", median(from_disk))] {
         println!(
             "  from {tier}: {time:.0} ms, {:.0}× better",
             computed / time
@@ -46,16 +55,12 @@ pub async fn tiers() {
     }
 
     for family in 10..14 {
-        ttft(&stack, family).await;
+        first_token(&stack, family).await;
     }
     let peak = Usage::of(stack.workers().await[0]["pid"].as_u64().unwrap()).peak_mib;
-    let allowed = (std::fs::metadata(model.join("model.safetensors"))
-        .unwrap()
-        .len() as f64
-        / MIB
-        + 256.0)
-        * 1.15
-        + 200.0;
+    let weights = std::fs::metadata(model.join("model.safetensors")).unwrap();
+    let weights_and_caches = weights.len() as f64 / MIB + 128.0 + 128.0;
+    let allowed = weights_and_caches * 1.15 + 200.0;
     println!("A worker's peak memory with full tiers: {peak:.0} MiB of {allowed:.0} allowed");
 }
 
@@ -76,14 +81,13 @@ pub async fn hand_over() {
         worker("d", json!({"role": "Decode"})),
     ])
     .await;
-    let (mut alone, mut added) = (Vec::new(), Vec::new());
+    let mut alone = Vec::new();
+    let mut added = Vec::new();
     for family in 0..9 {
-        let (one, two) = (
-            ttft(&together, family).await.0,
-            ttft(&split, family).await.0,
-        );
-        alone.push(one);
-        added.push(100.0 * (two / one - 1.0));
+        let on_one_worker = first_token(&together, family).await.milliseconds;
+        let on_two_workers = first_token(&split, family).await.milliseconds;
+        alone.push(on_one_worker);
+        added.push(100.0 * (on_two_workers / on_one_worker - 1.0));
     }
     println!(
         "The hand-over adds {:.1}% to a TTFT of {:.0} ms",
@@ -94,7 +98,8 @@ pub async fn hand_over() {
 
 /// It needs `redis-server`.
 pub async fn reconnection() {
-    let (model, port) = (TinyModel::new(1), baton_e2e::free_port());
+    let model = TinyModel::new(1);
+    let port = baton_e2e::free_port();
     let cache = json!({"kvCache": {"pool": {"url": format!("redis://127.0.0.1:{port}")}}});
     let stack = Up::start(&[router(json!({})), pool("w", &model, cache)]).await;
     let mut longest = Duration::ZERO;
@@ -104,7 +109,8 @@ pub async fn reconnection() {
                 worker["tiers"]["pool"]["state"] == "Degraded"
             })
             .await;
-        let (started, mut command) = (Instant::now(), tokio::process::Command::new("redis-server"));
+        let started = Instant::now();
+        let mut command = tokio::process::Command::new("redis-server");
         let _server = Process::spawn(command.args([
             "--bind",
             "127.0.0.1",
@@ -118,5 +124,5 @@ pub async fn reconnection() {
             .await;
         longest = longest.max(started.elapsed());
     }
-    println!("A returning pool shows as ready in at most {longest:.1?}");
+    println!("A returning shared pool shows as ready in at most {longest:.1?}");
 }

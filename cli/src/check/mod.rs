@@ -1,9 +1,9 @@
 //! `baton check`: tests this machine's kernels and copies, with nothing downloaded.
 
 mod copies;
-mod model;
-
-use std::sync::Arc;
+mod logits;
+mod random_model;
+mod speed;
 
 use anyhow::{Context, Result};
 use baton_cuda::Gpu;
@@ -22,24 +22,18 @@ pub struct Arguments {
     pull_from: Option<u16>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Device {
     Cpu,
     Cuda,
 }
 
-pub async fn run(
-    Arguments {
-        device,
-        quick,
-        pull_from,
-    }: Arguments,
-) -> Result<()> {
-    let gpu: Option<Arc<Gpu>> = (device == Device::Cuda)
-        .then(|| Gpu::open(0))
-        .transpose()
-        .context("CUDA cannot be used")?;
-    if let Some(port) = pull_from {
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let gpu = match arguments.device {
+        Device::Cpu => None,
+        Device::Cuda => Some(Gpu::open(0).context("CUDA cannot be used")?),
+    };
+    if let Some(port) = arguments.pull_from {
         return copies::pull(gpu.as_ref(), port).await;
     }
     match &gpu {
@@ -52,26 +46,17 @@ pub async fn run(
                 facts.memory_bytes >> 20,
                 f64::from(facts.compute_capability) / 10.0
             );
-            model::compare_gpu(gpu).context("the GPU's forward pass is wrong")?;
+            logits::compare_gpu(gpu).context("the GPU's forward pass is wrong")?;
         }
-        None => model::compare_instruction_sets().context("the CPU kernels disagree")?,
+        None => logits::compare_instruction_sets().context("the CPU kernels disagree")?,
     }
     copies::round_trips(gpu.as_ref())
         .await
         .context("blocks do not come back as they were")?;
-    if !quick {
-        copies::speeds(gpu.as_ref()).await?;
-        model::decode_speed(gpu.as_ref())?;
+    if !arguments.quick {
+        speed::report_copies(gpu.as_ref()).await?;
+        speed::report_decoding(gpu.as_ref())?;
     }
     println!("All checks passed.");
     Ok(())
-}
-
-/// Speeds are for the reader to judge, and never fail a check.
-fn report_speed(what: &str, bytes_a_second: f64, limit: &str, limit_bytes_a_second: f64) {
-    let [ours, theirs] = [bytes_a_second, limit_bytes_a_second].map(|speed| speed / 1e9);
-    println!(
-        "      {what}: {ours:.1} GB/s, {:.2}× {limit} ({theirs:.1} GB/s)",
-        ours / theirs
-    );
 }

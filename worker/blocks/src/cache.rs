@@ -1,4 +1,4 @@
-//! A fixed number of block slots, with reference counts, lookup by hash and least-recently-used eviction.
+//! A fixed number of block slots, with reference counts, lookup by hash and eviction.
 //!
 //! ```text
 //! free ──allocate──▶ OpenBlock ──seal──▶ SealedBlock ──last drop──▶ cached ──evict──▶ OpenBlock
@@ -11,53 +11,32 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use baton_protocol::BlockHash;
-use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use crate::GpuRegion;
 use crate::arena::{Arena, Place};
+use crate::gpu::GpuRegion;
+use crate::slots::{Change, Retention, SlotTable};
 
-/// A change to the set of blocks that a lookup can find.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Change {
-    Stored(BlockHash),
-    Removed(BlockHash),
-}
+/// Scratch blocks count as at least this large, so that empty ones come in a bounded number.
+const MIN_SCRATCH_BLOCK_BYTES: usize = 4096;
 
+/// Clones are handles to the same cache.
 #[derive(Clone)]
 pub struct BlockCache(Arc<Shared>);
 
 struct Shared {
     arena: Arena,
     capacity: usize,
-    /// The state's own count, to read without its lock.
-    held: Arc<AtomicUsize>,
-    state: Mutex<State>,
-}
-
-struct State {
-    /// One more than the capacity. The last closes the ring of cached slots: its `newer` is the oldest.
-    slots: Vec<Slot>,
-    free: Vec<usize>,
-    by_hash: HashMap<BlockHash, usize>,
-    held: Arc<AtomicUsize>,
-    listener: Box<dyn FnMut(Change) + Send>,
-}
-
-#[derive(Clone)]
-struct Slot {
-    references: u32,
-    name: Option<BlockHash>,
-    /// Whether the block stays after its last guard drops. Only such blocks are announced.
-    cached: bool,
-    older: usize,
-    newer: usize,
+    table: Mutex<SlotTable>,
+    /// The table's count, to read without its lock.
+    held: AtomicUsize,
 }
 
 impl BlockCache {
-    /// With `block_bytes` 0 the pool only keeps accounts. `listener` hears every change in order, under
-    /// the pool's lock, so it must not use the pool, and nor may the holder of a lock that it takes. [`Self::held`] and
-    /// [`Self::capacity`] take no lock.
+    /// With `block_bytes` 0 the cache only keeps accounts.
+    ///
+    /// `listener` hears every change, in order, under the cache's lock. It must only push the
+    /// change into a queue: it may not wait, use the cache, or take any other lock.
     pub fn new(
         capacity: usize,
         block_bytes: usize,
@@ -66,41 +45,26 @@ impl BlockCache {
         Self::at(Place::Host, capacity, block_bytes, listener)
     }
 
+    /// As [`Self::new`], in any memory.
     pub fn at(
         place: Place,
         capacity: usize,
         block_bytes: usize,
         listener: impl FnMut(Change) + Send + 'static,
     ) -> io::Result<Self> {
-        let arena = Arena::new(place, capacity, block_bytes)?;
-        let slot = Slot {
-            references: 0,
-            name: None,
-            cached: false,
-            older: capacity,
-            newer: capacity,
-        };
-        let state = State {
-            slots: vec![slot; capacity + 1],
-            free: (0..capacity).rev().collect(),
-            by_hash: HashMap::new(),
-            held: Arc::default(),
-            listener: Box::new(listener),
-        };
         Ok(Self(Arc::new(Shared {
-            arena,
+            arena: Arena::new(place, capacity, block_bytes)?,
             capacity,
-            held: state.held.clone(),
-            state: Mutex::new(state),
+            table: Mutex::new(SlotTable::new(capacity, Box::new(listener))),
+            held: AtomicUsize::new(0),
         })))
     }
 
-    /// About `bytes` of blocks, and at least one, that belong to no cache.
+    /// About `bytes` of blocks, and at least one, that no lookup can find.
     pub fn scratch(bytes: usize, block_bytes: usize) -> io::Result<Vec<OpenBlock>> {
-        let count = bytes.div_ceil(block_bytes.max(4096));
-        Ok(Self::new(count, block_bytes, |_| {})?
-            .allocate(count)
-            .expect("the pool is new"))
+        let count = bytes.div_ceil(block_bytes.max(MIN_SCRATCH_BLOCK_BYTES));
+        let cache = Self::new(count, block_bytes, |_| {})?;
+        Ok(cache.allocate(count).expect("the cache is new"))
     }
 
     pub fn capacity(&self) -> usize {
@@ -120,220 +84,180 @@ impl BlockCache {
         self.gpu().map(|region| region.memory.clone())
     }
 
-    /// Blocks that have a guard, and so cannot be evicted.
+    /// How many blocks have a guard, and so cannot be evicted.
     pub fn held(&self) -> usize {
         self.0.held.load(Relaxed)
     }
 
     /// Takes `count` blocks, evicting as needed, or nothing if too many are held.
     pub fn allocate(&self, count: usize) -> Option<Vec<OpenBlock>> {
-        let mut state = self.0.state.lock();
-        (count <= self.0.capacity - self.held()).then(|| {
-            (0..count)
-                .map(|_| OpenBlock {
-                    guard: self.guard(state.take_slot()),
-                    draft: Vec::new(),
-                })
-                .collect()
+        self.with_table(|table| {
+            if count > self.capacity() - table.held() {
+                return None;
+            }
+            Some(
+                (0..count)
+                    .map(|_| self.open(table.acquire_empty()))
+                    .collect(),
+            )
         })
     }
 
-    pub fn get(&self, hash: BlockHash) -> Option<SealedBlock> {
-        let slot = self.0.state.lock().acquire(hash)?;
-        Some(SealedBlock(self.guard(slot)))
+    pub(crate) fn allocate_one(&self) -> Option<OpenBlock> {
+        self.allocate(1)?.pop()
     }
 
-    /// The longest prefix of `hashes` that the pool has.
+    pub fn get(&self, hash: BlockHash) -> Option<SealedBlock> {
+        let slot = self.with_table(|table| table.acquire(hash))?;
+        Some(self.sealed(slot))
+    }
+
+    /// The longest prefix of `hashes` that the cache has.
     pub fn lookup(&self, hashes: &[BlockHash]) -> Chain {
-        let mut state = self.0.state.lock();
-        Chain(
-            hashes
-                .iter()
-                .map_while(|hash| state.acquire(*hash))
-                .map(|slot| SealedBlock(self.guard(slot)))
-                .collect(),
-        )
+        self.with_table(|table| {
+            let slots = hashes.iter().map_while(|hash| table.acquire(*hash));
+            slots.map(|slot| self.sealed(slot)).collect()
+        })
     }
 
     /// The length of that prefix, without holding it or counting as a use.
     pub fn count_prefix(&self, hashes: &[BlockHash]) -> usize {
-        let state = self.0.state.lock();
+        let table = self.0.table.lock();
         hashes
             .iter()
-            .take_while(|hash| state.by_hash.contains_key(*hash))
+            .take_while(|hash| table.contains(**hash))
             .count()
     }
 
-    /// Those of `hashes` that the pool has, gaps or not.
+    /// Those of `hashes` that the cache has, gaps or not.
     pub(crate) fn hold(&self, hashes: &[BlockHash]) -> Chain {
         hashes.iter().filter_map(|hash| self.get(*hash)).collect()
     }
 
     pub(crate) fn contains(&self, hash: BlockHash) -> bool {
-        self.count_prefix(&[hash]) == 1
+        self.0.table.lock().contains(hash)
     }
 
     /// No lookup finds the block again. Those who hold it can still read it.
     pub(crate) fn forget(&self, hash: BlockHash) {
-        let mut state = self.0.state.lock();
-        if let Some(slot) = state.by_hash.get(&hash).copied() {
-            state.forget(slot);
-        }
+        self.with_table(|table| table.forget(hash));
     }
 
     /// Forgets every block.
     pub fn clear(&self) {
-        let mut state = self.0.state.lock();
-        (0..self.0.capacity)
-            .rev()
-            .for_each(|slot| state.forget(slot));
+        self.with_table(SlotTable::forget_all);
     }
 
-    fn guard(&self, slot: usize) -> Guard {
-        Guard {
-            pool: self.clone(),
-            slot,
-        }
-    }
-}
-
-impl State {
-    fn take_slot(&mut self) -> usize {
-        let slot = self.free.pop().unwrap_or_else(|| {
-            let oldest = self.slots[self.ring()].newer;
-            self.unlink(oldest);
-            self.unname(oldest);
-            oldest
-        });
-        self.slots[slot].references = 1;
-        self.held.fetch_add(1, Relaxed);
-        slot
+    /// Every change goes through here. No guard may be dropped in `change`, since that takes the
+    /// lock.
+    fn with_table<T>(&self, change: impl FnOnce(&mut SlotTable) -> T) -> T {
+        let mut table = self.0.table.lock();
+        let result = change(&mut table);
+        self.0.held.store(table.held(), Relaxed);
+        result
     }
 
-    fn acquire(&mut self, hash: BlockHash) -> Option<usize> {
-        let slot = *self.by_hash.get(&hash)?;
-        if self.slots[slot].references == 0 {
-            self.unlink(slot);
-            self.held.fetch_add(1, Relaxed);
-        }
-        self.slots[slot].references += 1;
-        Some(slot)
-    }
-
-    fn release(&mut self, slot: usize) {
-        self.slots[slot].references -= 1;
-        if self.slots[slot].references > 0 {
-            return;
-        }
-        self.held.fetch_sub(1, Relaxed);
-        if self.slots[slot].cached {
-            let ring = self.ring();
-            let newest = std::mem::replace(&mut self.slots[ring].older, slot);
-            self.slots[newest].newer = slot;
-            (self.slots[slot].older, self.slots[slot].newer) = (newest, ring);
-        } else {
-            self.unname(slot);
-            self.free.push(slot);
+    /// Each of these two takes over a reference that has been counted.
+    fn open(&self, slot: usize) -> OpenBlock {
+        let cache = self.clone();
+        OpenBlock {
+            guard: Guard { cache, slot },
+            draft: Vec::new(),
         }
     }
 
-    fn forget(&mut self, slot: usize) {
-        if self.slots[slot].cached && self.slots[slot].references == 0 {
-            self.unlink(slot);
-            self.free.push(slot);
+    fn sealed(&self, slot: usize) -> SealedBlock {
+        let cache = self.clone();
+        SealedBlock {
+            guard: Guard { cache, slot },
         }
-        self.unname(slot);
-    }
-
-    fn unname(&mut self, slot: usize) {
-        let Some(hash) = self.slots[slot].name.take() else {
-            return;
-        };
-        self.by_hash.remove(&hash);
-        if std::mem::take(&mut self.slots[slot].cached) {
-            (self.listener)(Change::Removed(hash));
-        }
-    }
-
-    fn unlink(&mut self, slot: usize) {
-        let Slot { older, newer, .. } = self.slots[slot];
-        self.slots[older].newer = newer;
-        self.slots[newer].older = older;
-    }
-
-    fn ring(&self) -> usize {
-        self.slots.len() - 1
     }
 }
 
 /// One reference to a slot.
 pub(crate) struct Guard {
-    pool: BlockCache,
+    cache: BlockCache,
     slot: usize,
 }
 
 impl Guard {
     pub fn arena(&self) -> &Arena {
-        &self.pool.0.arena
+        &self.cache.0.arena
     }
 
-    pub fn slot(&self) -> usize {
-        self.slot
+    /// Where the slot starts in the arena, in bytes.
+    pub fn offset(&self) -> usize {
+        self.slot * self.arena().slot_bytes
     }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.pool.0.state.lock().release(self.slot);
+        self.cache.with_table(|table| table.release(self.slot));
     }
 }
 
 /// A block that is being written. Dropping it frees the slot.
 pub struct OpenBlock {
     pub(crate) guard: Guard,
+    /// The bytes of a block on a GPU, until they are committed.
     pub(crate) draft: Vec<u8>,
 }
 
 impl OpenBlock {
-    /// Makes the block reusable. If the pool has that hash already, this copy is freed and that one returned.
+    pub fn slot(&self) -> usize {
+        self.guard.slot
+    }
+
+    /// Makes the block reusable. If the cache has that hash already, this copy is freed and that
+    /// one returned.
     pub fn seal(self, hash: BlockHash) -> SealedBlock {
-        self.name(hash, true)
+        self.seal_as(hash, Retention::Cached)
     }
 
     /// Makes a partial block findable for as long as it is held. It is never cached or announced.
     pub fn seal_partial(self, hash: BlockHash) -> SealedBlock {
-        self.name(hash, false)
+        self.seal_as(hash, Retention::WhileHeld)
     }
 
     /// Makes the block read-only, for its holder alone.
     pub fn seal_private(self) -> SealedBlock {
-        SealedBlock(self.guard)
+        SealedBlock { guard: self.guard }
     }
 
-    fn name(self, hash: BlockHash, cached: bool) -> SealedBlock {
-        let mut state = self.guard.pool.0.state.lock();
-        if let Some(twin) = state.acquire(hash) {
-            drop(state);
-            return SealedBlock(self.guard.pool.guard(twin));
+    fn seal_as(self, hash: BlockHash, retention: Retention) -> SealedBlock {
+        let cache = &self.guard.cache;
+        let existing = cache.with_table(|table| {
+            let existing = table.acquire(hash);
+            if existing.is_none() {
+                table.set_name(self.guard.slot, hash, retention);
+            }
+            existing
+        });
+        match existing {
+            Some(slot) => cache.sealed(slot),
+            None => SealedBlock { guard: self.guard },
         }
-        state.by_hash.insert(hash, self.guard.slot);
-        let slot = &mut state.slots[self.guard.slot];
-        (slot.name, slot.cached) = (Some(hash), cached);
-        if cached {
-            (state.listener)(Change::Stored(hash));
-        }
-        drop(state);
-        SealedBlock(self.guard)
     }
 }
 
-/// A block that can only be read. Cloning takes a reference; dropping the last one makes it evictable.
-pub struct SealedBlock(pub(crate) Guard);
+/// A block that can only be read. Cloning takes a reference; dropping the last one makes it
+/// evictable.
+pub struct SealedBlock {
+    pub(crate) guard: Guard,
+}
+
+impl SealedBlock {
+    pub fn slot(&self) -> usize {
+        self.guard.slot
+    }
+}
 
 impl Clone for SealedBlock {
     fn clone(&self) -> Self {
-        self.0.pool.0.state.lock().slots[self.0.slot].references += 1;
-        Self(self.0.pool.guard(self.0.slot))
+        let Guard { cache, slot } = &self.guard;
+        cache.with_table(|table| table.add_reference(*slot));
+        cache.sealed(*slot)
     }
 }
 
@@ -364,7 +288,9 @@ impl std::ops::Deref for Chain {
 
 impl Drop for Chain {
     fn drop(&mut self) {
-        while self.0.pop().is_some() {}
+        while let Some(last) = self.0.pop() {
+            drop(last);
+        }
     }
 }
 
@@ -378,18 +304,21 @@ mod tests {
             .chain(&Vec::from_iter(0..count), 1)
     }
 
-    fn pool(capacity: usize) -> (BlockCache, Arc<Mutex<Vec<Change>>>) {
+    fn recording_cache(capacity: usize) -> (BlockCache, Arc<Mutex<Vec<Change>>>) {
         let changes = Arc::<Mutex<Vec<Change>>>::default();
         let heard = changes.clone();
-        (
-            BlockCache::new(capacity, 16, move |change| heard.lock().push(change)).unwrap(),
-            changes,
-        )
+        let listener = move |change| heard.lock().push(change);
+        (BlockCache::new(capacity, 16, listener).unwrap(), changes)
     }
 
-    fn store(pool: &BlockCache, hashes: &[BlockHash]) -> Chain {
+    fn store(cache: &BlockCache, hashes: &[BlockHash]) -> Chain {
         let mut chain = Chain::default();
-        for (mut block, hash) in pool.allocate(hashes.len()).unwrap().into_iter().zip(hashes) {
+        for (mut block, hash) in cache
+            .allocate(hashes.len())
+            .unwrap()
+            .into_iter()
+            .zip(hashes)
+        {
             block.bytes_mut().copy_from_slice(&hash.0);
             chain.push(block.seal(*hash));
         }
@@ -398,29 +327,28 @@ mod tests {
 
     #[test]
     fn a_released_prefix_is_found_again_with_its_bytes() {
-        let (pool, _) = pool(4);
+        let (cache, _) = recording_cache(4);
         let names = hashes(1, 4);
-        drop(store(&pool, &names[..3]));
-        assert_eq!(pool.held(), 0);
-        let found = pool.lookup(&names);
-        assert_eq!((found.len(), pool.held()), (3, 3));
-        assert!(
-            found
-                .iter()
-                .zip(&names)
-                .all(|(block, hash)| block.bytes() == hash.0)
-        );
+        drop(store(&cache, &names[..3]));
+        assert_eq!(cache.held(), 0);
+        let found = cache.lookup(&names);
+        assert_eq!(found.len(), 3);
+        assert_eq!(cache.held(), 3);
+        for (block, hash) in found.iter().zip(&names) {
+            assert_eq!(block.bytes(), hash.0);
+        }
     }
 
     #[test]
     fn eviction_takes_the_leaves_of_the_oldest_chain() {
-        let (pool, changes) = pool(5);
-        let (recent, old) = (hashes(1, 2), hashes(2, 3));
-        drop(store(&pool, &recent));
-        drop(store(&pool, &old));
-        drop(pool.lookup(&recent));
+        let (cache, changes) = recording_cache(5);
+        let recent = hashes(1, 2);
+        let old = hashes(2, 3);
+        drop(store(&cache, &recent));
+        drop(store(&cache, &old));
+        drop(cache.lookup(&recent));
         changes.lock().clear();
-        let _taken = pool.allocate(2).unwrap();
+        let _taken = cache.allocate(2).unwrap();
         assert_eq!(
             *changes.lock(),
             [Change::Removed(old[2]), Change::Removed(old[1])]
@@ -429,24 +357,26 @@ mod tests {
 
     #[test]
     fn held_blocks_are_never_evicted_and_a_failed_allocation_evicts_nothing() {
-        let (pool, _) = pool(3);
-        let held = store(&pool, &hashes(1, 2));
+        let (cache, _) = recording_cache(3);
+        let held = store(&cache, &hashes(1, 2));
         let shared = held.clone();
-        drop((held, store(&pool, &hashes(2, 1))));
-        assert!(pool.allocate(2).is_none());
-        assert_eq!(pool.count_prefix(&hashes(2, 1)), 1);
+        drop(held);
+        drop(store(&cache, &hashes(2, 1)));
+        assert!(cache.allocate(2).is_none());
+        assert_eq!(cache.count_prefix(&hashes(2, 1)), 1);
         drop(shared);
-        assert!(pool.allocate(3).is_some());
+        assert!(cache.allocate(3).is_some());
     }
 
     #[test]
     fn a_block_computed_twice_is_kept_once() {
-        let (pool, changes) = pool(2);
-        let _both = (store(&pool, &hashes(1, 1)), store(&pool, &hashes(1, 1)));
-        assert_eq!((pool.held(), changes.lock().len()), (1, 1));
+        let (cache, changes) = recording_cache(2);
+        let _first = store(&cache, &hashes(1, 1));
+        let _second = store(&cache, &hashes(1, 1));
+        assert_eq!(cache.held(), 1);
+        assert_eq!(changes.lock().len(), 1);
     }
 
-    /// A worker reads it under the lock that its listener takes.
     #[test]
     fn the_count_of_held_blocks_does_not_wait_for_a_listener() {
         let (entered, listening) = std::sync::mpsc::channel();
@@ -458,22 +388,22 @@ mod tests {
                 .send(counted.recv_timeout(std::time::Duration::from_secs(10)))
                 .unwrap();
         };
-        let pool = BlockCache::new(1, 16, listener).unwrap();
+        let cache = BlockCache::new(1, 16, listener).unwrap();
         std::thread::scope(|scope| {
-            scope.spawn(|| store(&pool, &hashes(1, 1)));
+            scope.spawn(|| store(&cache, &hashes(1, 1)));
             listening.recv().unwrap();
-            count.send(pool.held()).unwrap();
+            count.send(cache.held()).unwrap();
         });
         assert_eq!(heard.recv().unwrap(), Ok(1));
     }
 
     #[test]
     fn a_partial_block_lasts_only_while_it_is_held() {
-        let (pool, changes) = pool(1);
+        let (cache, changes) = recording_cache(1);
         let hash = hashes(1, 1)[0];
-        let partial = pool.allocate(1).unwrap().remove(0).seal_partial(hash);
-        assert!(pool.get(hash).is_some());
+        let partial = cache.allocate(1).unwrap().remove(0).seal_partial(hash);
+        assert!(cache.get(hash).is_some());
         drop(partial);
-        assert!(pool.get(hash).is_none() && changes.lock().is_empty());
+        assert!(cache.get(hash).is_none() && changes.lock().is_empty());
     }
 }

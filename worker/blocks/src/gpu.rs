@@ -4,39 +4,41 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use baton_cuda::{Copier, Gpu, IpcHandle, Memory};
+use baton_cuda::{Copier, Gpu, IpcHandle, Location, Memory};
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use crate::outside::Region;
+use crate::region::Region;
 
-/// Mapping a large arena takes a while, but a mapping also keeps a dead neighbour's memory from being freed.
+/// Mapping a large arena takes a while, but a mapping also keeps a dead neighbour's memory from
+/// being freed.
 const MAPPING_KEPT: Duration = Duration::from_secs(5);
 
 pub struct GpuRegion {
-    /// One each way, since the link carries both at once. They are declared first so that they finish first.
+    /// One each way, since the link carries both at once. They are declared first so that they
+    /// finish first.
     inward: Mutex<Copier>,
     outward: Mutex<Copier>,
     pub(crate) memory: Arc<Memory>,
+    /// Where the region starts in `memory`.
     start: usize,
-    /// Its own UUID, and then those that it can reach.
-    uuids: Vec<String>,
-    neighbours: Mutex<Vec<(IpcHandle, Weak<Memory>)>>,
+    uuid: String,
+    /// The other GPUs that this one can reach.
+    peer_uuids: Vec<String>,
+    /// Other workers' memory that is mapped now.
+    neighbours: Mutex<HashMap<IpcHandle, Weak<Memory>>>,
 }
 
 impl GpuRegion {
     pub(crate) fn new(memory: Memory, start: usize) -> io::Result<Self> {
-        let (facts, inward, outward) = (
-            memory.gpu.facts()?,
-            Copier::new(&memory.gpu)?.into(),
-            Copier::new(&memory.gpu)?.into(),
-        );
-        let uuids = [facts.uuid].into_iter().chain(facts.peer_uuids).collect();
+        let facts = memory.gpu.facts()?;
         Ok(Self {
-            inward,
-            outward,
+            inward: Mutex::new(Copier::new(&memory.gpu)?),
+            outward: Mutex::new(Copier::new(&memory.gpu)?),
             memory: Arc::new(memory),
             start,
-            uuids,
+            uuid: facts.uuid,
+            peer_uuids: facts.peer_uuids,
             neighbours: Mutex::default(),
         })
     }
@@ -48,30 +50,21 @@ impl GpuRegion {
 
     /// What a neighbour needs to map it: the handle, and then the GPU's UUID.
     pub(crate) fn offer(&self) -> io::Result<Vec<u8>> {
-        Ok([&self.memory.export()?[..], self.uuids[0].as_bytes()].concat())
+        Ok([&self.memory.export()?[..], self.uuid.as_bytes()].concat())
     }
 
     /// `None` if the offer's GPU cannot be reached from here, as is usual between pods.
     pub(crate) fn map(&self, offer: &[u8]) -> Option<Arc<Memory>> {
         let (handle, uuid) = offer.split_first_chunk()?;
-        self.uuids.iter().find(|known| known.as_bytes() == uuid)?;
-        let mut neighbours = self.neighbours.lock();
-        neighbours.retain(|(_, memory)| memory.strong_count() > 0);
-        let memory = match neighbours
-            .iter()
-            .find(|(known, _)| known == handle)
-            .and_then(|(_, memory)| memory.upgrade())
-        {
-            Some(memory) => memory,
-            None => {
-                let imported = Memory::import(&self.memory.gpu, *handle);
-                let memory = Arc::new(
-                    imported
-                        .inspect_err(|error| tracing::debug!(%error, "cannot map a neighbour"))
-                        .ok()?,
-                );
-                neighbours.push((*handle, Arc::downgrade(&memory)));
-                memory
+        let uuid = std::str::from_utf8(uuid).ok()?;
+        if uuid != self.uuid && !self.peer_uuids.iter().any(|peer| peer == uuid) {
+            return None;
+        }
+        let memory = match self.mapping_of(*handle) {
+            Ok(memory) => memory,
+            Err(error) => {
+                tracing::debug!(%error, "cannot map a neighbour");
+                return None;
             }
         };
         let kept = memory.clone();
@@ -82,15 +75,28 @@ impl GpuRegion {
         Some(memory)
     }
 
+    fn mapping_of(&self, handle: IpcHandle) -> io::Result<Arc<Memory>> {
+        let mut neighbours = self.neighbours.lock();
+        neighbours.retain(|_, memory| memory.strong_count() > 0);
+        if let Some(memory) = neighbours.get(&handle).and_then(Weak::upgrade) {
+            return Ok(memory);
+        }
+        let memory = Arc::new(Memory::import(&self.memory.gpu, handle)?);
+        neighbours.insert(handle, Arc::downgrade(&memory));
+        Ok(memory)
+    }
+
     pub(crate) fn copy_from(
         &self,
-        source: (&Memory, usize),
+        source: Location,
         offset: usize,
         bytes: usize,
     ) -> io::Result<()> {
-        self.inward
-            .lock()
-            .transfer(source, (&self.memory, self.start + offset), bytes)
+        let target = Location {
+            memory: &self.memory,
+            offset: self.start + offset,
+        };
+        self.inward.lock().transfer(source, target, bytes)
     }
 }
 
@@ -100,16 +106,16 @@ impl Region for GpuRegion {
     }
 
     fn gather(&self, mut parts: Vec<(usize, &mut [u8])>) -> io::Result<()> {
-        parts
-            .iter_mut()
-            .for_each(|(offset, _)| *offset += self.start);
+        for (offset, _) in &mut parts {
+            *offset += self.start;
+        }
         self.outward.lock().download(&self.memory, &mut parts)
     }
 
     fn scatter(&self, mut parts: Vec<(usize, &[u8])>) -> io::Result<()> {
-        parts
-            .iter_mut()
-            .for_each(|(offset, _)| *offset += self.start);
+        for (offset, _) in &mut parts {
+            *offset += self.start;
+        }
         self.inward.lock().upload(&self.memory, &parts)
     }
 }

@@ -7,21 +7,24 @@ use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublas::sys::{self, cublasHandle_t, cublasStatus_t};
 
-use crate::{Memory, Stream};
+use crate::memory::Memory;
+use crate::stream::Stream;
 
 /// What NVIDIA recommends for Hopper, and more than earlier GPUs need.
 const WORKSPACE_BYTES: usize = 32 << 20;
+const BF16_BYTES: usize = 2;
 
 pub struct Blas {
     handle: cublasHandle_t,
-    /// With its own, cuBLAS allocates nothing while a graph is being recorded.
+    /// Given a workspace, cuBLAS allocates nothing while a graph is being recorded.
     workspace: Memory,
 }
 
 // SAFETY: a handle may be used by any one thread at a time.
 unsafe impl Send for Blas {}
 
-/// `output[rows][outputs]` becomes, or is increased by, `input[rows][inputs]` times the transpose of `weights[outputs][inputs]`.
+/// `output[rows][outputs]` becomes, or is increased by, `input[rows][inputs]` times the transpose
+/// of `weights[outputs][inputs]`.
 pub struct Product<'a> {
     pub input: &'a Memory,
     pub weights: &'a Memory,
@@ -29,7 +32,13 @@ pub struct Product<'a> {
     pub rows: usize,
     pub inputs: usize,
     pub outputs: usize,
-    pub adds: bool,
+    pub update: Update,
+}
+
+#[derive(Clone, Copy)]
+pub enum Update {
+    Store,
+    Add,
 }
 
 fn check(status: cublasStatus_t) -> Result<()> {
@@ -44,7 +53,8 @@ impl Blas {
     /// The stream must outlive its last product.
     pub unsafe fn new(stream: &Stream) -> Result<Self> {
         let mut handle = null_mut();
-        // SAFETY: the library is known to load before any call, and the workspace outlives the handle.
+        // SAFETY: the library is known to load before any call, and the workspace outlives the
+        // handle.
         unsafe {
             if !sys::is_culib_present() {
                 return Err(Error::other(
@@ -67,27 +77,25 @@ impl Blas {
 
     /// # Safety
     /// The memory must stay alive and unshared until the stream has finished.
-    pub unsafe fn multiply(
-        &self,
-        Product {
-            input,
-            weights,
-            output,
+    pub unsafe fn multiply(&self, product: Product) -> Result<()> {
+        let Product {
             rows,
             inputs,
             outputs,
-            adds,
-        }: Product,
-    ) -> Result<()> {
-        let (input, weights) = (
-            input.at(0, rows * inputs * 2),
-            weights.at(0, outputs * inputs * 2),
-        );
-        let (output, [m, n, k]) = (
-            output.at(0, rows * outputs * 4),
-            [outputs, rows, inputs].map(|size| size as i32),
-        );
-        let (alpha, beta) = (1f32, f32::from(adds));
+            ..
+        } = product;
+        let input = product.input.at(0, rows * inputs * BF16_BYTES);
+        let weights = product.weights.at(0, outputs * inputs * BF16_BYTES);
+        let output = product.output.at(0, rows * outputs * size_of::<f32>());
+        // These are cuBLAS's names: output = alpha * (m by k) * (k by n) + beta * output.
+        let m = outputs as i32;
+        let n = rows as i32;
+        let k = inputs as i32;
+        let alpha = 1f32;
+        let beta: f32 = match product.update {
+            Update::Store => 0.0,
+            Update::Add => 1.0,
+        };
         self.workspace.gpu.bind()?;
         // cuBLAS reads by columns, so it sees each of our matrices transposed.
         // SAFETY: `at` has checked the bounds, and the two factors are read during the call.
@@ -119,11 +127,9 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        // SAFETY: it was made once.
-        let _ = self
-            .workspace
-            .gpu
-            .bind()
-            .map(|()| unsafe { sys::cublasDestroy_v2(self.handle) });
+        if self.workspace.gpu.bind().is_ok() {
+            // SAFETY: it was made once.
+            unsafe { sys::cublasDestroy_v2(self.handle) };
+        }
     }
 }

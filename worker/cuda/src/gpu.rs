@@ -1,6 +1,7 @@
 //! A GPU and its primary context.
 
 use std::io::{Error, Result};
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUdevice_attribute::*};
@@ -11,8 +12,14 @@ const OLDEST_DRIVER: i32 = 12_000;
 pub struct Gpu {
     device: CUdevice,
     context: CUcontext,
-    /// Host memory that has been pinned: where it starts, its length, and where the GPU sees it.
-    pub(crate) pinned: RwLock<Vec<(usize, usize, u64)>>,
+    pub(crate) page_locked: RwLock<Vec<PageLockedRange>>,
+}
+
+/// Host memory that the GPU can reach.
+pub(crate) struct PageLockedRange {
+    pub on_host: Range<usize>,
+    /// Where the GPU sees its start.
+    pub gpu_address: u64,
 }
 
 // SAFETY: the driver's calls are thread-safe, and a context may be current on several threads.
@@ -38,7 +45,8 @@ pub struct Facts {
 impl Gpu {
     /// How many are visible. There is at least one, or it is an error.
     pub fn count() -> Result<usize> {
-        let (mut count, mut version) = (0, 0);
+        let mut count = 0;
+        let mut version = 0;
         // SAFETY: the library is known to load before any call, and the outputs are valid.
         unsafe {
             if !sys::is_culib_present() {
@@ -51,45 +59,58 @@ impl Gpu {
             driver!(cuInit(0))?;
             driver!(cuDeviceGetCount(&mut count))?;
         }
-        usize::try_from(count)
-            .ok()
-            .filter(|count| *count > 0)
-            .ok_or(Error::other("no GPU is visible"))
+        if count < 1 {
+            return Err(Error::other("no GPU is visible"));
+        }
+        Ok(count as usize)
     }
 
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
         Self::count()?;
-        let (device, mut context) = (device(ordinal)?, std::ptr::null_mut());
+        let device = device(ordinal)?;
+        let mut context = std::ptr::null_mut();
         // SAFETY: the output is valid. The context is released on drop.
         unsafe { driver!(cuDevicePrimaryCtxRetain(&mut context, device))? };
         Ok(Arc::new(Self {
             device,
             context,
-            pinned: RwLock::default(),
+            page_locked: RwLock::default(),
         }))
     }
 
     pub fn with_uuid(wanted: &str) -> Result<Arc<Self>> {
-        let is_it = |ordinal: &usize| {
+        let is_wanted = |ordinal: &usize| {
             device(*ordinal)
                 .and_then(uuid)
                 .is_ok_and(|uuid| uuid.ends_with(wanted))
         };
-        Self::open(
-            (0..Self::count()?)
-                .find(is_it)
-                .ok_or_else(|| Error::other(format!("GPU {wanted} is not visible")))?,
-        )
+        match (0..Self::count()?).find(is_wanted) {
+            Some(ordinal) => Self::open(ordinal),
+            None => Err(Error::other(format!("GPU {wanted} is not visible"))),
+        }
     }
 
+    /// Makes its context current on this thread.
     pub(crate) fn bind(&self) -> Result<()> {
         // SAFETY: the context lives as long as `self`.
         unsafe { driver!(cuCtxSetCurrent(self.context)) }
     }
 
-    /// Free and in all.
+    /// Where the GPU sees these bytes, if they are page-locked.
+    pub(crate) fn view_of(&self, bytes: &[u8]) -> Option<u64> {
+        let start = bytes.as_ptr() as usize;
+        let end = start + bytes.len();
+        let ranges = self.page_locked.read();
+        let range = ranges
+            .iter()
+            .find(|range| range.on_host.start <= start && end <= range.on_host.end)?;
+        Some(range.gpu_address + (start - range.on_host.start) as u64)
+    }
+
+    /// How much is free, and how much there is in all.
     pub fn memory_bytes(&self) -> Result<(usize, usize)> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         self.bind()?;
         // SAFETY: the outputs are valid.
         unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total))? };
@@ -148,7 +169,9 @@ fn uuid(device: CUdevice) -> Result<String> {
 }
 
 fn facts(own: CUdevice) -> Result<Facts> {
-    let (mut name, mut pci_address, mut memory_bytes) = ([0u8; 256], [0u8; 32], 0);
+    let mut name = [0u8; 256];
+    let mut pci_address = [0u8; 32];
+    let mut memory_bytes = 0;
     // SAFETY: each buffer is as long as the driver is told.
     unsafe {
         driver!(cuDeviceGetName(
@@ -163,40 +186,45 @@ fn facts(own: CUdevice) -> Result<Facts> {
         ))?;
         driver!(cuDeviceTotalMem_v2(&mut memory_bytes, own))?;
     }
-    let text = |bytes: &[u8]| {
-        String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default())
-            .into_owned()
-    };
-    let pci_address = text(&pci_address).to_lowercase();
-    let mut peer_uuids = Vec::new();
-    for ordinal in 0..Gpu::count()? {
-        let (other, mut is_reachable) = (device(ordinal)?, 0);
-        if other != own {
-            // SAFETY: the output is valid.
-            unsafe { driver!(cuDeviceCanAccessPeer(&mut is_reachable, own, other))? };
-        }
-        if is_reachable == 1 {
-            peer_uuids.push(uuid(other)?);
-        }
-    }
-    let [major, minor, kilohertz, bits] = [
-        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
-        CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
-    ]
-    .map(|wanted| attribute(own, wanted));
+    let pci_address = text_before_zero(&pci_address).to_lowercase();
+    let major = attribute(own, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(own, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let kilohertz = attribute(own, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+    let bus_bits = attribute(own, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
     let numa_node =
         std::fs::read_to_string(format!("/sys/bus/pci/devices/{pci_address}/numa_node")).ok();
     Ok(Facts {
-        name: text(&name),
+        name: text_before_zero(&name),
         uuid: uuid(own)?,
         memory_bytes: memory_bytes as u64,
         numa_node: numa_node.and_then(|node| node.trim().parse().ok()),
         pci_address,
-        peer_uuids,
-        compute_capability: major? * 10 + minor?,
+        peer_uuids: peer_uuids(own)?,
+        compute_capability: major * 10 + minor,
         // Memory moves data on both edges of its clock.
-        memory_bytes_a_second: 2.0 * f64::from(kilohertz?) * 1e3 * f64::from(bits?) / 8.0,
+        memory_bytes_a_second: 2.0 * f64::from(kilohertz) * 1e3 * f64::from(bus_bits) / 8.0,
     })
+}
+
+fn peer_uuids(own: CUdevice) -> Result<Vec<String>> {
+    let mut uuids = Vec::new();
+    for ordinal in 0..Gpu::count()? {
+        let other = device(ordinal)?;
+        if other != own && can_reach(own, other)? {
+            uuids.push(uuid(other)?);
+        }
+    }
+    Ok(uuids)
+}
+
+fn can_reach(own: CUdevice, other: CUdevice) -> Result<bool> {
+    let mut answer = 0;
+    // SAFETY: the output is valid.
+    unsafe { driver!(cuDeviceCanAccessPeer(&mut answer, own, other))? };
+    Ok(answer == 1)
+}
+
+fn text_before_zero(bytes: &[u8]) -> String {
+    let text = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(text).into_owned()
 }

@@ -1,7 +1,9 @@
-//! The driver, NVRTC and cuBLAS, behind guards. The libraries are loaded at run time, and a missing one is an error.
+//! The driver, NVRTC and cuBLAS, behind guards. The libraries are loaded at run time, and a missing
+//! one is an error.
 //!
-//! Every call first makes its GPU's context current, so any thread may use any object. Work on a stream runs
-//! later than the call that queues it: those calls are `unsafe`, and their callers keep the memory alive.
+//! Every call first makes its GPU's context current, so any thread may use any object. Work on a
+//! stream runs later than the call that queues it: those calls are `unsafe`, and their callers keep
+//! the memory alive.
 #![allow(unsafe_code)]
 
 /// Calls the driver, and names the function in the error. It must be used in an `unsafe` block.
@@ -9,7 +11,10 @@ macro_rules! driver {
     ($function:ident($($argument:expr),* $(,)?)) => {
         match cudarc::driver::sys::$function($($argument),*) {
             cudarc::driver::sys::CUresult::CUDA_SUCCESS => Ok(()),
-            error => Err(std::io::Error::other(format!("{} failed with {error:?}", stringify!($function)))),
+            error => {
+                let function = stringify!($function);
+                Err(std::io::Error::other(format!("{function} failed with {error:?}")))
+            }
         }
     };
 }
@@ -21,8 +26,8 @@ mod memory;
 mod module;
 mod stream;
 
-pub use blas::{Blas, Product};
-pub use copier::{COPY_SOURCE, Copier};
+pub use blas::{Blas, Product, Update};
+pub use copier::{COPY_SOURCE, Copier, Location};
 pub use gpu::{Facts, Gpu};
 pub use memory::{HostBuffer, IpcHandle, Memory, PageLockedMemory};
 pub use module::{Kernel, Module, Target, compile};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUipcMemHandle};
 
-use crate::Gpu;
+use crate::gpu::{Gpu, PageLockedRange};
 
 pub type IpcHandle = [u8; 64];
 
@@ -31,17 +31,17 @@ impl Memory {
         })
     }
 
-    /// Maps an allocation of another process. Its length is asked of the driver, not taken on trust.
+    /// Maps an allocation of another process. Its length is asked of the driver, not taken on
+    /// trust.
     pub fn import(gpu: &Arc<Gpu>, handle: IpcHandle) -> Result<Self> {
-        let (handle, mut address) = (
-            CUipcMemHandle {
-                reserved: handle.map(|byte| byte as _),
-            },
-            0,
-        );
+        let handle = CUipcMemHandle {
+            reserved: handle.map(|byte| byte as _),
+        };
+        let mut address = 0;
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         gpu.bind()?;
-        // SAFETY: the outputs are valid, and the driver refuses a bad handle. Each open is counted, and closed on drop.
+        // SAFETY: the outputs are valid, and the driver refuses a bad handle. Each open is counted,
+        // and closed on drop.
         unsafe {
             driver!(cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
             let mut memory = Self {
@@ -89,18 +89,21 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        if self.gpu.bind().is_err() {
+            return;
+        }
         // SAFETY: it was allocated or opened once.
-        let _ = self.gpu.bind().and_then(|()| unsafe {
+        let _ = unsafe {
             if self.is_imported {
                 driver!(cuIpcCloseMemHandle(self.address))
             } else {
                 driver!(cuMemFree_v2(self.address))
             }
-        });
+        };
     }
 }
 
-/// Keeps host memory pinned, so that copies to and from it need no buffer in between.
+/// Keeps host memory page-locked, so that copies to and from it need no buffer in between.
 pub struct PageLockedMemory {
     gpu: Arc<Gpu>,
     start: usize,
@@ -119,47 +122,38 @@ impl PageLockedMemory {
                 bytes,
                 sys::CU_MEMHOSTREGISTER_DEVICEMAP
             ))?;
-            let pinned = Self {
+            let locked = Self {
                 gpu: gpu.clone(),
                 start: start as usize,
             };
             // Not every GPU sees registered memory at the host's address.
             driver!(cuMemHostGetDevicePointer_v2(&mut address, start.cast(), 0))?;
-            gpu.pinned.write().push((pinned.start, bytes, address));
-            Ok(pinned)
+            gpu.page_locked.write().push(PageLockedRange {
+                on_host: locked.start..locked.start + bytes,
+                gpu_address: address,
+            });
+            Ok(locked)
         }
     }
 }
 
 impl Drop for PageLockedMemory {
     fn drop(&mut self) {
-        self.gpu
-            .pinned
+        let ranges = &self.gpu.page_locked;
+        ranges
             .write()
-            .retain(|(start, ..)| *start != self.start);
-        // SAFETY: it was registered once, and is still mapped.
-        let _ = self
-            .gpu
-            .bind()
-            .and_then(|()| unsafe { driver!(cuMemHostUnregister(self.start as *mut _)) });
+            .retain(|range| range.on_host.start != self.start);
+        if self.gpu.bind().is_ok() {
+            // SAFETY: it was registered once, and is still mapped.
+            let _ = unsafe { driver!(cuMemHostUnregister(self.start as *mut _)) };
+        }
     }
 }
 
-impl Gpu {
-    /// Where the GPU sees these bytes, if they are pinned.
-    pub(crate) fn view_of(&self, bytes: &[u8]) -> Option<u64> {
-        let (pinned, wanted) = (self.pinned.read(), bytes.as_ptr() as usize);
-        let found = pinned
-            .iter()
-            .find(|(start, length, _)| *start <= wanted && wanted + bytes.len() <= start + length);
-        found.map(|(start, _, address)| address + (wanted - start) as u64)
-    }
-}
-
-/// Zeroed, pinned host memory.
+/// Zeroed, page-locked host memory.
 pub struct HostBuffer {
-    // Declared first, so that it is unpinned before it is freed.
-    _pinned: PageLockedMemory,
+    // Declared first, so that it is unlocked before it is freed.
+    _locked: PageLockedMemory,
     pages: Vec<Page>,
     address: u64,
 }
@@ -172,16 +166,16 @@ struct Page(#[expect(dead_code, reason = "it is read as bytes")] [u8; 4096]);
 impl HostBuffer {
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let mut pages = vec![Page([0; 4096]); bytes.div_ceil(size_of::<Page>()).max(1)];
-        // SAFETY: the pages never move, and outlive the pin.
-        let pinned = unsafe {
+        // SAFETY: the pages never move, and outlive the lock.
+        let locked = unsafe {
             PageLockedMemory::new(gpu, pages.as_mut_ptr().cast(), size_of_val(&pages[..]))?
         };
         let mut buffer = Self {
-            _pinned: pinned,
+            _locked: locked,
             pages,
             address: 0,
         };
-        buffer.address = gpu.view_of(&buffer).expect("it has just been pinned");
+        buffer.address = gpu.view_of(&buffer).expect("it has just been locked");
         Ok(buffer)
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use cudarc::nvrtc::sys::{self as nvrtc, nvrtcResult};
 
-use crate::Gpu;
+use crate::gpu::Gpu;
 
 /// Each has a compute capability, such as 90.
 #[derive(Debug, Clone, Copy)]
@@ -25,13 +25,15 @@ pub fn compile(source: &str, target: Target) -> Result<Vec<u8>> {
         Target::Cubin(capability) => format!("--gpu-architecture=sm_{capability}"),
         Target::Ptx(capability) => format!("--gpu-architecture=compute_{capability}"),
     };
-    let (source, option, mut program) = (CString::new(source)?, CString::new(option)?, null_mut());
+    let source = CString::new(source)?;
+    let option = CString::new(option)?;
+    let mut program = null_mut();
     let check = |result| match result {
         nvrtcResult::NVRTC_SUCCESS => Ok(()),
         error => Err(Error::other(format!("NVRTC failed with {error:?}"))),
     };
-    // SAFETY: the library is known to load before any call, each buffer has the size that NVRTC gave for it, and
-    // the program is destroyed once.
+    // SAFETY: the library is known to load before any call, each buffer has the size that NVRTC
+    // gave for it, and the program is destroyed once.
     unsafe {
         if !nvrtc::is_culib_present() {
             return Err(Error::other(
@@ -46,16 +48,15 @@ pub fn compile(source: &str, target: Target) -> Result<Vec<u8>> {
             null(),
             null(),
         ))?;
+        // Each output of NVRTC has one function for its size and one for its content.
         let read = |size: unsafe fn(_, *mut usize) -> _, content: unsafe fn(_, *mut _) -> _| {
             let mut length = 0;
             check(size(program, &mut length))?;
             let mut bytes = vec![0u8; length];
             check(content(program, bytes.as_mut_ptr().cast())).map(|()| bytes)
         };
-        let compiled = match (
-            check(nvrtc::nvrtcCompileProgram(program, 1, &option.as_ptr())),
-            target,
-        ) {
+        let outcome = check(nvrtc::nvrtcCompileProgram(program, 1, &option.as_ptr()));
+        let compiled = match (outcome, target) {
             (Ok(()), Target::Cubin(_)) => read(nvrtc::nvrtcGetCUBINSize, nvrtc::nvrtcGetCUBIN),
             (Ok(()), Target::Ptx(_)) => read(nvrtc::nvrtcGetPTXSize, nvrtc::nvrtcGetPTX),
             (Err(error), _) => {
@@ -91,9 +92,11 @@ unsafe impl Send for Kernel {}
 
 impl Module {
     pub fn load(gpu: &Arc<Gpu>, image: &[u8]) -> Result<Arc<Self>> {
-        let (image, mut handle) = ([image, &[0]].concat(), null_mut());
+        let image = [image, &[0]].concat();
+        let mut handle = null_mut();
         gpu.bind()?;
-        // SAFETY: the image is ours and ends in a zero, as PTX must. The module is unloaded on drop.
+        // SAFETY: the image is ours and ends in a zero, as PTX must. The module is unloaded on
+        // drop.
         unsafe { driver!(cuModuleLoadData(&mut handle, image.as_ptr().cast()))? };
         Ok(Arc::new(Self {
             gpu: gpu.clone(),
@@ -115,10 +118,9 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: it was loaded once, and no kernel of it is left.
-        let _ = self
-            .gpu
-            .bind()
-            .and_then(|()| unsafe { driver!(cuModuleUnload(self.handle)) });
+        if self.gpu.bind().is_ok() {
+            // SAFETY: it was loaded once, and no kernel of it is left.
+            let _ = unsafe { driver!(cuModuleUnload(self.handle)) };
+        }
     }
 }

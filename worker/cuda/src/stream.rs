@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUevent, CUgraphExec, CUstream};
 
-use crate::{Gpu, Kernel, Memory};
+use crate::gpu::Gpu;
+use crate::memory::Memory;
+use crate::module::Kernel;
 
 /// It runs beside every other stream, the default one too.
 pub struct Stream {
@@ -89,8 +91,8 @@ impl Stream {
         self.gpu.bind()?;
         // SAFETY: the stream and the event are alive.
         unsafe {
-            driver!(cuEventRecord(self.done, self.handle))
-                .and_then(|()| driver!(cuEventSynchronize(self.done)))
+            driver!(cuEventRecord(self.done, self.handle))?;
+            driver!(cuEventSynchronize(self.done))
         }
     }
 
@@ -126,8 +128,8 @@ impl Stream {
     }
 
     /// # Safety
-    /// The arguments must match the kernel's parameters, and the memory that it touches must stay alive and
-    /// unshared until the stream has finished.
+    /// The arguments must match the kernel's parameters, and the memory that it touches must stay
+    /// alive and unshared until the stream has finished.
     pub unsafe fn launch(
         &self,
         kernel: &Kernel,
@@ -141,7 +143,8 @@ impl Stream {
             .collect();
         let [x, y, z] = grid.map(|size| size as u32);
         self.gpu.bind()?;
-        // SAFETY: the driver copies the arguments during the call, and the caller promises the rest.
+        // SAFETY: the driver copies the arguments during the call, and the caller promises the
+        // rest.
         unsafe {
             driver!(cuLaunchKernel(
                 kernel.handle,
@@ -159,21 +162,21 @@ impl Stream {
         }
     }
 
-    /// Records what `queue` puts on this stream, without running it. Other threads' calls are unaffected.
+    /// Records what `queue` puts on this stream, without running it. Other threads' calls are
+    /// unaffected.
     pub fn record(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (mut recording, mut handle) = (null_mut(), null_mut());
+        let mut recording = null_mut();
+        let mut handle = null_mut();
         self.gpu.bind()?;
-        // SAFETY: the outputs are valid, the capture ends on its own thread whatever `queue` returns, and an
-        // instantiated graph does not need its recording.
+        // SAFETY: the outputs are valid, the capture ends on its own thread whatever `queue`
+        // returns, and an instantiated graph does not need its recording.
         unsafe {
             driver!(cuStreamBeginCapture_v2(
                 self.handle,
                 sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
             ))?;
-            let (queued, ended) = (
-                queue(),
-                driver!(cuStreamEndCapture(self.handle, &mut recording)),
-            );
+            let queued = queue();
+            let ended = driver!(cuStreamEndCapture(self.handle, &mut recording));
             let made = queued
                 .and(ended)
                 .and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut handle, recording, 0)));
@@ -201,22 +204,19 @@ impl Drop for Stream {
         if !self.handle.is_null() {
             let _ = self.finish();
             // SAFETY: each was made once. An event that was never made is refused.
-            let _ = unsafe {
-                (
-                    driver!(cuEventDestroy_v2(self.done)),
-                    driver!(cuStreamDestroy_v2(self.handle)),
-                )
-            };
+            unsafe {
+                let _ = driver!(cuEventDestroy_v2(self.done));
+                let _ = driver!(cuStreamDestroy_v2(self.handle));
+            }
         }
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: it was made once. The driver lets a launch in flight complete.
-        let _ = self
-            .gpu
-            .bind()
-            .and_then(|()| unsafe { driver!(cuGraphExecDestroy(self.handle)) });
+        if self.gpu.bind().is_ok() {
+            // SAFETY: it was made once. The driver lets a launch in flight complete.
+            let _ = unsafe { driver!(cuGraphExecDestroy(self.handle)) };
+        }
     }
 }

@@ -11,8 +11,12 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
+use crate::config::Config;
+
 /// The safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A safetensors file starts with its header's length, as a little-endian u64.
+const HEADER_START: u64 = size_of::<u64>() as u64;
 
 struct Shard {
     path: PathBuf,
@@ -21,43 +25,48 @@ struct Shard {
     data_start: u64,
 }
 
+enum Source {
+    Files(Vec<Shard>),
+    Random,
+}
+
 pub struct Checkpoint {
-    /// With none, tensors are made up.
-    shards: Vec<Shard>,
+    source: Source,
     /// Covers tensors in the order read, so it does not depend on how they are sharded.
     digest: blake3::Hasher,
 }
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
-        let shards = shard_names(folder)?
-            .into_iter()
-            .map(|name| {
-                let path = folder.join(name);
-                Shard::open(&path).with_context(|| format!("cannot read {}", path.display()))
-            })
-            .collect::<Result<_>>()?;
+        let mut shards = Vec::new();
+        for name in shard_names(folder)? {
+            let path = folder.join(name);
+            let shard =
+                Shard::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            shards.push(shard);
+        }
         ensure!(
-            !Vec::is_empty(&shards),
+            !shards.is_empty(),
             "the index in {} names no file",
             folder.display()
         );
-        Ok(Self {
-            shards,
-            ..Self::random()
-        })
+        Ok(Self::new(Source::Files(shards)))
     }
 
     /// Seeded random weights for any shape, for tests that need no download.
     pub fn random() -> Self {
+        Self::new(Source::Random)
+    }
+
+    fn new(source: Source) -> Self {
         Self {
-            shards: Vec::new(),
+            source,
             digest: blake3::Hasher::new_derive_key("baton weights v1"),
         }
     }
 
     /// A digest of the tensors that were read, and of every setting that changes what they compute.
-    pub(crate) fn finish(mut self, config: &crate::Config) -> [u8; 32] {
+    pub(crate) fn finish(mut self, config: &Config) -> [u8; 32] {
         config.digest_into(&mut self.digest);
         self.digest.finalize().into()
     }
@@ -79,23 +88,10 @@ impl Checkpoint {
         shape: &[usize],
         convert: impl Fn(f32) -> T,
     ) -> Result<Vec<T>> {
-        if self.shards.is_empty() {
-            let mut random = fastrand::Rng::with_seed(name.bytes().fold(0, |seed: u64, byte| {
-                seed.wrapping_mul(131) ^ u64::from(byte)
-            }));
-            // Each product then keeps the spread of its input, and norms stay near one.
-            let spread = if let [_, inputs] = shape {
-                (12.0 / *inputs as f32).sqrt()
-            } else {
-                0.5
-            };
-            let centre = f32::from(name.ends_with("norm.weight"));
-            return Ok((0..shape.iter().product())
-                .map(|_| convert(centre + (random.f32() - 0.5) * spread))
-                .collect());
-        }
-        let (shard, info) = self
-            .shards
+        let Source::Files(shards) = &self.source else {
+            return Ok(random_values(name, shape).map(convert).collect());
+        };
+        let (shard, info) = shards
             .iter()
             .find_map(|shard| Some((shard, shard.header.info(name)?)))
             .with_context(|| format!("the weights have no tensor {name}"))?;
@@ -132,6 +128,26 @@ impl Checkpoint {
     }
 }
 
+/// Each product keeps the spread of its input, and norms stay near one.
+fn random_values(name: &str, shape: &[usize]) -> impl Iterator<Item = f32> + use<> {
+    let mut seed = 0u64;
+    for byte in name.bytes() {
+        seed = seed.wrapping_mul(131) ^ u64::from(byte);
+    }
+    let mut random = fastrand::Rng::with_seed(seed);
+    let spread = match shape {
+        [_outputs, inputs] => (12.0 / *inputs as f32).sqrt(),
+        _ => 0.5,
+    };
+    let centre = if name.ends_with("norm.weight") {
+        1.0
+    } else {
+        0.0
+    };
+    let count: usize = shape.iter().product();
+    (0..count).map(move |_| centre + (random.f32() - 0.5) * spread)
+}
+
 fn shard_names(folder: &Path) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
@@ -157,18 +173,18 @@ impl Shard {
     fn open(path: &Path) -> Result<Self> {
         let file = File::open(path)?;
         let size = file.metadata()?.len();
-        let mut prefix = [0; 8];
+        let mut prefix = [0; HEADER_START as usize];
         file.read_exact_at(&mut prefix, 0)
             .context("it is not a safetensors file")?;
         let header_bytes = u64::from_le_bytes(prefix);
         ensure!(
-            header_bytes <= MAX_HEADER_BYTES.min(size - 8),
+            header_bytes <= MAX_HEADER_BYTES.min(size - HEADER_START),
             "it is not a safetensors file (a Git LFS pointer?)"
         );
         let mut header = vec![0; header_bytes as usize];
-        file.read_exact_at(&mut header, 8)?;
+        file.read_exact_at(&mut header, HEADER_START)?;
         let header: Metadata = serde_json::from_slice(&header).context("its header is invalid")?;
-        let data_start = 8 + header_bytes;
+        let data_start = HEADER_START + header_bytes;
         let expected = data_start.saturating_add(header.data_len() as u64);
         ensure!(
             size == expected,

@@ -8,6 +8,10 @@ use serde_json::Value;
 
 use crate::rope::{Rope, RopeParameters};
 
+/// What transformers assumes when `config.json` does not say.
+const QWEN3_DEFAULT_HEAD_SIZE: usize = 128;
+const QWEN_DEFAULT_FULL_LAYERS: usize = 28;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Architecture {
     Llama,
@@ -29,7 +33,7 @@ pub struct Config {
     pub(crate) head_size: usize,
     pub(crate) norm_epsilon: f32,
     pub(crate) rope: Rope,
-    /// One entry a layer: how many tokens it attends to, or `None` for all.
+    /// One entry per layer: how many tokens it attends to, or `None` for all.
     pub(crate) windows: Vec<Option<usize>>,
     pub(crate) tied_embeddings: bool,
     pub(crate) qkv_bias: bool,
@@ -64,11 +68,13 @@ struct ConfigFile {
 }
 
 impl Config {
-    /// Those in matrices, which are nearly all.
+    /// Counts those in matrices, which are nearly all.
     pub fn parameters(&self) -> usize {
-        let layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.intermediate_size;
-        self.hidden_size
-            * (self.layers() * layer + self.vocab_size * if self.tied_embeddings { 1 } else { 2 })
+        let attention_rows = 2 * (self.heads + self.kv_heads) * self.head_size;
+        let mlp_rows = 3 * self.intermediate_size;
+        let vocab_tables = if self.tied_embeddings { 1 } else { 2 };
+        let rows = self.layers() * (attention_rows + mlp_rows) + vocab_tables * self.vocab_size;
+        rows * self.hidden_size
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -96,10 +102,11 @@ impl Config {
         let kv_heads = file.num_key_value_heads.unwrap_or(heads);
         ensure!(
             heads > 0 && heads.is_multiple_of(kv_heads),
-            "num_attention_heads ({heads}) must be a positive multiple of num_key_value_heads ({kv_heads})"
+            "num_attention_heads ({heads}) must be a positive multiple of \
+             num_key_value_heads ({kv_heads})"
         );
         let default_head_size = if architecture == Architecture::Qwen3 {
-            128
+            QWEN3_DEFAULT_HEAD_SIZE
         } else {
             file.hidden_size / heads
         };
@@ -151,41 +158,43 @@ impl Config {
         self.windows.len()
     }
 
+    /// The width of one token's queries, keys and values side by side.
+    pub(crate) fn qkv_size(&self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_size
+    }
+
     /// Feeds `digest` every setting that changes KV values and is not visible in the tensors.
+    /// Stored blocks are named after the digest, so these bytes may never change.
     pub(crate) fn digest_into(&self, digest: &mut blake3::Hasher) {
-        let windows = self.windows.iter().map(|window| window.unwrap_or(0));
-        for size in [self.heads, self.kv_heads, self.head_size]
-            .into_iter()
-            .chain(windows)
-        {
+        for size in [self.heads, self.kv_heads, self.head_size] {
             digest.update(&(size as u64).to_le_bytes());
         }
-        for value in self
-            .rope
-            .frequencies
-            .iter()
-            .chain([&self.rope.scale, &self.norm_epsilon])
-        {
-            digest.update(&value.to_le_bytes());
+        for window in &self.windows {
+            digest.update(&(window.unwrap_or(0) as u64).to_le_bytes());
         }
+        for frequency in &self.rope.frequencies {
+            digest.update(&frequency.to_le_bytes());
+        }
+        digest.update(&self.rope.scale.to_le_bytes());
+        digest.update(&self.norm_epsilon.to_le_bytes());
     }
 }
 
 fn architecture(raw: &Value) -> Result<Architecture> {
     let name = raw["architectures"][0]
         .as_str()
-        .or(raw["model_type"].as_str());
-    Ok(
-        match name.context("it has neither `architectures` nor `model_type`")? {
-            "LlamaForCausalLM" | "llama" => Architecture::Llama,
-            "MistralForCausalLM" | "mistral" => Architecture::Mistral,
-            "Qwen2ForCausalLM" | "qwen2" => Architecture::Qwen2,
-            "Qwen3ForCausalLM" | "qwen3" => Architecture::Qwen3,
-            other => bail!(
-                "architecture {other} is not supported; the native engine runs Llama, Mistral, Qwen2 and Qwen3"
-            ),
-        },
-    )
+        .or(raw["model_type"].as_str())
+        .context("it has neither `architectures` nor `model_type`")?;
+    match name {
+        "LlamaForCausalLM" | "llama" => Ok(Architecture::Llama),
+        "MistralForCausalLM" | "mistral" => Ok(Architecture::Mistral),
+        "Qwen2ForCausalLM" | "qwen2" => Ok(Architecture::Qwen2),
+        "Qwen3ForCausalLM" | "qwen3" => Ok(Architecture::Qwen3),
+        other => bail!(
+            "architecture {other} is not supported; the native engine runs Llama, Mistral, Qwen2 \
+             and Qwen3"
+        ),
+    }
 }
 
 fn windows(architecture: Architecture, file: &ConfigFile) -> Result<Vec<Option<usize>>> {
@@ -197,15 +206,15 @@ fn windows(architecture: Architecture, file: &ConfigFile) -> Result<Vec<Option<u
     let window = match architecture {
         Architecture::Llama => return Ok(vec![None; layers]),
         Architecture::Mistral => return Ok(vec![file.sliding_window; layers]),
-        Architecture::Qwen2 | Architecture::Qwen3 => file
-            .sliding_window
-            .filter(|_| file.use_sliding_window == Some(true)),
+        Architecture::Qwen2 | Architecture::Qwen3 => match file.use_sliding_window {
+            Some(true) => file.sliding_window,
+            Some(false) | None => None,
+        },
     };
     let Some(kinds) = &file.layer_types else {
-        let full_layers = file.max_window_layers.unwrap_or(28);
-        return Ok((0..layers)
-            .map(|layer| window.filter(|_| layer >= full_layers))
-            .collect());
+        let full_layers = file.max_window_layers.unwrap_or(QWEN_DEFAULT_FULL_LAYERS);
+        let window_of = |layer| if layer < full_layers { None } else { window };
+        return Ok((0..layers).map(window_of).collect());
     };
     ensure!(
         kinds.len() == layers,
@@ -230,8 +239,13 @@ mod tests {
 
     fn parse_with(key: &str, value: Value) -> Result<Config> {
         let mut config = json!({
-            "architectures": ["LlamaForCausalLM"], "vocab_size": 10, "hidden_size": 8, "intermediate_size": 8,
-            "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64,
+            "architectures": ["LlamaForCausalLM"],
+            "vocab_size": 10,
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "max_position_embeddings": 64,
         });
         config[key] = value;
         Config::parse(&config.to_string())

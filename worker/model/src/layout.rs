@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 
-use crate::Config;
+use crate::config::Config;
 
 /// Values that a kernel handles at once.
 pub(crate) const LANES: usize = 16;
 
 /// A block holds, for each layer and then each KV head, the keys as `[head_size / 2][token][2]` and
-/// the values as `[token / 2][padded_head_size][2]`, all bf16. Each innermost pair runs along the axis
-/// that attention sums over, which is the form that bf16 dot-product instructions read.
+/// the values as `[token / 2][padded_head_size][2]`, all bf16. Each innermost pair runs along the
+/// axis that attention sums over, which is the form that bf16 dot-product instructions read.
 #[derive(Debug, Clone, Copy)]
 pub struct KvLayout {
     pub(crate) block_size: usize,
@@ -34,7 +34,8 @@ impl KvLayout {
         })
     }
 
-    /// Names this arrangement in the cache identity. Any change to the arrangement needs a new name.
+    /// Names this arrangement in the cache identity. Any change to the arrangement needs a new
+    /// name.
     pub fn name(&self) -> String {
         format!(
             "pairs-v1/{}x{}x{}x{}",
@@ -43,7 +44,11 @@ impl KvLayout {
     }
 
     pub fn block_bytes(&self) -> usize {
-        self.layers * self.kv_heads * self.head_pairs() * size_of::<u32>()
+        self.block_pairs() * size_of::<u32>()
+    }
+
+    pub(crate) fn block_pairs(&self) -> usize {
+        self.layers * self.kv_heads * self.head_pairs()
     }
 
     pub(crate) fn padded_head_size(&self) -> usize {
@@ -81,21 +86,17 @@ impl KvLayout {
         for (head, (key, value)) in heads.enumerate() {
             let region = &mut block[self.head_range(layer, head)];
             if slot == 0 {
-                // Attention multiplies unused slots by zero, which a stale NaN would survive. A partial
-                // block also travels whole, and must not carry another request's data.
+                // Attention multiplies unused slots by zero, which a stale NaN would survive. A
+                // partial block also travels whole, and must not carry another request's data.
                 region.fill([0; 2]);
             }
             let (key_region, value_region) = region.split_at_mut(self.key_pairs());
-            for (row, pair) in key_region
-                .chunks_exact_mut(self.block_size)
-                .zip(key.as_chunks().0)
-            {
+            let key_rows = key_region.chunks_exact_mut(self.block_size);
+            for (row, pair) in key_rows.zip(key.as_chunks().0) {
                 row[slot] = *pair;
             }
-            for (pair, value) in value_region[slot / 2 * self.padded_head_size()..]
-                .iter_mut()
-                .zip(value)
-            {
+            let value_row = &mut value_region[slot / 2 * self.padded_head_size()..];
+            for (pair, value) in value_row.iter_mut().zip(value) {
                 pair[slot % 2] = *value;
             }
         }

@@ -1,7 +1,7 @@
 //! The native forward pass for the Llama, Mistral, Qwen2 and Qwen3 architectures.
 //!
-//! On a CPU, a token's logits depend only on the tokens before it, never on how the work was batched or
-//! chunked: every output value accumulates in one fixed order.
+//! On a CPU, a token's logits depend only on the tokens before it, never on how the work was
+//! batched or chunked: every output value accumulates in one fixed order.
 
 mod checkpoint;
 mod config;

@@ -33,16 +33,16 @@ impl RopeParameters {
             .unwrap_or("default")
     }
 
-    /// Qwen's recipe adds YaRN to a config and leaves `max_position_embeddings` at the unscaled length.
+    /// Qwen's recipe adds YaRN to a config and leaves `max_position_embeddings` at the unscaled
+    /// length.
     pub fn context_length(&self, declared: usize) -> usize {
-        match (
-            self.kind(),
-            self.factor,
-            self.original_max_position_embeddings,
-        ) {
-            ("yarn", Some(factor), Some(original)) => declared.max((factor * original) as usize),
-            _ => declared,
+        if self.kind() == "yarn"
+            && let Some(factor) = self.factor
+            && let Some(original) = self.original_max_position_embeddings
+        {
+            return declared.max((factor * original) as usize);
         }
+        declared
     }
 
     fn yarn_scale(&self, factor: f64) -> f64 {
@@ -53,17 +53,19 @@ impl RopeParameters {
                 0.1 * weight * factor.ln() + 1.0
             }
         };
-        self.attention_factor
-            .unwrap_or(match (self.mscale, self.mscale_all_dim) {
-                (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
-                _ => gain(1.0),
-            })
+        if let Some(explicit) = self.attention_factor {
+            return explicit;
+        }
+        match (self.mscale, self.mscale_all_dim) {
+            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
+            _ => gain(1.0),
+        }
     }
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct Rope {
-    /// Radians a position, for each pair of a head's values.
+    /// Radians per position, for each pair of a head's values.
     pub frequencies: Vec<f32>,
     pub scale: f32,
 }
@@ -91,6 +93,7 @@ impl Rope {
             .unwrap_or(max_positions as f64);
         let size = head_size as f64;
         let base = (0..head_size / 2).map(|pair| theta.powf(-2.0 * pair as f64 / size));
+        // Slows a frequency by `factor`, to the extent `slowed`, from 0 to 1.
         let blend = |frequency: f64, factor: f64, slowed: f64| {
             let slowed = slowed.clamp(0.0, 1.0);
             frequency * (slowed / factor + 1.0 - slowed)
@@ -112,24 +115,23 @@ impl Rope {
                     high > low,
                     "llama3 RoPE scaling needs high_freq_factor above low_freq_factor"
                 );
-                base.map(|frequency| {
-                    blend(
-                        frequency,
-                        factor,
-                        (high - original * frequency / TAU) / (high - low),
-                    )
-                })
-                .collect()
+                let scaled = |frequency: f64| {
+                    let turns = original * frequency / TAU;
+                    blend(frequency, factor, (high - turns) / (high - low))
+                };
+                base.map(scaled).collect()
             }
             "yarn" => {
                 let factor = required(parameters.factor, "factor")?;
                 scale = parameters.yarn_scale(factor);
+                // The pair that makes this many turns over the original context.
                 let pair_turning =
                     |turns: f64| size * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
                 let mut low = pair_turning(parameters.beta_fast.unwrap_or(32.0));
                 let mut high = pair_turning(parameters.beta_slow.unwrap_or(1.0));
                 if parameters.truncate.unwrap_or(true) {
-                    (low, high) = (low.floor(), high.ceil());
+                    low = low.floor();
+                    high = high.ceil();
                 }
                 let low = low.max(0.0);
                 let width = (high.min(size - 1.0) - low).max(0.001);
@@ -138,7 +140,8 @@ impl Rope {
                     .collect()
             }
             other => bail!(
-                "RoPE scaling {other:?} is not supported; use default, linear, dynamic, llama3 or yarn"
+                "RoPE scaling {other:?} is not supported; use default, linear, dynamic, llama3 \
+                 or yarn"
             ),
         };
         Ok(Self {
@@ -155,10 +158,8 @@ impl Rope {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cos), sin) in self.frequencies.iter().zip(cosines).zip(sines) {
             let angle = f64::from(position as f32 * frequency);
-            (*cos, *sin) = (
-                angle.cos() as f32 * self.scale,
-                angle.sin() as f32 * self.scale,
-            );
+            *cos = angle.cos() as f32 * self.scale;
+            *sin = angle.sin() as f32 * self.scale;
         }
     }
 }
@@ -168,6 +169,8 @@ pub(crate) fn rotate(head: &mut [f32], angles: &[f32]) {
     let (first, second) = head.split_at_mut(head.len() / 2);
     let (cosines, sines) = angles.split_at(first.len());
     for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
-        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        let rotated_a = *a * cos - *b * sin;
+        *b = *b * cos + *a * sin;
+        *a = rotated_a;
     }
 }

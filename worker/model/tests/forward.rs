@@ -1,4 +1,5 @@
-//! The forward pass against logits that transformers recorded (`record_fixtures.py`), and against itself.
+//! The forward pass against logits that transformers recorded (`record_fixtures.py`), and against
+//! itself.
 
 use std::path::{Path, PathBuf};
 
@@ -31,12 +32,9 @@ fn recorded<T: bytemuck::Pod>(name: &str, tensor: &str) -> Vec<T> {
         .collect()
 }
 
-fn load(folder: &Path, isa: Isa, threads: usize) -> anyhow::Result<(CpuModel, Config)> {
+fn load(folder: &Path, isa: Isa, threads: usize) -> anyhow::Result<CpuModel> {
     let config = Config::read(folder)?;
-    Ok((
-        CpuModel::load(Checkpoint::open(folder)?, config.clone(), isa, threads)?,
-        config,
-    ))
+    CpuModel::load(Checkpoint::open(folder)?, config, isa, threads)
 }
 
 struct Sequence {
@@ -81,11 +79,10 @@ impl Sequence {
 
 /// The logits after every token, computed a token at a time.
 fn decode(name: &str, isa: Isa) -> Vec<f32> {
-    let (model, config) = load(&fixture(name), isa, 1).unwrap();
-    let (layout, tokens) = (
-        KvLayout::new(&config, 16).unwrap(),
-        recorded(name, "tokens"),
-    );
+    let model = load(&fixture(name), isa, 1).unwrap();
+    let config = Config::read(&fixture(name)).unwrap();
+    let layout = KvLayout::new(&config, 16).unwrap();
+    let tokens = recorded(name, "tokens");
     let mut sequence = Sequence::new(&tokens, layout, 16);
     tokens
         .iter()
@@ -125,7 +122,8 @@ fn logits_do_not_depend_on_batching_chunking_threads_or_block_size() {
         let tokens = recorded(name, "tokens");
         for isa in Isa::available() {
             let expected = decode(name, isa);
-            let (model, config) = load(&fixture(name), isa, 3).unwrap();
+            let model = load(&fixture(name), isa, 3).unwrap();
+            let config = Config::read(&fixture(name)).unwrap();
             for block_size in [2, 6, 16, 24, 64] {
                 let layout = KvLayout::new(&config, block_size).unwrap();
                 let mut batch: Vec<_> = (0..4)
@@ -136,16 +134,15 @@ fn logits_do_not_depend_on_batching_chunking_threads_or_block_size() {
                         .iter_mut()
                         .map(|one| one.next_chunk(random.usize(1..30)))
                         .collect();
-                    chunks
-                        .iter_mut()
-                        .for_each(|chunk| chunk.wants_logits = random.u8(..4) > 0);
-                    let wanted = chunks.iter().filter(|chunk| chunk.wants_logits);
-                    let rows = wanted
-                        .map(|chunk| (chunk.position + chunk.tokens.len() - 1) * config.vocab_size);
-                    let want: Vec<f32> = rows
-                        .flat_map(|row| &expected[row..row + config.vocab_size])
-                        .copied()
-                        .collect();
+                    let mut want = Vec::new();
+                    for chunk in &mut chunks {
+                        chunk.wants_logits = random.u8(..4) > 0;
+                        if chunk.wants_logits {
+                            let last = chunk.position + chunk.tokens.len() - 1;
+                            let row = &expected[last * config.vocab_size..][..config.vocab_size];
+                            want.extend_from_slice(row);
+                        }
+                    }
                     assert!(
                         model.forward(layout, &mut chunks, &|| {}) == want,
                         "{name} on {isa}, block size {block_size}"
@@ -183,7 +180,7 @@ fn replace(from: &str, to: &str) -> impl FnOnce(Vec<u8>) -> Vec<u8> {
 
 #[test]
 fn the_digest_follows_weights_and_settings_but_not_the_path() {
-    let digest = |folder: &Path| load(folder, Isa::best(), 1).unwrap().0.digest();
+    let digest = |folder: &Path| load(folder, Isa::best(), 1).unwrap().digest();
     let original = digest(&fixture("qwen3"));
     assert_eq!(digest(copy_of("qwen3").path()), original);
 

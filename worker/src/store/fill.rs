@@ -6,7 +6,7 @@ use std::time::Duration;
 use baton_blocks::tiers::Level;
 use baton_blocks::transfer::{Origin, Pull, Receiver, SILENCE_LIMIT, TransferError};
 use baton_protocol::wire::Source;
-use baton_protocol::{BlockHash, Blocks, Tokens};
+use baton_protocol::{BlockHash, Blocks, Ticket, Tokens};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -34,19 +34,20 @@ impl Store {
         }
     }
 
-    /// How many of the prompt's leading blocks there will be, once the lower tiers have added theirs
-    /// to the `present` ones.
+    /// How many of the prompt's leading blocks there will be, once the lower tiers have added
+    /// theirs to the `present` ones.
     pub async fn reach(&self, prompt: &[BlockHash], present: Blocks) -> Blocks {
         Blocks(self.tiers.reach(prompt, present.0).await)
     }
 
-    /// Returns when the prefill has its blocks and is running, or else false if it cannot be relied on.
+    /// Returns when the prefill has its blocks and is running, or else false if it cannot be relied
+    /// on.
     ///
     /// A decode calls this before it takes any blocks. If it held them for a prefill that was still
     /// queued, that prefill could in turn be waiting for blocks leased to a decode queued here.
     pub async fn await_prefill_start(&self, prefill: &Source) -> bool {
         let pull = Pull {
-            lease: prefill.lease,
+            lease: Ticket::from_optional_field(prefill.lease),
             awaits_start: true,
             ..Pull::default()
         };
@@ -71,7 +72,7 @@ impl Store {
     /// What a prefill that hands over by its own means has to tell, once it is complete.
     pub async fn read_note(&self, prefill: &Source) -> Result<Vec<u8>, TransferError> {
         let pull = Pull {
-            lease: prefill.lease,
+            lease: Ticket::from_optional_field(prefill.lease),
             ..Pull::default()
         };
         self.connect(prefill, &pull).await?.receive_note().await
@@ -163,7 +164,7 @@ impl Store {
         until: Blocks,
     ) -> Result<(), TransferError> {
         let pull = Pull {
-            lease: source.lease,
+            lease: Ticket::from_optional_field(source.lease),
             hashes: fetch.hashes[..until.0].to_vec(),
             skip: fetch.present().0,
             can_map: self.device.gpu_memory().is_some(),

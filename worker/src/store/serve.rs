@@ -60,20 +60,20 @@ impl Store {
     ) -> Result<(), TransferError> {
         stream.set_nodelay(true)?;
         let (sender, pull) = Sender::accept(stream, &self.token, self.identity).await?;
-        let lease = Ticket::from_optional_field(pull.lease);
         if pull.awaits_start {
-            // There is one such call per queued prefill. They must not keep out the pulls that they wait for.
+            // There is one such call per queued prefill. They must not keep out the pulls that they
+            // wait for.
             drop(permit);
         }
         let sent = tokio::select! {
-            sent = self.send_reply(sender, &pull, lease) => sent,
+            sent = self.send_reply(sender, &pull) => sent,
             // A stalled engine would keep the other worker waiting for blocks that never come.
-            () = until_stalled(&engine.stall_detector), if lease.is_some() => {
+            () = until_stalled(&engine.stall_detector), if pull.lease.is_some() => {
                 Err(TransferError::Missing)
             }
         };
         // Either way the engine wakes, and sees that the blocks just sent are no longer held.
-        let command = match lease {
+        let command = match pull.lease {
             Some(ticket) if sent.is_ok() && !pull.awaits_start => Command::Cancel(ticket),
             _ => Command::Wake,
         };
@@ -85,10 +85,9 @@ impl Store {
         &self,
         mut sender: Sender<TcpStream>,
         pull: &Pull,
-        lease: Option<Ticket>,
     ) -> Result<(), TransferError> {
         sender.offer(pull, &self.device).await?;
-        let prefill = match lease {
+        let prefill = match pull.lease {
             Some(ticket) => self.follow(ticket).await,
             None => None,
         };
@@ -103,7 +102,7 @@ impl Store {
             return send_note(sender, prefill, note_of).await;
         }
         // After its lease has ended, nobody knows whether a prefill computed a block.
-        let unknown_origin = match lease {
+        let unknown_origin = match pull.lease {
             Some(_) => Origin::Fresh,
             None => Origin::Reused,
         };

@@ -1,7 +1,7 @@
 //! Opens the tiers that a pool's spec asks for, and passes their events on.
 
 use anyhow::{Context, Result, ensure};
-use baton_blocks::tiers::{self, Config, Event, Level, Server, Tiers};
+use baton_blocks::tiers::{self, Config, DiskConfig, Event, Level, Server, Tiers};
 use baton_crds::{ByteSize, KvCache};
 use baton_protocol::wire::Tier;
 use baton_protocol::{Blocks, Identity};
@@ -55,7 +55,7 @@ pub fn config(
         gpu: None,
         host_blocks: None,
         disk: None,
-        pool: None,
+        shared_pool: None,
     };
     if let Some(size) = cache.host {
         config.host_blocks = Some(bytes.capacity("kvCache.host", size)?.0);
@@ -67,10 +67,10 @@ pub fn config(
             .context("kvCache.disk needs a path, unless the operator or `baton up` gives it one")?;
         let capacity = tiers::disk_capacity(disk.size.0, bytes.counted);
         bytes.require_one("kvCache.disk.size", disk.size, Blocks(capacity))?;
-        config.disk = Some((folder, capacity));
+        config.disk = Some(DiskConfig { folder, capacity });
     }
     if let Some(shared_pool) = &cache.pool {
-        config.pool = Some(Server::new(&shared_pool.url, shared_pool_password)?);
+        config.shared_pool = Some(Server::new(&shared_pool.url, shared_pool_password)?);
     }
     Ok(config)
 }

@@ -1,6 +1,8 @@
-//! Finds a block's bytes in an engine's tensors, from their strides. What is inside a page stays opaque.
+//! Finds a block's bytes in an engine's tensors, from their strides. What is inside a page stays
+//! opaque.
 
-/// One layer's tensor, whose first axis counts pages. Strides are in items, and the offset is in bytes.
+/// One layer's tensor, whose first axis counts pages. Strides are in items, and the offset is in
+/// bytes.
 #[derive(Debug, Clone, PartialEq, serde::Deserialize)]
 pub struct Layer {
     pub offset: usize,
@@ -22,6 +24,11 @@ impl Piece {
         self.offset + block * self.stride
     }
 
+    fn is_continued_by(&self, next: &Self) -> bool {
+        self.offset + self.bytes == next.offset && self.stride == next.stride
+    }
+
+    /// Where it ends in the last of `blocks`. `None` if that overflows.
     pub(super) fn end(&self, blocks: usize) -> Option<usize> {
         self.stride
             .checked_mul(blocks.checked_sub(1)?)?
@@ -43,20 +50,15 @@ pub fn pieces<'a>(
                 layer.shape, layer.strides
             )
         };
-        let (pages, page_stride, page_bytes) = layer.pages(blocks).ok_or_else(unsupported)?;
-        // A kernel may split a block into several smaller pages.
-        for page in 0..pages {
+        let pages = layer.pages(blocks).ok_or_else(unsupported)?;
+        for page in 0..pages.per_block {
             let piece = Piece {
-                offset: layer.offset + page * page_stride,
-                stride: pages * page_stride,
-                bytes: page_bytes,
+                offset: layer.offset + page * pages.stride_bytes,
+                stride: pages.per_block * pages.stride_bytes,
+                bytes: pages.bytes,
             };
             match pieces.last_mut() {
-                Some(last)
-                    if (last.offset + last.bytes, last.stride) == (piece.offset, piece.stride) =>
-                {
-                    last.bytes += piece.bytes
-                }
+                Some(last) if last.is_continued_by(&piece) => last.bytes += piece.bytes,
                 _ => pieces.push(piece),
             }
         }
@@ -64,27 +66,36 @@ pub fn pieces<'a>(
     Ok(pieces)
 }
 
+struct Pages {
+    /// A kernel may split a block into several smaller pages.
+    per_block: usize,
+    stride_bytes: usize,
+    bytes: usize,
+}
+
 impl Layer {
-    /// Pages a block, and their stride and size in bytes. `None` unless each page is one run of memory.
-    fn pages(&self, blocks: usize) -> Option<(usize, usize, usize)> {
-        let ((count, shape), (stride, strides)) =
-            self.shape.split_first().zip(self.strides.split_first())?;
-        let mut axes: Vec<_> = strides
-            .iter()
-            .zip(shape)
-            .filter(|(_, size)| **size > 1)
-            .collect();
+    /// `None` unless each page is one run of memory, and each block a whole number of pages.
+    fn pages(&self, blocks: usize) -> Option<Pages> {
+        let (&page_count, page_shape) = self.shape.split_first()?;
+        let (&page_stride, inner_strides) = self.strides.split_first()?;
+        // From the innermost axis out, each must step over exactly the items inside it.
+        let mut axes: Vec<_> = inner_strides.iter().zip(page_shape).collect();
+        axes.retain(|(_, size)| **size > 1);
         axes.sort_unstable();
-        let items = axes.into_iter().try_fold(1, |items, (stride, size)| {
-            (*stride == items).then(|| items * size)
-        })?;
-        let is_whole = blocks > 0 && *count > 0 && count.is_multiple_of(blocks) && *stride >= items;
-        is_whole.then(|| {
-            (
-                count / blocks,
-                stride * self.item_bytes,
-                items * self.item_bytes,
-            )
+        let mut page_items = 1;
+        for (stride, size) in axes {
+            if *stride != page_items {
+                return None;
+            }
+            page_items *= size;
+        }
+        if page_count == 0 || !page_count.is_multiple_of(blocks) || page_stride < page_items {
+            return None;
+        }
+        Some(Pages {
+            per_block: page_count / blocks,
+            stride_bytes: page_stride * self.item_bytes,
+            bytes: page_items * self.item_bytes,
         })
     }
 }
@@ -97,22 +108,28 @@ mod tests {
         gap: usize,
         shape: [usize; 4],
         strides: [usize; 4],
-    ) -> Result<Vec<[usize; 3]>, String> {
+    ) -> Result<Vec<Piece>, String> {
         let layers = [0, gap].map(|offset| Layer {
             offset,
             shape: shape.into(),
             strides: strides.into(),
             item_bytes: 2,
         });
-        Ok(pieces(&layers, 10)?
-            .iter()
-            .map(|piece| [piece.offset, piece.stride, piece.bytes])
-            .collect())
+        pieces(&layers, 10)
+    }
+
+    /// A piece whose blocks follow each other with no gap.
+    fn dense(offset: usize, bytes: usize) -> Piece {
+        Piece {
+            offset,
+            stride: bytes,
+            bytes,
+        }
     }
 
     #[test]
     fn pages_are_found_whatever_their_inner_order_and_scattered_ones_are_refused() {
-        let by_layer = vec![[0, 768, 768], [7680, 768, 768]];
+        let by_layer = vec![dense(0, 768), dense(7680, 768)];
         assert_eq!(
             two_layers(7680, [10, 3, 16, 8], [384, 128, 8, 1]),
             Ok(by_layer.clone())
@@ -125,11 +142,11 @@ mod tests {
         assert_eq!(
             two_layers(7680, [20, 3, 8, 8], [192, 64, 8, 1]),
             Ok(by_layer),
-            "two pages a block"
+            "two pages per block"
         );
         assert_eq!(
             two_layers(768, [10, 3, 16, 8], [768, 128, 8, 1]),
-            Ok(vec![[0, 1536, 1536]]),
+            Ok(vec![dense(0, 1536)]),
             "blocks outermost"
         );
         assert!(

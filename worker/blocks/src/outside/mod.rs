@@ -1,4 +1,5 @@
-//! The KV cache of an engine in another process. A block's bytes are its pages of every layer, end to end.
+//! The KV cache of an engine in another process. A block's bytes are its pages of every layer, end
+//! to end.
 
 mod layout;
 mod shared_file;
@@ -7,56 +8,45 @@ use std::io;
 
 pub use self::layout::{Layer, Piece, pieces};
 pub use self::shared_file::SharedFile;
-
-/// Memory that the engine has shared. Both calls are complete when they return.
-pub trait Region: Send + Sync {
-    fn bytes(&self) -> usize;
-    /// Each part is an offset, and as many bytes as are to be copied from or to it.
-    fn gather(&self, parts: Vec<(usize, &mut [u8])>) -> io::Result<()>;
-    fn scatter(&self, parts: Vec<(usize, &[u8])>) -> io::Result<()>;
-}
+pub use crate::region::Region;
 
 pub struct OutsideCache {
+    /// Each with the pieces that a block has in it.
     regions: Vec<(Box<dyn Region>, Vec<Piece>)>,
     blocks: usize,
 }
 
 impl OutsideCache {
     pub fn new(regions: Vec<(Box<dyn Region>, Vec<Piece>)>, blocks: usize) -> io::Result<Self> {
-        let fits = |(region, pieces): &(Box<dyn Region>, Vec<Piece>)| {
-            pieces
-                .iter()
-                .all(|piece| piece.end(blocks).is_some_and(|end| end <= region.bytes()))
-        };
-        if !regions.iter().all(fits) {
-            return Err(io::Error::other("a tensor reaches beyond its memory"));
+        for (region, pieces) in &regions {
+            let fits = |piece: &Piece| piece.end(blocks).is_some_and(|end| end <= region.bytes());
+            if !pieces.iter().all(fits) {
+                return Err(io::Error::other("a tensor reaches beyond its memory"));
+            }
         }
         Ok(Self { regions, blocks })
     }
 
     pub fn block_bytes(&self) -> usize {
-        self.regions
-            .iter()
-            .flat_map(|(_, pieces)| pieces)
-            .map(|piece| piece.bytes)
-            .sum()
+        let pieces = self.regions.iter().flat_map(|(_, pieces)| pieces);
+        pieces.map(|piece| piece.bytes).sum()
     }
 
-    /// Each target comes with its block, which the engine must have finished writing, and must keep until this returns.
+    /// Each target comes with its block, which the engine must have finished writing, and must keep
+    /// until this returns.
     pub fn read(&self, mut targets: Vec<(usize, &mut [u8])>) -> io::Result<()> {
-        targets
-            .iter()
-            .try_for_each(|(block, _)| self.check(*block))?;
+        for (block, _) in &targets {
+            self.check(*block)?;
+        }
         for (region, pieces) in &self.regions {
             let mut parts = Vec::new();
-            for (block, rest) in &mut targets {
-                parts.extend(pieces.iter().map(|piece| {
-                    (
-                        piece.at(*block),
-                        rest.split_off_mut(..piece.bytes)
-                            .expect("it is a block long"),
-                    )
-                }));
+            for (block, unfilled) in &mut targets {
+                for piece in pieces {
+                    let part = unfilled
+                        .split_off_mut(..piece.bytes)
+                        .expect("it is a block long");
+                    parts.push((piece.at(*block), part));
+                }
             }
             region.gather(parts)?;
         }
@@ -66,15 +56,15 @@ impl OutsideCache {
     /// The engine must have set the block aside for this.
     pub fn write(&self, block: usize, mut bytes: &[u8]) -> io::Result<()> {
         self.check(block)?;
-        let mut part = |piece: &Piece| {
-            (
-                piece.at(block),
-                bytes.split_off(..piece.bytes).expect("it is a block long"),
-            )
-        };
-        self.regions
-            .iter()
-            .try_for_each(|(region, pieces)| region.scatter(pieces.iter().map(&mut part).collect()))
+        for (region, pieces) in &self.regions {
+            let mut parts = Vec::new();
+            for piece in pieces {
+                let part = bytes.split_off(..piece.bytes).expect("it is a block long");
+                parts.push((piece.at(block), part));
+            }
+            region.scatter(parts)?;
+        }
+        Ok(())
     }
 
     fn check(&self, block: usize) -> io::Result<()> {
@@ -100,21 +90,15 @@ mod tests {
                 stride: 2,
                 bytes: 2,
             });
-            OutsideCache::new(
-                vec![(
-                    Box::new(SharedFile::open(file.path(), 2).unwrap()),
-                    pieces.into(),
-                )],
-                blocks,
-            )
+            let region = SharedFile::open(file.path(), 2).unwrap();
+            OutsideCache::new(vec![(Box::new(region), pieces.into())], blocks)
         };
-        let (cache, mut block) = (open(3).unwrap(), [0; 4]);
+        let cache = open(3).unwrap();
+        let mut block = [0; 4];
         cache.read(vec![(1, &mut block)]).unwrap();
+        assert_eq!(&block, b"bbBB");
         cache.write(2, b"xyXY").unwrap();
-        assert_eq!(
-            (&block, &std::fs::read(&file).unwrap()[..]),
-            (b"bbBB", &b"..aabbxyAABBXY"[..])
-        );
+        assert_eq!(std::fs::read(&file).unwrap(), b"..aabbxyAABBXY");
         assert!(cache.read(vec![(3, &mut block)]).is_err() && open(4).is_err());
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use memmap2::MmapRaw;
 
-use super::Region;
+use crate::region::Region;
 
 pub struct SharedFile {
     memory: MmapRaw,
@@ -15,8 +15,8 @@ pub struct SharedFile {
 
 impl SharedFile {
     pub fn open(path: &Path, start: usize) -> io::Result<Self> {
-        let memory =
-            MmapRaw::map_raw(&std::fs::File::options().read(true).write(true).open(path)?)?;
+        let file = std::fs::File::options().read(true).write(true).open(path)?;
+        let memory = MmapRaw::map_raw(&file)?;
         Ok(Self { memory, start })
     }
 
@@ -33,8 +33,8 @@ impl Region for SharedFile {
 
     fn gather(&self, parts: Vec<(usize, &mut [u8])>) -> io::Result<()> {
         for (offset, part) in parts {
-            // SAFETY: `address` checks the bounds, and the engine leaves a block alone while we have it. No
-            // reference into the mapping is ever made.
+            // SAFETY: `address` checks the bounds, and the engine leaves a block alone while we
+            // have it. No reference into the mapping is ever made.
             unsafe {
                 part.as_mut_ptr()
                     .copy_from_nonoverlapping(self.address(offset, part.len()), part.len())

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use baton_protocol::BlockHash;
 use parking_lot::Mutex;
 
-use crate::OpenBlock;
+use crate::cache::OpenBlock;
 
 /// Why a read ended before its last block.
 #[derive(Debug, PartialEq)]
-pub(super) enum Stop {
+pub(super) enum ReadError {
     Missing,
     Damaged,
     Failed(String),
@@ -20,7 +20,7 @@ pub(super) enum Stop {
     Stalled,
 }
 
-impl From<io::Error> for Stop {
+impl From<io::Error> for ReadError {
     fn from(error: io::Error) -> Self {
         if error.kind() == io::ErrorKind::UnexpectedEof {
             Self::Damaged
@@ -43,14 +43,14 @@ struct LentBlock {
 }
 
 impl Target {
-    /// Lets `fill` write the block. It says whether the block now holds verified bytes, and must not
-    /// wait for a disk or a server.
+    /// Lets `fill` write the block. It says whether the block now holds verified bytes, and must
+    /// not wait for a disk or a server.
     pub fn fill_with(
         &self,
-        fill: impl FnOnce(&mut [u8]) -> Result<bool, Stop>,
-    ) -> Result<bool, Stop> {
+        fill: impl FnOnce(&mut [u8]) -> Result<bool, ReadError>,
+    ) -> Result<bool, ReadError> {
         let mut lent = self.lent.lock();
-        let lent = lent.as_mut().ok_or(Stop::Stalled)?;
+        let lent = lent.as_mut().ok_or(ReadError::Stalled)?;
         if fill(lent.block.bytes_mut())? {
             lent.block.commit()?;
             lent.is_filled = true;
@@ -62,10 +62,10 @@ impl Target {
     pub fn fill_all_with(
         targets: &[Self],
         fill: impl FnOnce(&mut [&mut OpenBlock]) -> io::Result<usize>,
-    ) -> Result<usize, Stop> {
+    ) -> Result<usize, ReadError> {
         let mut locks: Vec<_> = targets.iter().map(|target| target.lent.lock()).collect();
         let lent: Option<Vec<_>> = locks.iter_mut().map(|lock| lock.as_mut()).collect();
-        let mut lent = lent.ok_or(Stop::Stalled)?;
+        let mut lent = lent.ok_or(ReadError::Stalled)?;
         let mut blocks: Vec<_> = lent.iter_mut().map(|lent| &mut lent.block).collect();
         let filled = fill(&mut blocks)?;
         for lent in &mut lent[..filled] {

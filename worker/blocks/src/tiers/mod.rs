@@ -1,19 +1,21 @@
-//! The tiers below the device: host memory, disk and a shared pool. An engine calls [`Tiers::offload`] with
-//! the prompt blocks that it has, and [`Tiers::load`] for those that it lacks. Neither can fail: a block that
-//! is absent, late or damaged is left for the engine to compute.
+//! The tiers below the device: host memory, disk and a shared pool. An engine calls
+//! [`Tiers::offload`] with the prompt blocks that it has, and [`Tiers::load`] for those that it
+//! lacks. Neither can fail: a block that is absent, late or damaged is left for the engine to
+//! compute.
 
 mod batch;
 mod disk;
 mod health;
+mod level;
+mod local;
+mod medium;
 mod offload;
-mod remote;
-mod shelf;
+mod shared_pool;
 #[cfg(test)]
 mod tests;
 mod tier;
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -23,122 +25,88 @@ use anyhow::{Context, Result};
 use baton_cuda::Gpu;
 use baton_protocol::{BlockHash, Identity};
 
-pub use self::disk::SUBFOLDER as DISK_SUBFOLDER;
-pub use self::remote::Server;
-use self::shelf::Shelf;
+pub use self::disk::{DiskConfig, SUBFOLDER as DISK_SUBFOLDER, capacity as disk_capacity};
+use self::level::Listener;
+pub use self::level::{Event, Level};
+use self::local::LocalTier;
+use self::offload::Offload;
+pub use self::shared_pool::Server;
+use self::shared_pool::SharedPool;
+pub use self::tier::Status;
 use self::tier::{Backend, Tier};
-use crate::{BlockSource, Change, OpenBlock, Place};
-
-/// Nearest first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Level {
-    Host,
-    Disk,
-    SharedPool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Event {
-    /// Only for host and disk. It is heard under the tier's lock.
-    Changed(Level, Change),
-    /// A block that no tier held has been copied to one.
-    Offloaded,
-    /// A block failed verification, and has been removed.
-    Rejected,
-    /// Copies have let go of device blocks.
-    Released,
-}
-
-type Listener = Arc<dyn Fn(Event) + Send + Sync>;
+use crate::arena::Place;
+use crate::cache::OpenBlock;
+use crate::source::BlockSource;
 
 pub struct Config {
     pub identity: Identity,
     pub block_bytes: usize,
-    /// Where the device blocks are, if on a GPU. The host tier is then pinned.
+    /// Where the device blocks are, if on a GPU. The host tier is then page-locked.
     pub gpu: Option<Arc<Gpu>>,
     pub host_blocks: Option<usize>,
-    /// A folder, and how many blocks this worker may keep in it.
-    pub disk: Option<(PathBuf, usize)>,
-    pub pool: Option<Server>,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Status {
-    pub level: Level,
-    /// 0 for the shared pool.
-    pub capacity: usize,
-    /// To load one block. Infinite while loads skip the tier.
-    pub block_seconds: f64,
-    /// Why it is degraded.
-    pub problem: Option<String>,
+    pub disk: Option<DiskConfig>,
+    pub shared_pool: Option<Server>,
 }
 
 /// The default has no tiers, and needs no runtime.
 #[derive(Clone, Default)]
 pub struct Tiers {
+    /// Nearest first.
     tiers: Arc<[Arc<Tier>]>,
     clears_under_way: Arc<AtomicUsize>,
 }
 
-/// How many blocks a disk tier of `bytes` holds, with its index.
-pub fn disk_capacity(bytes: u64, block_bytes: usize) -> usize {
-    disk::capacity(bytes, block_bytes)
-}
-
 impl Tiers {
-    /// Reads the disk's index, and leaves the pool to connect in the background. It must be called inside a runtime.
+    /// Reads the disk's index, and leaves the shared pool to connect in the background. It must be
+    /// called inside a runtime.
+    ///
+    /// `listener` may be called under a tier's lock. It must only push the event into a queue: it
+    /// may not wait, use the tiers, or take any other lock.
     pub fn start(config: Config, listener: impl Fn(Event) + Send + Sync + 'static) -> Result<Self> {
         let Config {
             identity,
             block_bytes,
-            gpu,
-            host_blocks,
-            disk,
-            pool,
+            ..
         } = config;
         let listener: Listener = Arc::new(listener);
-        let mut backends = Vec::new();
-        if let Some(capacity) = host_blocks {
-            let place = gpu.as_ref().map_or(Place::Host, Place::PinnedFor);
-            let shelf = Shelf::new(
+        let mut tiers = Vec::new();
+        let mut add =
+            |level, backend| tiers.push(Tier::start(level, backend, block_bytes, &listener));
+        if let Some(capacity) = config.host_blocks {
+            let place = config
+                .gpu
+                .as_ref()
+                .map_or(Place::Host, Place::PageLockedFor);
+            let host = LocalTier::new(
                 Level::Host,
                 identity,
                 place,
                 capacity,
                 block_bytes,
                 &listener,
-            );
-            backends.push((
-                Level::Host,
-                Backend::Shelf(Arc::new(shelf.context("cannot allocate kvCache.host")?)),
-            ));
+            )
+            .context("cannot allocate kvCache.host")?;
+            add(Level::Host, Backend::Local(Arc::new(host)));
         }
-        if let Some((folder, capacity)) = disk {
-            let backend = match disk::open(&folder, identity, block_bytes, capacity, &listener) {
-                Ok(shelf) => Backend::Shelf(Arc::new(shelf)),
+        if let Some(disk) = config.disk {
+            let backend = match disk::open(&disk, identity, block_bytes, &listener) {
+                Ok(opened) => Backend::Local(Arc::new(opened)),
                 Err(error) => {
-                    let problem = format!("cannot use {}: {error}", folder.display());
+                    let problem = format!("cannot use {}: {error}", disk.folder.display());
                     tracing::warn!(problem, "going on without the disk tier");
-                    Backend::Absent(problem)
+                    Backend::Absent { problem }
                 }
             };
-            backends.push((Level::Disk, backend));
+            add(Level::Disk, backend);
         }
-        if let Some(server) = pool {
-            backends.push((
-                Level::SharedPool,
-                Backend::Remote(remote::Remote::start(server, identity)),
-            ));
+        if let Some(server) = config.shared_pool {
+            let shared_pool = SharedPool::start(server, identity);
+            add(Level::SharedPool, Backend::SharedPool(shared_pool));
         }
-        Ok(Self::of(backends, block_bytes, &listener))
-    }
-
-    fn of(backends: Vec<(Level, Backend)>, block_bytes: usize, listener: &Listener) -> Self {
-        let start = |(level, backend)| Tier::start(level, backend, block_bytes, listener.clone());
-        Self {
-            tiers: backends.into_iter().map(start).collect(),
-            ..Self::default()
-        }
+        Ok(Self {
+            tiers: tiers.into(),
+            clears_under_way: Arc::default(),
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -149,12 +117,13 @@ impl Tiers {
     pub async fn reach(&self, prompt: &[BlockHash], present: usize) -> usize {
         let mut reach = present + self.count_prefix(&prompt[present..]);
         for tier in self.tiers.iter() {
-            reach += tier.count_remote(&prompt[reach..]).await;
+            reach += tier.count_in_shared_pool(&prompt[reach..]).await;
         }
         reach
     }
 
-    /// Whether [`Self::load`] is worth a call for a run that starts with this block. It does no I/O.
+    /// Whether [`Self::load`] is worth a call for a run that starts with this block. It does no
+    /// I/O.
     pub fn may_supply(&self, hash: BlockHash) -> bool {
         self.tiers.iter().any(|tier| tier.may_supply(hash))
     }
@@ -169,9 +138,9 @@ impl Tiers {
         hashes.iter().take_while(is_stored).count()
     }
 
-    /// Fills blocks of `empty` with `prompt[present..]`, for as long as some tier down to `farthest` has the next
-    /// one and beats `recompute`, the time to compute a block. The other blocks stay in `empty`, even if a read stalls or the
-    /// load is cancelled.
+    /// Fills blocks of `empty` with `prompt[present..]`, for as long as some tier down to
+    /// `farthest` has the next one and beats `recompute`, the time to compute a block. The other
+    /// blocks stay in `empty`, even if a read stalls or the load is cancelled.
     pub async fn load(
         &self,
         prompt: &[BlockHash],
@@ -181,23 +150,21 @@ impl Tiers {
         recompute: Duration,
     ) -> Vec<(Level, OpenBlock)> {
         let mut loaded = Vec::new();
-        for tier in self
-            .tiers
-            .iter()
-            .filter(|tier| tier.level as u8 <= farthest as u8)
-        {
+        for tier in self.tiers.iter().filter(|tier| tier.level <= farthest) {
             // What is about to be cleared must not come back through the device.
-            if self.clears_under_way.load(SeqCst) == 0 {
-                let blocks = tier
-                    .load(prompt, present + loaded.len(), empty, recompute)
-                    .await;
-                loaded.extend(blocks.into_iter().map(|block| (tier.level, block)));
+            if self.clears_under_way.load(SeqCst) > 0 {
+                continue;
             }
+            let blocks = tier
+                .load(prompt, present + loaded.len(), empty, recompute)
+                .await;
+            loaded.extend(blocks.into_iter().map(|block| (tier.level, block)));
         }
         loaded
     }
 
-    /// Starts to copy `blocks[from..]` to every tier that lacks them. `blocks` are the first of the `prompt`.
+    /// Starts to copy `blocks[from..]` to every tier that lacks them. `blocks` are the first of the
+    /// `prompt`.
     pub fn offload(
         &self,
         prompt: &[BlockHash],
@@ -205,11 +172,16 @@ impl Tiers {
         from: usize,
         now: Instant,
     ) {
-        let is_stored = |hash: &BlockHash| self.tiers.iter().any(|tier| tier.holds(*hash));
-        let order = offload::Order::new(&prompt[..blocks.count()], from, now, is_stored);
-        self.tiers
-            .iter()
-            .for_each(|tier| tier.offload(order.clone(), blocks.clone()));
+        let is_stored = |hash| self.tiers.iter().any(|tier| tier.holds(hash));
+        let offload = Arc::new(Offload::new(
+            &prompt[..blocks.count()],
+            from,
+            now,
+            is_stored,
+        ));
+        for tier in self.tiers.iter() {
+            tier.offload(offload.clone(), blocks.clone());
+        }
     }
 
     /// Gives up the copies that hold device blocks, and says whether there were any.
@@ -221,13 +193,12 @@ impl Tiers {
         released
     }
 
-    /// As [`Self::release_device_blocks`], but only for copies that are at least `age` old at `now`.
+    /// As [`Self::release_device_blocks`], but only for copies that are at least `age` old at
+    /// `now`.
     pub fn release_old_device_blocks(&self, age: Duration, now: Instant) -> bool {
         let mut released = false;
         for tier in self.tiers.iter() {
-            released |= tier
-                .queue
-                .abandon(|order| now.duration_since(order.queued) >= age);
+            released |= tier.queue.abandon_older_than(age, now);
         }
         released
     }
@@ -243,10 +214,12 @@ impl Tiers {
     }
 }
 
+/// Nothing is loaded from any tier while this lives.
 pub struct Clearing(Tiers);
 
 impl Clearing {
-    /// Empties the tiers, and drops the copies on their way there. One that fails does not spare the others.
+    /// Empties the tiers, and drops the copies on their way there. One that fails does not spare
+    /// the others.
     pub async fn clear(&self, levels: &[Level]) -> Result<()> {
         let chosen = self
             .0
@@ -258,23 +231,14 @@ impl Clearing {
                 .await
                 .with_context(|| format!("cannot clear the {} tier", tier.level.name()))
         };
-        futures::future::join_all(chosen.map(clear).collect::<Vec<_>>())
-            .await
-            .into_iter()
-            .collect()
+        let clears: Vec<_> = chosen.map(clear).collect();
+        let outcomes = futures::future::join_all(clears).await;
+        outcomes.into_iter().collect()
     }
 }
 
 impl Drop for Clearing {
     fn drop(&mut self) {
         self.0.clears_under_way.fetch_sub(1, SeqCst);
-    }
-}
-
-impl Level {
-    pub const ALL: [Self; 3] = [Self::Host, Self::Disk, Self::SharedPool];
-
-    pub fn name(self) -> &'static str {
-        ["host", "disk", "pool"][self as usize]
     }
 }

@@ -1,68 +1,80 @@
-//! Copies on their way from the device to one tier. They hold their device blocks only while the engine can spare them.
+//! Copies on their way from the device to the tiers. They hold their device blocks only while the
+//! engine can spare them. Nothing here reads a clock.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_protocol::BlockHash;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Event, Listener};
-use crate::BlockSource;
+use super::level::{Event, Listener};
+use crate::source::BlockSource;
 
-/// Beyond it, copies are left out. A later request for the same prompt makes up for them.
-const QUEUE_LIMIT: usize = 1024;
+/// Beyond it, writes are left out. A later request for the same prompt makes up for them.
+const MAX_QUEUED_WRITES: usize = 1024;
 
-/// What all tiers are asked to store.
-pub(super) struct Order {
+/// The blocks that all tiers are asked to store.
+pub(super) struct Offload {
     /// From the start of the prompt, so that a tier can treat the whole prefix as recently used.
-    pub hashes: Vec<BlockHash>,
-    pub from: usize,
-    pub queued: Instant,
+    hashes: Vec<BlockHash>,
+    /// The index of the first block to store.
+    from: usize,
+    queued_at: Instant,
     /// For each block from `from` on, whether some tier has it.
-    stored: Vec<AtomicBool>,
+    is_stored: Vec<AtomicBool>,
 }
 
-impl Order {
+impl Offload {
     pub fn new(
         hashes: &[BlockHash],
         from: usize,
-        queued: Instant,
-        is_stored: impl Fn(&BlockHash) -> bool,
-    ) -> Arc<Self> {
-        let stored = hashes[from..]
-            .iter()
-            .map(|hash| AtomicBool::new(is_stored(hash)))
-            .collect();
-        Arc::new(Self {
+        now: Instant,
+        is_stored: impl Fn(BlockHash) -> bool,
+    ) -> Self {
+        let flag = |hash: &BlockHash| AtomicBool::new(is_stored(*hash));
+        Self {
             hashes: hashes.to_vec(),
             from,
-            queued,
-            stored,
-        })
+            queued_at: now,
+            is_stored: hashes[from..].iter().map(flag).collect(),
+        }
     }
 }
 
-/// One tier's share of an order.
-pub(super) struct Job {
-    pub order: Arc<Order>,
-    /// The whole prefix, so that letting go keeps the device's order of eviction.
+/// One tier's share of an offload.
+pub(super) struct PendingWrite {
+    offload: Arc<Offload>,
+    /// The whole prefix, so that letting go keeps the device's order of eviction. `None` once the
+    /// write has been abandoned.
     source: Mutex<Option<Arc<dyn BlockSource>>>,
-    /// Grows as the job gets on.
-    pub progress: AtomicUsize,
+    progress: AtomicUsize,
     listener: Listener,
 }
 
-impl Job {
-    /// `None` once the job has been abandoned. No I/O may wait while this is held.
+impl PendingWrite {
+    /// From the start of the prompt.
+    pub fn hashes(&self) -> &[BlockHash] {
+        &self.offload.hashes
+    }
+
+    /// Which of those are to be stored.
+    pub fn indices(&self) -> Range<usize> {
+        self.offload.from..self.offload.hashes.len()
+    }
+
+    /// `None` once the write has been abandoned. It must not be kept while a disk or a server is
+    /// waited for, since it holds the device blocks.
     pub fn source(&self) -> Option<Arc<dyn BlockSource>> {
-        self.progress.fetch_add(1, Relaxed);
+        self.note_progress();
         self.source.lock().clone()
     }
 
+    /// Replaces `buffer` with a block, and says whether it could.
     pub fn copy(&self, index: usize, buffer: &mut Vec<u8>) -> bool {
         self.source()
             .is_some_and(|blocks| blocks.copy(index, buffer))
@@ -72,75 +84,103 @@ impl Job {
         self.source.lock().is_none()
     }
 
+    /// A number that grows for as long as the write has not stalled.
+    pub fn progress(&self) -> usize {
+        self.progress.load(Relaxed)
+    }
+
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Relaxed);
+    }
+
     pub fn note_stored(&self, index: usize) {
-        if !self.order.stored[index - self.order.from].swap(true, Relaxed) {
+        let was_stored = self.offload.is_stored[index - self.offload.from].swap(true, Relaxed);
+        if !was_stored {
             (self.listener)(Event::Offloaded);
         }
     }
+
+    /// Lets go of the device blocks, and says whether it still had them.
+    fn abandon(&self) -> bool {
+        let source = self.source.lock().take();
+        source.is_some()
+    }
 }
 
-pub(super) struct Queue {
+/// One tier's writes, oldest first.
+pub(super) struct WriteQueue {
     /// The first is under way.
-    jobs: Mutex<VecDeque<Arc<Job>>>,
-    filled: Notify,
+    writes: Mutex<VecDeque<Arc<PendingWrite>>>,
+    pushed: Notify,
     listener: Listener,
 }
 
-impl Queue {
+impl WriteQueue {
     pub fn new(listener: Listener) -> Self {
         Self {
-            jobs: Mutex::default(),
-            filled: Notify::new(),
+            writes: Mutex::default(),
+            pushed: Notify::new(),
             listener,
         }
     }
 
-    pub fn push(&self, order: Arc<Order>, blocks: Arc<dyn BlockSource>) {
-        let mut jobs = self.jobs.lock();
-        if jobs.len() < QUEUE_LIMIT {
-            let (source, listener) = (Mutex::new(Some(blocks)), self.listener.clone());
-            jobs.push_back(Arc::new(Job {
-                order,
-                source,
-                progress: 0.into(),
-                listener,
+    pub fn push(&self, offload: Arc<Offload>, blocks: Arc<dyn BlockSource>) {
+        let mut writes = self.writes.lock();
+        if writes.len() < MAX_QUEUED_WRITES {
+            writes.push_back(Arc::new(PendingWrite {
+                offload,
+                source: Mutex::new(Some(blocks)),
+                progress: AtomicUsize::new(0),
+                listener: self.listener.clone(),
             }));
-            self.filled.notify_one();
+            self.pushed.notify_one();
         }
     }
 
-    pub async fn first(&self) -> Arc<Job> {
+    /// Waits for a write, and leaves it in the queue until [`Self::finish_first`].
+    pub async fn first(&self) -> Arc<PendingWrite> {
         loop {
-            if let Some(job) = self.jobs.lock().front() {
-                return job.clone();
+            if let Some(write) = self.writes.lock().front() {
+                return write.clone();
             }
-            self.filled.notified().await;
+            self.pushed.notified().await;
         }
     }
 
     pub fn finish_first(&self) {
-        let finished = self.jobs.lock().pop_front();
-        finished.inspect(|job| drop(job.source.lock().take()));
+        let finished = self.writes.lock().pop_front();
+        if let Some(write) = finished {
+            write.abandon();
+        }
         (self.listener)(Event::Released);
     }
 
+    /// Takes the device blocks from all writes, and says whether any still had them.
     pub fn abandon_all(&self) -> bool {
-        self.abandon(|_| true)
+        self.abandon_while(|_| true)
     }
 
-    /// Takes the device blocks from the oldest jobs while `is_old` holds, and says whether any still had them.
-    pub fn abandon(&self, is_old: impl Fn(&Order) -> bool) -> bool {
-        let jobs = self.jobs.lock();
-        let old = jobs.iter().take_while(|job| is_old(&job.order));
-        let any = old.filter_map(|job| job.source.lock().take()).count() > 0;
-        if any {
+    /// As [`Self::abandon_all`], but only from writes that are at least `age` old at `now`.
+    pub fn abandon_older_than(&self, age: Duration, now: Instant) -> bool {
+        self.abandon_while(|offload| now.duration_since(offload.queued_at) >= age)
+    }
+
+    fn abandon_while(&self, is_due: impl Fn(&Offload) -> bool) -> bool {
+        let mut released = false;
+        for write in self.writes.lock().iter() {
+            if !is_due(&write.offload) {
+                break;
+            }
+            released |= write.abandon();
+        }
+        if released {
             (self.listener)(Event::Released);
         }
-        any
+        released
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.jobs.lock().is_empty()
+        self.writes.lock().is_empty()
     }
 }

@@ -1,12 +1,12 @@
 mod model;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use parking_lot::Mutex;
 
-use super::shelf::{Label, Medium};
+use super::medium::{BlockInfo, Medium};
 use super::*;
 use crate::{BlockCache, Chain};
 
@@ -23,7 +23,8 @@ fn prompt(family: u32, blocks: u32) -> Vec<BlockHash> {
 
 struct Rig {
     device: BlockCache,
-    scratch: std::cell::OnceCell<BlockCache>,
+    /// What loads fill, so that they leave `device` as it is.
+    scratch: BlockCache,
     tiers: Tiers,
     events: Arc<Mutex<Vec<Event>>>,
 }
@@ -35,7 +36,7 @@ impl Rig {
         let tiers = start(Arc::new(move |event| heard.lock().push(event)));
         Self {
             device: BlockCache::at(place, 24, BLOCK_BYTES, |_| {}).unwrap(),
-            scratch: Default::default(),
+            scratch: BlockCache::at(place, 8, BLOCK_BYTES, |_| {}).unwrap(),
             tiers,
             events,
         }
@@ -50,14 +51,17 @@ impl Rig {
         host_blocks: Option<usize>,
         disk: Option<(&Path, usize)>,
     ) -> Self {
-        let disk = disk.map(|(folder, blocks)| (folder.to_owned(), blocks));
+        let disk = disk.map(|(folder, blocks)| DiskConfig {
+            folder: folder.to_owned(),
+            capacity: blocks,
+        });
         let config = Config {
             identity: IDENTITY,
             block_bytes: BLOCK_BYTES,
             gpu: gpu.cloned(),
             host_blocks,
             disk,
-            pool: None,
+            shared_pool: None,
         };
         Self::new(gpu.map_or(Place::Host, Place::Gpu), |listener| {
             Tiers::start(config, move |event| listener(event)).unwrap()
@@ -81,40 +85,29 @@ impl Rig {
         }
     }
 
+    /// Computes a prompt, and starts to offload it.
+    fn offload(&self, prompt: &[BlockHash]) {
+        let blocks = Arc::new(self.compute(prompt).unwrap());
+        self.tiers.offload(prompt, blocks, 0, Instant::now());
+    }
+
     async fn store(&self, prompt: &[BlockHash]) {
-        self.tiers.offload(
-            prompt,
-            Arc::new(self.compute(prompt).unwrap()),
-            0,
-            std::time::Instant::now(),
-        );
+        self.offload(prompt);
         self.settle().await;
     }
 
     /// Where each block came from. It checks their bytes.
     async fn load(&self, prompt: &[BlockHash]) -> Vec<Level> {
-        let memory = self.device.gpu_memory();
-        let place = memory
-            .as_ref()
-            .map_or(Place::Host, |memory| Place::Gpu(&memory.gpu));
-        let scratch = self
-            .scratch
-            .get_or_init(|| BlockCache::at(place, 8, BLOCK_BYTES, |_| {}).unwrap());
-        let loaded = self
+        let mut empty = self.scratch.allocate(prompt.len()).unwrap().into();
+        let loading = self
             .tiers
-            .load(
-                prompt,
-                0,
-                &mut scratch.allocate(prompt.len()).unwrap().into(),
-                Level::SharedPool,
-                RECOMPUTE,
-            )
-            .await;
-        let checked = |((level, block), hash): ((Level, OpenBlock), &BlockHash)| {
+            .load(prompt, 0, &mut empty, Level::SharedPool, RECOMPUTE);
+        let mut levels = Vec::new();
+        for ((level, block), hash) in loading.await.into_iter().zip(prompt) {
             assert_eq!(block.seal_private().read(&mut Vec::new()).unwrap(), hash.0);
-            level
-        };
-        loaded.into_iter().zip(prompt).map(checked).collect()
+            levels.push(level);
+        }
+        levels
     }
 
     fn count(&self, wanted: Event) -> usize {
@@ -126,7 +119,8 @@ impl Rig {
     }
 }
 
-/// Runs `test` on a disk tier, and then ends its runtime, which lets go of the files as a process's exit would.
+/// Runs `test` on a disk tier, and then ends its runtime, which lets go of the files as a process's
+/// exit would.
 fn on_disk<T>(folder: &Path, blocks: usize, test: impl AsyncFnOnce(Rig) -> T) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
@@ -151,7 +145,8 @@ async fn a_load_takes_each_block_from_the_nearest_tier_and_a_block_counts_once()
         rig.load(&prompt(1, 6)).await,
         [Level::Host, Level::Host, Level::Disk, Level::Disk]
     );
-    assert_eq!((rig.count(Event::Offloaded), rig.device.held()), (4, 0));
+    assert_eq!(rig.count(Event::Offloaded), 4);
+    assert_eq!(rig.device.held(), 0);
 }
 
 #[test]
@@ -173,9 +168,11 @@ fn after_a_restart_leaves_still_go_first_and_the_quota_still_holds() {
         [2, 1, 0],
         "the quota has shrunk"
     );
-    let sizes =
-        ["0.index", "0.blocks"].map(|name| fs::metadata(file(folder.path(), name)).unwrap().len());
-    assert_eq!(disk_capacity(sizes[0] + sizes[1], BLOCK_BYTES), 3);
+    let size = |name| fs::metadata(file(folder.path(), name)).unwrap().len();
+    assert_eq!(
+        disk_capacity(size("0.index") + size("0.blocks"), BLOCK_BYTES),
+        3
+    );
 }
 
 #[test]
@@ -186,18 +183,18 @@ fn any_damage_to_the_files_costs_blocks_and_never_gives_a_wrong_one() {
     let sound = paths.each_ref().map(|path| fs::read(path).unwrap());
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..200 {
-        let (mut damaged, which) = (sound.clone(), random.usize(..2));
-        let (bytes, place) = (&mut damaged[which], random.usize(..sound[which].len()));
+        let mut damaged = sound.clone();
+        let bytes = &mut damaged[random.usize(..2)];
+        let place = random.usize(..bytes.len());
         match random.u8(..4) {
             0 => bytes[place] ^= 1 << random.u8(..8),
             1 => bytes.truncate(place),
             2 => random.fill(&mut bytes[place..]),
             _ => bytes.rotate_left(place),
         }
-        paths
-            .iter()
-            .zip(&damaged)
-            .for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        for (path, bytes) in paths.iter().zip(&damaged) {
+            fs::write(path, bytes).unwrap();
+        }
         let loaded = on_disk(folder.path(), 4, async |rig| {
             rig.load(&prompt(1, 4)).await.len()
         });
@@ -212,10 +209,10 @@ async fn one_load_and_one_offload_mend_a_prompt_however_many_of_its_blocks_are_d
     let on_disk = Rig::with(None, Some((folder.path(), 8)));
     for rig in [on_host, on_disk] {
         rig.store(&prompt(1, 8)).await;
-        let Backend::Shelf(shelf) = &rig.tiers.tiers[0].backend else {
+        let Backend::Local(local) = &rig.tiers.tiers[0].backend else {
             unreachable!("the rig has no shared pool");
         };
-        for checksum in &shelf.checksums[2..] {
+        for checksum in &local.checksums[2..] {
             checksum.fetch_xor(1, SeqCst);
         }
         assert_eq!(rig.load(&prompt(1, 8)).await.len(), 2);
@@ -230,28 +227,31 @@ async fn one_load_and_one_offload_mend_a_prompt_however_many_of_its_blocks_are_d
 fn version_1_opens_and_an_unknown_version_is_left_untouched() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join(DISK_SUBFOLDER)).unwrap();
-    let (index, blocks) = (
-        include_bytes!("tests/version-1.index"),
-        include_bytes!("tests/version-1.blocks"),
-    );
-    let mut future = index.to_vec();
-    future[8] = 2;
-    let files: [(&str, &[u8]); 4] = [
-        ("0.index", &future),
-        ("0.blocks", b"x"),
-        ("1.index", index),
-        ("1.blocks", blocks),
-    ];
-    files
-        .iter()
-        .for_each(|(name, bytes)| fs::write(file(folder.path(), name), bytes).unwrap());
+    let index = include_bytes!("tests/version-1.index");
+    let blocks = include_bytes!("tests/version-1.blocks");
+    let future_index = [b"BATONKV\0\x02", &index[b"BATONKV\0\x01".len()..]].concat();
+    let write = |name, bytes: &[u8]| fs::write(file(folder.path(), name), bytes).unwrap();
+    write("0.index", &future_index);
+    write("0.blocks", b"x");
+    write("1.index", index);
+    write("1.blocks", blocks);
     on_disk(folder.path(), 4, async |rig| {
         assert_eq!(rig.load(&prompt(1, 3)).await.len(), 3);
         rig.tiers.begin_clear().clear(&Level::ALL).await.unwrap();
     });
-    files[..2]
-        .iter()
-        .for_each(|(name, bytes)| assert_eq!(&fs::read(file(folder.path(), name)).unwrap(), bytes));
+    let read = |name| fs::read(file(folder.path(), name)).unwrap();
+    assert_eq!(read("0.index"), future_index);
+    assert_eq!(read("0.blocks"), b"x");
+}
+
+/// An older worker must be able to open what this one has stored, as after a rollback.
+#[test]
+fn a_prompt_is_stored_as_the_bytes_of_version_1() {
+    let folder = tempfile::tempdir().unwrap();
+    on_disk(folder.path(), 4, async |rig| rig.store(&prompt(1, 3)).await);
+    let read = |name| fs::read(file(folder.path(), name)).unwrap();
+    assert_eq!(read("0.index"), include_bytes!("tests/version-1.index"));
+    assert_eq!(read("0.blocks"), include_bytes!("tests/version-1.blocks"));
 }
 
 #[test]
@@ -261,13 +261,8 @@ fn workers_share_a_folder_and_spare_files_are_cleared_or_expire() {
         let second = Rig::with(None, Some((folder.path(), 4)));
         first.store(&prompt(1, 4)).await;
         second.store(&prompt(2, 4)).await;
-        assert_eq!(
-            [
-                first.load(&prompt(1, 4)).await.len(),
-                second.load(&prompt(2, 4)).await.len()
-            ],
-            [4, 4]
-        );
+        assert_eq!(first.load(&prompt(1, 4)).await.len(), 4);
+        assert_eq!(second.load(&prompt(2, 4)).await.len(), 4);
     };
     on_disk(folder.path(), 4, fill_two);
     on_disk(folder.path(), 4, async |rig| {
@@ -275,13 +270,8 @@ fn workers_share_a_folder_and_spare_files_are_cleared_or_expire() {
         rig.tiers.begin_clear().clear(&[Level::Disk]).await.unwrap();
     });
     assert!(!file(folder.path(), "1.blocks").exists());
-    assert_eq!(
-        on_disk(folder.path(), 4, async |rig| rig
-            .load(&prompt(1, 4))
-            .await
-            .len()),
-        0
-    );
+    let load = async |rig: Rig| rig.load(&prompt(1, 4)).await;
+    assert_eq!(on_disk(folder.path(), 4, load), []);
 
     on_disk(folder.path(), 4, fill_two);
     fs::File::open(file(folder.path(), "1.index"))
@@ -308,18 +298,21 @@ async fn a_disk_tier_that_cannot_be_opened_says_why_and_leaves_the_host_tier_wor
 }
 
 /// Keeps one block, and every read and write waits for a permit.
-struct Gated(Mutex<Vec<u8>>, Mutex<mpsc::Receiver<()>>);
+struct Gated {
+    block: Mutex<Vec<u8>>,
+    permits: Mutex<mpsc::Receiver<()>>,
+}
 
 impl Medium for Gated {
-    fn write(&self, _: usize, _: &Label, bytes: &[u8]) -> std::io::Result<()> {
-        let _ = self.1.lock().recv();
-        *self.0.lock() = bytes.to_vec();
+    fn write(&self, _: usize, _: &BlockInfo, bytes: &[u8]) -> std::io::Result<()> {
+        let _ = self.permits.lock().recv();
+        *self.block.lock() = bytes.to_vec();
         Ok(())
     }
 
     fn read(&self, _: usize, bytes: &mut [u8]) -> std::io::Result<()> {
-        let _ = self.1.lock().recv();
-        bytes.copy_from_slice(&self.0.lock());
+        let _ = self.permits.lock().recv();
+        bytes.copy_from_slice(&self.block.lock());
         Ok(())
     }
 
@@ -337,13 +330,16 @@ impl Medium for Gated {
 fn gated() -> (Rig, mpsc::Sender<()>) {
     let (permits, gate) = mpsc::channel();
     let rig = Rig::new(Place::Host, |listener| {
-        let mut shelf = Shelf::new(Level::Disk, IDENTITY, Place::Host, 8, 0, &listener).unwrap();
-        shelf.medium = Some(Box::new(Gated(Mutex::default(), gate.into())));
-        Tiers::of(
-            vec![(Level::Disk, Backend::Shelf(Arc::new(shelf)))],
-            BLOCK_BYTES,
-            &listener,
-        )
+        let mut disk = LocalTier::new(Level::Disk, IDENTITY, Place::Host, 8, 0, &listener).unwrap();
+        disk.medium = Some(Box::new(Gated {
+            block: Mutex::default(),
+            permits: Mutex::new(gate),
+        }));
+        let backend = Backend::Local(Arc::new(disk));
+        Tiers {
+            tiers: [Tier::start(Level::Disk, backend, BLOCK_BYTES, &listener)].into(),
+            ..Tiers::default()
+        }
     });
     (rig, permits)
 }
@@ -398,26 +394,40 @@ async fn a_stalled_read_keeps_no_device_block_after_its_deadline_or_a_cancellati
 }
 
 #[tokio::test]
+async fn a_slow_tier_is_skipped_and_later_tried_again() {
+    let (rig, permits) = gated();
+    let prompt = prompt(1, 1);
+    drop(permits);
+    rig.store(&prompt).await;
+    // Nothing can be loaded sooner than it is computed in no time.
+    while rig.tiers.may_supply(prompt[0]) {
+        let mut empty = rig.device.allocate(1).unwrap().into();
+        let loading = rig
+            .tiers
+            .load(&prompt, 0, &mut empty, Level::Disk, Duration::ZERO);
+        // On this one thread, the sleep delays the load's end.
+        tokio::join!(biased; loading, async { std::thread::sleep(Duration::from_millis(20)) });
+    }
+    await_problem(&rig, Some("loading from it is slower than computing")).await;
+    tokio::time::pause();
+    await_problem(&rig, None).await;
+    assert!(rig.tiers.may_supply(prompt[0]));
+}
+
+#[tokio::test]
 async fn a_stalled_write_gives_the_device_blocks_back_when_asked_or_at_its_deadline() {
     let (rig, permits) = gated();
-    let offload = |family| {
-        rig.tiers.offload(
-            &prompt(family, 4),
-            Arc::new(rig.compute(&prompt(family, 4)).unwrap()),
-            0,
-            std::time::Instant::now(),
-        )
-    };
-    offload(1);
+    rig.offload(&prompt(1, 4));
     assert!(
         !rig.tiers
-            .release_old_device_blocks(Duration::MAX, std::time::Instant::now())
-            && rig.device.held() == 4
+            .release_old_device_blocks(Duration::MAX, Instant::now())
     );
-    assert!(rig.tiers.release_device_blocks() && rig.device.held() == 0);
-    offload(2);
+    assert_eq!(rig.device.held(), 4);
+    assert!(rig.tiers.release_device_blocks());
+    assert_eq!(rig.device.held(), 0);
+    rig.offload(&prompt(2, 4));
     await_problem(&rig, Some("it has stalled")).await;
-    offload(3);
+    rig.offload(&prompt(3, 4));
     assert_eq!(rig.device.held(), 0);
 
     let clearing = rig.tiers.begin_clear();

@@ -1,43 +1,24 @@
-//! The forward pass on a CPU. Weights, KV and the inputs of products are bf16; sums and the residual are f32.
+//! The forward pass on a CPU. Weights, KV and the inputs of products are bf16; sums and the
+//! residual are f32.
 
+mod chunk;
 mod kernels;
-
-use std::cell::RefCell;
 
 use anyhow::Result;
 use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
+pub use self::chunk::SequenceChunk;
 pub use self::kernels::Isa;
 use self::kernels::{Attention, Matrix, Output, Slabs, rms_norm, to_bf16};
-use crate::weights::{Packer, Weights};
-use crate::{Checkpoint, Config, KvLayout, rope};
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::layout::KvLayout;
+use crate::rope;
+use crate::weights::{Packer, RawLinear, Weights};
 
 /// Fewer rows than this are not worth handing to another thread.
-const MIN_ROWS_A_TASK: usize = 8;
-
-/// The next tokens of one sequence, and the blocks that hold its keys and values.
-pub struct SequenceChunk<'a> {
-    pub tokens: &'a [u32],
-    /// The position of `tokens[0]`. The blocks hold everything before it.
-    pub position: usize,
-    /// The leading blocks, which are complete.
-    pub sealed: Vec<&'a [u8]>,
-    /// The blocks after those, which receive the new tokens.
-    pub open: Vec<&'a mut [u8]>,
-    /// Whether to compute the logits that follow the last token.
-    pub wants_logits: bool,
-}
-
-impl SequenceChunk<'_> {
-    #[inline(always)]
-    fn block(&self, index: usize) -> &[u8] {
-        self.sealed
-            .get(index)
-            .copied()
-            .unwrap_or_else(|| self.open[index - self.sealed.len()])
-    }
-}
+const MIN_ROWS_PER_TASK: usize = 8;
 
 pub struct CpuModel {
     config: Config,
@@ -49,31 +30,19 @@ pub struct CpuModel {
 
 type Layer = crate::weights::Layer<Matrix, Vec<f32>>;
 
-#[derive(Default)]
-struct Panels(RefCell<Slabs>);
-
-impl Packer for Panels {
+impl Packer for Slabs {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
 
-    fn matrix(&self, weights: &[u16], bias: &[f32], inputs: usize) -> Result<Matrix> {
-        Ok(Matrix::new(
-            &mut self.0.borrow_mut(),
-            weights,
-            bias,
-            inputs,
-        )?)
+    fn matrix(&mut self, linear: RawLinear) -> Result<Matrix> {
+        Ok(Matrix::new(self, &linear)?)
     }
 
-    fn gated(&self, gate_and_up: [(Vec<u16>, Vec<f32>); 2], inputs: usize) -> Result<Matrix> {
-        Ok(Matrix::gated(
-            &mut self.0.borrow_mut(),
-            gate_and_up,
-            inputs,
-        )?)
+    fn gated(&mut self, gate: RawLinear, up: RawLinear) -> Result<Matrix> {
+        Ok(Matrix::gated(self, &gate, &up)?)
     }
 
-    fn vector(&self, values: Vec<f32>) -> Result<Vec<f32>> {
+    fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
         Ok(values)
     }
 }
@@ -85,7 +54,7 @@ impl CpuModel {
         isa: Isa,
         threads: usize,
     ) -> Result<Self> {
-        let weights = Weights::load(&mut checkpoint, &config, &Panels::default())?;
+        let weights = Weights::load(&mut checkpoint, &config, &mut Slabs::default())?;
         let threads = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .thread_name(|n| format!("compute-{n}"))
@@ -104,10 +73,11 @@ impl CpuModel {
         self.digest
     }
 
-    /// Stores the chunks' keys and values, and returns a row of `vocab_size` logits for each chunk that wants one.
-    /// It calls `on_layer` as it gets on.
+    /// Stores the chunks' keys and values, and returns a row of `vocab_size` logits for each chunk
+    /// that wants one. It calls `on_layer` after each layer.
     ///
-    /// Panics if a token is outside the vocabulary, a chunk is empty, or its blocks do not cover it.
+    /// Panics if a token is outside the vocabulary, a chunk is empty, or its blocks do not cover
+    /// it.
     pub fn forward(
         &self,
         layout: KvLayout,
@@ -126,7 +96,7 @@ impl CpuModel {
     }
 }
 
-/// The activations of one step, a row a token. A `u32` is a pair of bf16 values.
+/// The activations of one step, one row per token. A `u32` is a pair of bf16 values.
 struct Pass<'a> {
     model: &'a CpuModel,
     layout: KvLayout,
@@ -161,8 +131,8 @@ impl<'a> Pass<'a> {
             residual,
             angles,
             normed: vec![0; rows * config.hidden_size / 2],
-            qkv: vec![0.0; rows * qkv_size(config)],
-            rotated: vec![0; rows * qkv_size(config)],
+            qkv: vec![0.0; rows * config.qkv_size()],
+            rotated: vec![0; rows * config.qkv_size()],
             attended: vec![0; rows * config.heads * config.head_size / 2],
             gated: vec![0; rows * config.intermediate_size / 2],
         }
@@ -178,11 +148,11 @@ impl<'a> Pass<'a> {
             cast_slice_mut::<u32, u16>(&mut self.normed).par_chunks_exact_mut(hidden_size);
         outputs
             .zip(self.residual.par_chunks_exact(hidden_size))
-            .with_min_len(MIN_ROWS_A_TASK)
+            .with_min_len(MIN_ROWS_PER_TASK)
             .for_each(|(out, row)| {
-                out.iter_mut()
-                    .zip(rms_norm(row, weights, norm_epsilon))
-                    .for_each(|(out, value)| *out = to_bf16(value));
+                for (out, value) in out.iter_mut().zip(rms_norm(row, weights, norm_epsilon)) {
+                    *out = to_bf16(value);
+                }
             });
     }
 
@@ -200,7 +170,7 @@ impl<'a> Pass<'a> {
             heads: config.heads,
             window: config.windows[index],
             queries: &self.rotated,
-            row_length: qkv_size(config),
+            row_length: config.qkv_size(),
         };
         attention.run(*isa, chunks, cast_slice_mut(&mut self.attended));
         layer
@@ -211,44 +181,40 @@ impl<'a> Pass<'a> {
     /// Applies positions to queries and keys, and rounds them and the values to bf16.
     fn rotate(&mut self, layer: &Layer) {
         let config = &self.model.config;
-        let size = qkv_size(config);
+        let size = config.qkv_size();
         let rows = self
             .qkv
             .par_chunks_exact_mut(size)
             .zip(self.angles.par_chunks_exact(config.head_size));
         let rows = rows
             .zip(self.rotated.par_chunks_exact_mut(size))
-            .with_min_len(MIN_ROWS_A_TASK);
+            .with_min_len(MIN_ROWS_PER_TASK);
         rows.for_each_init(Vec::new, |normed, ((row, angles), out)| {
-            for (index, head) in row
-                .chunks_exact_mut(config.head_size)
-                .take(config.heads + config.kv_heads)
-                .enumerate()
-            {
+            let heads = row.chunks_exact_mut(config.head_size);
+            let queries_and_keys = heads.take(config.heads + config.kv_heads);
+            for (index, head) in queries_and_keys.enumerate() {
                 if let Some(norms) = &layer.qk_norms {
+                    let is_query = index < config.heads;
+                    let weights = if is_query { &norms.query } else { &norms.key };
                     normed.clear();
-                    normed.extend(rms_norm(
-                        head,
-                        &norms[usize::from(index >= config.heads)],
-                        config.norm_epsilon,
-                    ));
+                    normed.extend(rms_norm(head, weights, config.norm_epsilon));
                     head.copy_from_slice(normed);
                 }
                 rope::rotate(head, angles);
             }
-            out.iter_mut()
-                .zip(row)
-                .for_each(|(out, value)| *out = to_bf16(*value));
+            for (out, value) in out.iter_mut().zip(row) {
+                *out = to_bf16(*value);
+            }
         });
     }
 
     fn store_keys_and_values(&self, layer: usize, chunks: &mut [SequenceChunk]) {
-        let (config, block_size) = (&self.model.config, self.layout.block_size);
-        let mut rows = self.rotated.chunks_exact(qkv_size(config));
+        let config = &self.model.config;
+        let block_size = self.layout.block_size;
+        let mut rows = self.rotated.chunks_exact(config.qkv_size());
         for chunk in chunks {
-            for (position, row) in
-                (chunk.position..chunk.position + chunk.tokens.len()).zip(&mut rows)
-            {
+            let positions = chunk.position..chunk.position + chunk.tokens.len();
+            for (position, row) in positions.zip(&mut rows) {
                 let (keys, values) = row[config.heads * config.head_size..]
                     .split_at(config.kv_heads * config.head_size);
                 let block = &mut chunk.open[position / block_size - chunk.sealed.len()];
@@ -278,7 +244,9 @@ impl<'a> Pass<'a> {
             ..
         } = self.model;
         let hidden = config.hidden_size;
-        let (mut end, mut wanted) = (0, 0);
+        // The last row of each chunk that wants logits moves to the front.
+        let mut end = 0;
+        let mut wanted = 0;
         for chunk in chunks {
             end += chunk.tokens.len();
             if chunk.wants_logits {
@@ -291,14 +259,8 @@ impl<'a> Pass<'a> {
         self.normalise(&weights.final_norm);
         let mut logits = vec![0.0; wanted * config.vocab_size];
         weights
-            .head
-            .as_ref()
-            .unwrap_or(&weights.embedding)
+            .head()
             .multiply(*isa, &self.normed, Output::Store(&mut logits));
         logits
     }
-}
-
-fn qkv_size(config: &Config) -> usize {
-    (config.heads + 2 * config.kv_heads) * config.head_size
 }

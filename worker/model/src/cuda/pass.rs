@@ -3,19 +3,21 @@
 use std::io::Result;
 use std::sync::Arc;
 
-use baton_cuda::{Argument, Blas, Gpu, Kernel, Memory, Module, Product, Stream, Target, compile};
+use baton_cuda::{Argument, Gpu, Memory, Product, Stream, Update};
 
-use super::{
-    DRAW_WORDS, HEADS_A_PASS, KERNEL_SOURCE, Limits, ROW_WORDS, SAMPLING_THREADS, THREADS,
-};
+use super::inputs::{DRAW_WORDS, Limits, StepInputs, WORD_BYTES};
+use super::kernels::{HEADS_PER_PASS, Kernels, SAMPLING_THREADS, THREADS};
+use crate::config::Config;
+use crate::layout::KvLayout;
 use crate::weights::{Layer, Weights};
-use crate::{Config, KvLayout};
 
-/// A few rows would leave most of the GPU idle, so their contexts are split until there are about this many parts.
+/// A few rows would leave most of the GPU idle, so their contexts are split until there are about
+/// this many parts.
 const PARTS_WANTED: usize = 64;
 const MAX_SPLITS: usize = 16;
 /// Blocks of the kernel that share the zeroing of one KV block.
 const ZEROING_PARTS: usize = 32;
+/// A null pointer, for a kernel's optional parameter.
 const NULL: u64 = 0;
 
 macro_rules! arguments {
@@ -29,99 +31,61 @@ pub(super) struct Linear {
     pub outputs: usize,
 }
 
-pub(super) struct Tools {
-    blas: Blas,
-    pub stream: Stream,
-    embed: Kernel,
-    rms_norm: Kernel,
-    add_bias: Kernel,
-    gate: Kernel,
-    rotate_and_store: Kernel,
-    attend: Kernel,
-    combine: Kernel,
-    sample: Kernel,
-}
-
-impl Tools {
-    pub fn new(gpu: &Arc<Gpu>, compute_capability: i32) -> Result<Self> {
-        // An NVRTC that is older than the GPU has no machine code for it, but the driver can compile its PTX.
-        let image = compile(KERNEL_SOURCE, Target::Cubin(compute_capability))
-            .or_else(|_| compile(KERNEL_SOURCE, Target::Ptx(80)))?;
-        let (module, stream) = (Module::load(gpu, &image)?, Stream::new(gpu)?);
-        Ok(Self {
-            // SAFETY: the stream is kept beside it, and drops later.
-            blas: unsafe { Blas::new(&stream)? },
-            stream,
-            embed: module.kernel(c"embed")?,
-            rms_norm: module.kernel(c"rms_norm")?,
-            add_bias: module.kernel(c"add_bias")?,
-            gate: module.kernel(c"gate")?,
-            rotate_and_store: module.kernel(c"rotate_and_store")?,
-            attend: module.kernel(c"attend")?,
-            combine: module.kernel(c"combine")?,
-            sample: module.kernel(c"sample")?,
-        })
-    }
-}
-
 pub(super) struct Pass {
-    tools: Tools,
+    kernels: Kernels,
     weights: Weights<Linear, Memory>,
     frequencies: Memory,
     pub config: Config,
     pub layout: KvLayout,
     pub limits: Limits,
-    /// The most rows, then the most picks of rows, then the block tables.
+    /// Holds the [`StepInputs`].
     pub inputs: Memory,
     pub logits: Memory,
     pub draws: Memory,
     pub tokens: Memory,
     residual: Memory,
     /// The bf16 input of the next product.
-    narrow: Memory,
+    product_input: Memory,
     /// The f32 output of the last product.
-    wide: Memory,
+    product_output: Memory,
+    /// What attention has summed for each split of a context.
     partials: Memory,
 }
 
-fn splits(rows: usize) -> usize {
+fn context_splits(rows: usize) -> usize {
     (PARTS_WANTED / rows).clamp(1, MAX_SPLITS)
 }
 
 impl Pass {
     pub fn new(
         gpu: &Arc<Gpu>,
-        tools: Tools,
+        kernels: Kernels,
         weights: Weights<Linear, Memory>,
         frequencies: Memory,
         config: Config,
         layout: KvLayout,
         limits: Limits,
     ) -> Result<Self> {
-        let (Limits { tokens, sequences }, words) =
-            (limits, |count: usize| Memory::new(gpu, count * 4));
-        let Config {
-            hidden_size,
-            intermediate_size,
-            heads,
-            kv_heads,
-            head_size,
-            ..
-        } = config;
+        let Limits { tokens, sequences } = limits;
         assert!(sequences <= tokens);
+        let words = |count: usize| Memory::new(gpu, count * WORD_BYTES);
+        let widest_input = config
+            .hidden_size
+            .max(config.intermediate_size)
+            .max(config.heads * config.head_size);
+        let widest_output = config.qkv_size().max(2 * config.intermediate_size);
+        // A head's sums are followed by their peak score and their total weight.
+        let partial_words = config.heads * (config.head_size + 2);
         Ok(Self {
-            inputs: words(
-                tokens * ROW_WORDS
-                    + sequences * (1 + config.context_length.div_ceil(layout.block_size)),
-            )?,
+            inputs: words(StepInputs::max_length(limits, &config, layout))?,
             logits: words(sequences * config.vocab_size)?,
             draws: words(sequences * DRAW_WORDS)?,
             tokens: words(sequences)?,
-            residual: words(tokens * hidden_size)?,
-            narrow: words(tokens * hidden_size.max(intermediate_size).max(heads * head_size) / 2)?,
-            wide: words(tokens * (2 * intermediate_size).max((heads + 2 * kv_heads) * head_size))?,
-            partials: words(tokens.max(PARTS_WANTED) * heads * (head_size + 2))?,
-            tools,
+            residual: words(tokens * config.hidden_size)?,
+            product_input: words(tokens * widest_input / 2)?,
+            product_output: words(tokens * widest_output)?,
+            partials: words(tokens.max(PARTS_WANTED) * partial_words)?,
+            kernels,
             weights,
             frequencies,
             config,
@@ -131,77 +95,43 @@ impl Pass {
     }
 
     pub fn stream(&self) -> &Stream {
-        &self.tools.stream
+        &self.kernels.stream
     }
 
-    fn picks(&self) -> u64 {
-        self.inputs.address() + (self.limits.tokens * ROW_WORDS * 4) as u64
+    fn output_rows_address(&self) -> u64 {
+        self.inputs.address() + (StepInputs::outputs_start(self.limits) * WORD_BYTES) as u64
     }
 
-    fn tables(&self) -> u64 {
-        self.picks() + (self.limits.sequences * 4) as u64
+    fn tables_address(&self) -> u64 {
+        self.inputs.address() + (StepInputs::tables_start(self.limits) * WORD_BYTES) as u64
     }
 
     /// # Safety
-    /// The inputs must be within the limits, the vocabulary and the cache when the work runs, and the cache and
-    /// `self` must outlive it. The private methods below ask the same.
+    /// The inputs must be within the limits, the vocabulary and the cache when the work runs, and
+    /// the cache and `self` must outlive it. The private methods below ask the same.
     pub unsafe fn queue(&self, cache: &Memory, rows: usize, outputs: usize) -> Result<()> {
-        let (
-            Tools {
-                stream,
-                embed,
-                gate,
-                ..
-            },
-            Weights {
-                embedding,
-                layers,
-                final_norm,
-                head,
-            },
-        ) = (&self.tools, &self.weights);
-        let Config {
-            hidden_size,
-            intermediate_size,
-            ..
-        } = self.config;
-        let (block_size, block_pairs) = (self.layout.block_size, self.layout.block_bytes() / 4);
-        // SAFETY: each list of arguments follows its kernel's parameters, and `new` sized the memory for the limits.
+        let weights = &self.weights;
+        // SAFETY: each list of arguments follows its kernel's parameters, and `new` sized the
+        // memory for the limits.
         unsafe {
-            let embedded = arguments![
-                &self.inputs,
-                self.tables(),
-                &embedding.weights,
-                &self.residual,
-                cache,
-                hidden_size,
-                block_size,
-                block_pairs
-            ];
-            stream.launch(embed, [rows, ZEROING_PARTS, 1], THREADS, embedded)?;
-            for (index, layer) in layers.iter().enumerate() {
-                self.normalise(&layer.attention_norm, NULL, rows)?;
-                self.multiply(&layer.qkv, &self.wide, rows, false)?;
+            self.embed(cache, rows)?;
+            for (index, layer) in weights.layers.iter().enumerate() {
+                self.normalise(&layer.attention_norm, None, rows)?;
+                self.multiply(&layer.qkv, &self.product_output, rows, Update::Store)?;
                 self.attend(cache, index, layer, rows)?;
-                self.multiply(&layer.output, &self.residual, rows, true)?;
-                self.normalise(&layer.mlp_norm, NULL, rows)?;
-                self.multiply(&layer.gate_up, &self.wide, rows, false)?;
-                stream.launch(
-                    gate,
-                    across(rows, intermediate_size),
-                    THREADS,
-                    arguments![&self.wide, &self.narrow, intermediate_size],
-                )?;
-                self.multiply(&layer.down, &self.residual, rows, true)?;
+                self.multiply(&layer.output, &self.residual, rows, Update::Add)?;
+                self.normalise(&layer.mlp_norm, None, rows)?;
+                self.multiply(&layer.gate_up, &self.product_output, rows, Update::Store)?;
+                self.gate(rows)?;
+                self.multiply(&layer.down, &self.residual, rows, Update::Add)?;
             }
             if outputs > 0 {
-                self.normalise(final_norm, self.picks(), outputs)?;
-                self.multiply(
-                    head.as_ref().unwrap_or(embedding),
-                    &self.logits,
+                self.normalise(
+                    &weights.final_norm,
+                    Some(self.output_rows_address()),
                     outputs,
-                    false,
                 )?;
+                self.multiply(weights.head(), &self.logits, outputs, Update::Store)?;
             }
         }
         Ok(())
@@ -210,6 +140,7 @@ impl Pass {
     /// # Safety
     /// There must be a draw for each row, and `self` must outlive the work.
     pub unsafe fn queue_sampling(&self, rows: usize) -> Result<()> {
+        let Kernels { stream, sample, .. } = &self.kernels;
         let arguments = arguments![
             &self.logits,
             &self.draws,
@@ -217,30 +148,40 @@ impl Pass {
             self.config.vocab_size
         ];
         // SAFETY: the arguments follow the kernel's parameters, and the caller promises the rest.
-        unsafe {
-            self.stream().launch(
-                &self.tools.sample,
-                [rows, 1, 1],
-                SAMPLING_THREADS,
-                arguments,
-            )
-        }
+        unsafe { stream.launch(sample, [rows, 1, 1], SAMPLING_THREADS, arguments) }
     }
 
-    unsafe fn normalise(&self, weights: &Memory, picks: u64, rows: usize) -> Result<()> {
+    unsafe fn embed(&self, cache: &Memory, rows: usize) -> Result<()> {
+        let Kernels { stream, embed, .. } = &self.kernels;
+        let arguments = arguments![
+            &self.inputs,
+            self.tables_address(),
+            &self.weights.embedding.weights,
+            &self.residual,
+            cache,
+            self.config.hidden_size,
+            self.layout.block_size,
+            self.layout.block_pairs()
+        ];
+        // SAFETY: as in `queue`.
+        unsafe { stream.launch(embed, [rows, ZEROING_PARTS, 1], THREADS, arguments) }
+    }
+
+    /// It takes the residual's first rows, unless `row_list` is the address of their numbers.
+    unsafe fn normalise(&self, weights: &Memory, row_list: Option<u64>, rows: usize) -> Result<()> {
+        let Kernels {
+            stream, rms_norm, ..
+        } = &self.kernels;
         let arguments = arguments![
             &self.residual,
-            picks,
+            row_list.unwrap_or(NULL),
             weights,
-            &self.narrow,
+            &self.product_input,
             self.config.hidden_size,
             self.config.norm_epsilon
         ];
         // SAFETY: as in `queue`.
-        unsafe {
-            self.stream()
-                .launch(&self.tools.rms_norm, [rows, 1, 1], 4 * THREADS, arguments)
-        }
+        unsafe { stream.launch(rms_norm, [rows, 1, 1], 4 * THREADS, arguments) }
     }
 
     unsafe fn multiply(
@@ -248,35 +189,45 @@ impl Pass {
         linear: &Linear,
         output: &Memory,
         rows: usize,
-        adds: bool,
+        update: Update,
     ) -> Result<()> {
-        let Linear {
-            weights,
-            bias,
-            inputs,
-            outputs,
-        } = linear;
+        let Kernels {
+            stream,
+            blas,
+            add_bias,
+            ..
+        } = &self.kernels;
+        let product = Product {
+            input: &self.product_input,
+            weights: &linear.weights,
+            output,
+            rows,
+            inputs: linear.inputs,
+            outputs: linear.outputs,
+            update,
+        };
         // SAFETY: as in `queue`.
         unsafe {
-            self.tools.blas.multiply(Product {
-                input: &self.narrow,
-                weights,
-                output,
-                rows,
-                inputs: *inputs,
-                outputs: *outputs,
-                adds,
-            })?;
-            let add = |bias| {
-                self.stream().launch(
-                    &self.tools.add_bias,
-                    across(rows, *outputs),
+            blas.multiply(product)?;
+            if let Some(bias) = &linear.bias {
+                let grid = thread_per_value(rows, linear.outputs);
+                stream.launch(
+                    add_bias,
+                    grid,
                     THREADS,
-                    arguments![output, bias, *outputs],
-                )
-            };
-            bias.iter().try_for_each(add)
+                    arguments![output, bias, linear.outputs],
+                )?;
+            }
         }
+        Ok(())
+    }
+
+    unsafe fn gate(&self, rows: usize) -> Result<()> {
+        let Kernels { stream, gate, .. } = &self.kernels;
+        let width = self.config.intermediate_size;
+        let arguments = arguments![&self.product_output, &self.product_input, width];
+        // SAFETY: as in `queue`.
+        unsafe { stream.launch(gate, thread_per_value(rows, width), THREADS, arguments) }
     }
 
     unsafe fn attend(
@@ -286,81 +237,68 @@ impl Pass {
         layer: &Layer<Linear, Memory>,
         rows: usize,
     ) -> Result<()> {
-        let (
-            Tools {
-                stream,
-                rotate_and_store,
-                attend,
-                combine,
-                ..
-            },
+        let Self {
+            kernels,
+            config,
             layout,
-        ) = (&self.tools, self.layout);
-        let Config {
-            heads,
-            kv_heads,
-            head_size,
-            norm_epsilon,
-            ref rope,
-            ref windows,
             ..
-        } = self.config;
-        let [query_norm, key_norm] = layer
-            .qk_norms
-            .as_ref()
-            .map_or([NULL; 2], |norms| norms.each_ref().map(Memory::address));
+        } = self;
+        let layer_offset = layout.head_range(index, 0).start * WORD_BYTES;
         let step = arguments![
             &self.inputs,
-            self.tables(),
-            &self.wide,
-            cache.address() + layout.head_range(index, 0).start as u64 * 4
+            self.tables_address(),
+            &self.product_output,
+            cache.address() + layer_offset as u64
         ];
         let shape = arguments![
-            heads,
-            kv_heads,
-            head_size,
+            config.heads,
+            config.kv_heads,
+            config.head_size,
             layout.padded_head_size(),
             layout.block_size,
-            layout.block_bytes() / 4
+            layout.block_pairs()
         ];
+        let norms = layer.qk_norms.as_ref();
+        let query_norm = norms.map_or(NULL, |norms| norms.query.address());
+        let key_norm = norms.map_or(NULL, |norms| norms.key.address());
         let rotation = [
             &step[..],
             arguments![&self.frequencies, query_norm, key_norm],
             shape,
-            arguments![rope.scale, norm_epsilon],
-        ];
+            arguments![config.rope.scale, config.norm_epsilon],
+        ]
+        .concat();
+        // The kernel takes a window of 0 for none.
+        let window = config.windows[index].unwrap_or(0);
         let attention = [
             &step[..],
             arguments![&self.partials],
             shape,
-            arguments![windows[index].unwrap_or(0)],
+            arguments![window],
+        ]
+        .concat();
+        let splits = context_splits(rows);
+        let combination = arguments![
+            &self.partials,
+            &self.product_input,
+            config.head_size,
+            splits
         ];
-        let (splits, passes) = (splits(rows), (heads / kv_heads).div_ceil(HEADS_A_PASS));
+
+        let passes = (config.heads / config.kv_heads).div_ceil(HEADS_PER_PASS);
+        let rotation_grid = [rows, config.heads + 2 * config.kv_heads, 1];
+        let attention_grid = [rows, config.kv_heads * passes, splits];
+        let combination_grid = [rows, config.heads, 1];
+        let stream = &kernels.stream;
         // SAFETY: as in `queue`.
         unsafe {
-            stream.launch(
-                rotate_and_store,
-                [rows, heads + 2 * kv_heads, 1],
-                THREADS,
-                &rotation.concat(),
-            )?;
-            stream.launch(
-                attend,
-                [rows, kv_heads * passes, splits],
-                THREADS,
-                &attention.concat(),
-            )?;
-            stream.launch(
-                combine,
-                [rows, heads, 1],
-                THREADS,
-                arguments![&self.partials, &self.narrow, head_size, splits],
-            )
+            stream.launch(&kernels.rotate_and_store, rotation_grid, THREADS, &rotation)?;
+            stream.launch(&kernels.attend, attention_grid, THREADS, &attention)?;
+            stream.launch(&kernels.combine, combination_grid, THREADS, combination)
         }
     }
 }
 
-/// A thread for each value of each row.
-fn across(rows: usize, width: usize) -> [usize; 3] {
+fn thread_per_value(rows: usize, width: usize) -> [usize; 3] {
     [rows, width.div_ceil(THREADS as usize), 1]
 }

@@ -5,15 +5,15 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::lanes::{Strided, Tile};
+use super::isa::{Isa, Kernel};
+use super::lanes::{Lanes, Strided, Tile};
 use super::math::{exp, from_bf16, to_bf16};
-use super::{Isa, Kernel, Lanes, SharedOutput};
-use crate::KvLayout;
-use crate::cpu::SequenceChunk;
-use crate::layout::LANES;
+use super::output::SharedOutput;
+use crate::cpu::chunk::SequenceChunk;
+use crate::layout::{KvLayout, LANES};
 
 /// Query rows that share one pass over the keys. Their scores should stay in the L2 cache.
-const ROWS_A_TASK: usize = 24;
+const ROWS_PER_TASK: usize = 24;
 
 /// One layer's attention for a whole batch.
 pub(crate) struct Attention<'a> {
@@ -21,23 +21,25 @@ pub(crate) struct Attention<'a> {
     pub layer: usize,
     pub heads: usize,
     pub window: Option<usize>,
-    /// `[rows][row_length]` bf16 values, where each row starts with its `[heads][head_size]` queries.
+    /// `[rows][row_length]` bf16 values, where each row starts with its `[heads][head_size]`
+    /// queries.
     pub queries: &'a [u16],
     pub row_length: usize,
 }
 
 impl Attention<'_> {
-    /// Fills `output`, `[rows][heads][head_size]` in bf16. The chunks' own keys and values must be stored already.
+    /// Fills `output`, `[rows][heads][head_size]` in bf16. The chunks' own keys and values must be
+    /// stored already.
     pub fn run(&self, isa: Isa, chunks: &[SequenceChunk], output: &mut [u16]) {
         thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
         let output = SharedOutput::new(output);
-        let tokens_a_task = (ROWS_A_TASK / self.group()).max(1);
+        let tokens_per_task = (ROWS_PER_TASK / self.group()).max(1);
         let mut tasks = Vec::new();
         let mut chunk_row = 0;
         for chunk in chunks {
             for kv_head in 0..self.layout.kv_heads {
-                for offset in (0..chunk.tokens.len()).step_by(tokens_a_task) {
-                    let end = chunk.tokens.len().min(offset + tokens_a_task);
+                for offset in (0..chunk.tokens.len()).step_by(tokens_per_task) {
+                    let end = chunk.tokens.len().min(offset + tokens_per_task);
                     let positions = chunk.position + offset..chunk.position + end;
                     tasks.push(Task {
                         attention: self,
@@ -51,10 +53,9 @@ impl Attention<'_> {
             }
             chunk_row += chunk.tokens.len();
         }
-        tasks
-            .par_iter()
-            .with_max_len(1)
-            .for_each(|task| SCRATCH.with_borrow_mut(|scratch| isa.run((task, scratch))));
+        tasks.par_iter().with_max_len(1).for_each(|task| {
+            SCRATCH.with_borrow_mut(|scratch| isa.run(RunningTask { task, scratch }))
+        });
     }
 
     /// Query heads that share a KV head.
@@ -68,7 +69,8 @@ impl Attention<'_> {
     }
 }
 
-/// A few neighbouring tokens of one sequence, for the query heads of one KV head. Its rows are `[token][group]`.
+/// A few neighbouring tokens of one sequence, for the query heads of one KV head. Its rows are
+/// `[token][group]`.
 struct Task<'a> {
     attention: &'a Attention<'a>,
     chunk: &'a SequenceChunk<'a>,
@@ -88,22 +90,40 @@ struct Scratch {
     totals: Vec<f32>,
 }
 
-impl Kernel for (&Task<'_>, &mut Scratch) {
+/// The keys of up to 16 neighbouring tokens in one block.
+#[derive(Clone, Copy)]
+struct KeyRun<'a> {
+    first_position: usize,
+    /// The block's head, from the first of these keys on.
+    pairs: &'a [u32],
+}
+
+struct RunningTask<'a> {
+    task: &'a Task<'a>,
+    scratch: &'a mut Scratch,
+}
+
+impl Kernel for RunningTask<'_> {
     #[inline(always)]
     unsafe fn run<L: Lanes>(self) {
-        let (task, scratch) = self;
+        let Self { task, scratch } = self;
+        let rows = task.positions.len() * task.attention.group();
         // SAFETY: the caller promises that the CPU supports `L`.
         unsafe {
-            match task.positions.len() * task.attention.group() {
-                _ if L::WIDE => task.attend::<L, 4>(scratch, 6),
-                ..=2 => task.attend::<L, 2>(scratch, 2),
-                _ => task.attend::<L, 1>(scratch, 6),
+            if L::WIDE {
+                task.attend::<L, 4>(scratch, 6)
+            } else if rows <= 2 {
+                task.attend::<L, 2>(scratch, 2)
+            } else {
+                task.attend::<L, 1>(scratch, 6)
             }
         }
     }
 }
 
 impl Task<'_> {
+    /// Works in tiles of `C` vectors by at most `max_height` rows, which must fit `L`'s registers.
+    ///
     /// # Safety
     /// The CPU must support `L`.
     #[inline(always)]
@@ -113,18 +133,21 @@ impl Task<'_> {
         let stride = self.score_stride();
         self.gather_queries::<L>(&mut scratch.queries);
         grow(&mut scratch.scores, rows * stride);
-        grow(
-            &mut scratch.weights,
-            if L::WIDE { rows * stride / 2 } else { 0 },
-        );
+        if L::WIDE {
+            grow(&mut scratch.weights, rows * stride / 2);
+        }
         grow(&mut scratch.totals, rows);
 
-        // Runs of 16 keys, in order. A run that passes its block's end is overwritten by the next one.
+        // Runs of 16 keys, in order. A run that passes its block's end is overwritten by the next
+        // one.
         let mut runs = self.blocks().flat_map(|block| {
             let head = self.head(block);
             (0..layout.block_size)
                 .step_by(LANES)
-                .map(move |slot| (block * layout.block_size + slot, &head[slot..]))
+                .map(move |slot| KeyRun {
+                    first_position: block * layout.block_size + slot,
+                    pairs: &head[slot..],
+                })
         });
         while let Some(first) = runs.next() {
             let mut keys = [first; C];
@@ -134,8 +157,10 @@ impl Task<'_> {
             let mut row = 0;
             while row < rows {
                 let limit = max_height.min(rows - row);
-                // SAFETY: the caller promises that the CPU supports `L`.
-                row += with_tile_height!(limit, [6, 4, 3, 2, 1], R => unsafe { self.score::<L, R, C>(scratch, row, keys) });
+                row += with_tile_height!(limit, [6, 4, 3, 2, 1], R => {
+                    // SAFETY: the caller promises that the CPU supports `L`.
+                    unsafe { self.score::<L, R, C>(scratch, row, keys) }
+                });
             }
         }
 
@@ -151,10 +176,10 @@ impl Task<'_> {
             if L::WIDE {
                 let weights: &mut [u16] =
                     bytemuck::cast_slice_mut(&mut scratch.weights[row * stride / 2..]);
-                weights
-                    .iter_mut()
-                    .zip(scores)
-                    .for_each(|(weight, score)| *weight = (score.to_bits() >> 16) as u16);
+                // The scores have been rounded already, so their low halves are zero.
+                for (weight, score) in weights.iter_mut().zip(scores) {
+                    *weight = (score.to_bits() >> 16) as u16;
+                }
             }
         }
 
@@ -162,13 +187,15 @@ impl Task<'_> {
             let mut row = 0;
             while row < rows {
                 let limit = max_height.min(rows - row);
-                // SAFETY: the caller promises that the CPU supports `L`.
-                row += with_tile_height!(limit, [6, 4, 3, 2, 1], R => unsafe { self.mix::<L, R, C>(scratch, row, column) });
+                row += with_tile_height!(limit, [6, 4, 3, 2, 1], R => {
+                    // SAFETY: the caller promises that the CPU supports `L`.
+                    unsafe { self.mix::<L, R, C>(scratch, row, column) }
+                });
             }
         }
     }
 
-    /// Scores `R` query rows against `C` runs of keys, each given with its first position.
+    /// Scores `R` query rows against `C` runs of keys.
     ///
     /// # Safety
     /// The CPU must support `L`.
@@ -177,7 +204,7 @@ impl Task<'_> {
         &self,
         scratch: &mut Scratch,
         first_row: usize,
-        keys: [(usize, &[u32]); C],
+        keys: [KeyRun; C],
     ) {
         let KvLayout {
             block_size,
@@ -187,8 +214,9 @@ impl Task<'_> {
         let pairs = head_size / 2;
         let queries =
             &scratch.queries[first_row * pairs * L::INPUT_WORDS..][..R * pairs * L::INPUT_WORDS];
-        // The values follow the keys, so even a run that passes the block's last slot stays inside the head.
-        let columns = keys.map(|(_, run)| run[..(pairs - 1) * block_size + LANES].as_ptr());
+        // The values follow the keys, so even a run that passes the block's last slot stays inside
+        // the head.
+        let columns = keys.map(|run| run.pairs[..(pairs - 1) * block_size + LANES].as_ptr());
         let mut tile = Tile::<L, R, C>::ZERO;
         // SAFETY: the slices above span every pair that is read.
         unsafe {
@@ -208,14 +236,16 @@ impl Task<'_> {
         }
         let stride = self.score_stride();
         for row in 0..R {
-            for (column, (position, _)) in keys.iter().enumerate() {
-                let scores = &mut scratch.scores[(first_row + row) * stride + position..][..LANES];
+            for (column, run) in keys.iter().enumerate() {
+                let start = (first_row + row) * stride + run.first_position;
+                let scores = &mut scratch.scores[start..][..LANES];
                 scores.copy_from_slice(&tile.0[row][column].to_array());
             }
         }
     }
 
-    /// Sums the values by the weights of `R` rows, for `C` vectors of the head from `first_column` on.
+    /// Sums the values by the weights of `R` rows, for `C` vectors of the head from `first_column`
+    /// on.
     ///
     /// # Safety
     /// The CPU must support `L`.
@@ -227,11 +257,9 @@ impl Task<'_> {
         first_column: usize,
     ) {
         let Attention { layout, heads, .. } = self.attention;
-        let (stride, padded, pairs) = (
-            self.score_stride() / 2,
-            layout.padded_head_size(),
-            layout.block_size / 2,
-        );
+        let stride = self.score_stride() / 2;
+        let padded = layout.padded_head_size();
+        let pairs = layout.block_size / 2;
         // A head narrower than the tile repeats its last vector.
         let columns: [usize; C] =
             std::array::from_fn(|vector| (first_column + vector * LANES).min(padded - LANES));
@@ -249,7 +277,8 @@ impl Task<'_> {
                 start: columns.map(|column| values.as_ptr().wrapping_add(column)),
                 stride: padded,
             };
-            // SAFETY: the slices above span every pair that is read, since no column passes `padded - LANES`.
+            // SAFETY: the slices above span every pair that is read, since no column passes `padded
+            // - LANES`.
             unsafe {
                 tile.accumulate(
                     Strided {
@@ -268,11 +297,11 @@ impl Task<'_> {
             let head = (self.first_row + row / group) * heads + self.kv_head * group + row % group;
             // SAFETY: each token's head belongs to one task, which holds one such part at a time.
             let out = unsafe { self.output.part(head * layout.head_size, layout.head_size) };
+            let total = scratch.totals[row];
             for (column, sums) in columns.into_iter().zip(sums) {
-                out[column..]
-                    .iter_mut()
-                    .zip(sums)
-                    .for_each(|(out, sum)| *out = to_bf16(sum / scratch.totals[row]));
+                for (out, sum) in out[column..].iter_mut().zip(&sums) {
+                    *out = to_bf16(sum / total);
+                }
             }
         }
     }
@@ -294,10 +323,9 @@ impl Task<'_> {
             if L::WIDE {
                 bytemuck::cast_slice_mut(gathered).copy_from_slice(row);
             } else {
-                gathered
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(word, value)| *word = from_bf16(*value).to_bits());
+                for (word, value) in gathered.iter_mut().zip(row) {
+                    *word = from_bf16(*value).to_bits();
+                }
             }
         }
     }
@@ -318,10 +346,9 @@ impl Task<'_> {
 
     #[inline(always)]
     fn head(&self, block: usize) -> &[u32] {
-        &bytemuck::cast_slice(self.chunk.block(block))[self
-            .attention
-            .layout
-            .head_range(self.attention.layer, self.kv_head)]
+        let Attention { layout, layer, .. } = self.attention;
+        let pairs: &[u32] = bytemuck::cast_slice(self.chunk.block(block));
+        &pairs[layout.head_range(*layer, self.kv_head)]
     }
 }
 
@@ -329,21 +356,21 @@ fn grow<T: Clone + Default>(buffer: &mut Vec<T>, length: usize) {
     buffer.resize(buffer.len().max(length), T::default());
 }
 
-/// Turns scores into unnormalised weights, rounded to bf16 and zero outside `visible`, and returns their total. A
-/// position always falls in the same lane, so the total does not depend on which other rows are in the task.
+/// Turns scores into unnormalised weights, rounded to bf16 and zero outside `visible`, and returns
+/// their total. A position always falls in the same lane, so the total does not depend on which
+/// other rows are in the task.
 #[inline(always)]
 fn softmax(scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
-    let (start, end) = (
-        visible.start / LANES * LANES,
-        visible.end.next_multiple_of(LANES),
-    );
+    let start = visible.start / LANES * LANES;
+    let end = visible.end.next_multiple_of(LANES);
     scores[..start].fill(0.0);
     scores[start..visible.start].fill(f32::NEG_INFINITY);
     scores[visible.end..end].fill(f32::NEG_INFINITY);
     scores[end..].fill(0.0);
     let scores = &mut scores[start..end];
 
-    // Floats ordered as integers, because the compiler vectorises an integer maximum but not a float one.
+    // Floats ordered as integers, because the compiler vectorises an integer maximum but not a
+    // float one.
     let reorder = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
     let peak = scores.iter().fold(i32::MIN, |peak, score| {
         peak.max(reorder(score.to_bits() as i32))

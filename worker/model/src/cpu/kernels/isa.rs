@@ -1,6 +1,15 @@
 //! Chooses an instruction set at run time.
 
-use super::{Kernel, lanes};
+use super::lanes::{self, Lanes};
+
+/// Work that [`Isa::run`] compiles for each instruction set.
+pub(super) trait Kernel {
+    /// Implementations are `#[inline(always)]`, or they would miss the caller's target features.
+    ///
+    /// # Safety
+    /// The CPU must support `L`.
+    unsafe fn run<L: Lanes>(self);
+}
 
 /// An instruction set that this CPU is known to support.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,29 +29,25 @@ enum Kind {
 impl Isa {
     /// Fastest first.
     pub fn available() -> Vec<Self> {
-        let candidates = [
-            #[cfg(target_arch = "x86_64")]
-            (
-                Kind::Avx512Bf16,
-                is_x86_feature_detected!("avx512f")
-                    && is_x86_feature_detected!("avx512bw")
-                    && is_x86_feature_detected!("avx512vl")
-                    && is_x86_feature_detected!("avx512bf16"),
-            ),
-            #[cfg(target_arch = "x86_64")]
-            (
-                Kind::Avx2,
-                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
-            ),
-            #[cfg(target_arch = "aarch64")]
-            (Kind::Neon, std::arch::is_aarch64_feature_detected!("neon")),
-            (Kind::Portable, true),
-        ];
-        candidates
-            .into_iter()
-            .filter(|(_, supported)| *supported)
-            .map(|(kind, _)| Self(kind))
-            .collect()
+        let mut available = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512bf16")
+        {
+            available.push(Self(Kind::Avx512Bf16));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+            available.push(Self(Kind::Avx2));
+        }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("neon") {
+            available.push(Self(Kind::Neon));
+        }
+        available.push(Self(Kind::Portable));
+        available
     }
 
     pub fn best() -> Self {

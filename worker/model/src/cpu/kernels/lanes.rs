@@ -11,16 +11,20 @@ use crate::layout::LANES;
 
 const HIGH_HALF: u32 = 0xffff_0000;
 
-/// A `u32` of weights is a pair of bf16 values. A product of two bf16 values is exact in f32, so fused and
-/// separate multiply-adds agree, and every implementation adds the high product and then the low one.
+/// A `u32` of weights is a pair of bf16 values. A product of two bf16 values is exact in f32, so
+/// fused and separate multiply-adds agree, and every implementation adds the high product and then
+/// the low one.
 pub(super) trait Lanes: Copy {
-    /// Whether it multiplies bf16 pairs itself, and has registers for 24 of these. The others have room for six.
+    /// Whether it multiplies bf16 pairs itself, and has registers for 24 of these. The others have
+    /// room for six.
     const WIDE: bool = false;
     /// The words that a pair of inputs takes: the pair itself, or what [`widen`] makes of it.
     const INPUT_WORDS: usize = if Self::WIDE { 1 } else { 2 };
     const ZERO: Self;
 
-    /// Adds to each lane `i` the product of `input` with the part of `weights[i]` that the pair's `word` stands for.
+    /// Adds to each lane `i` the product of `input` and `weights[i]`. Wide lanes multiply whole
+    /// pairs. The others multiply one half of the pair: the low one if `word` is 0, else the high
+    /// one.
     ///
     /// # Safety
     /// The CPU must support this instruction set, and `weights` must point to 16 readable pairs.
@@ -29,7 +33,8 @@ pub(super) trait Lanes: Copy {
     fn to_array(self) -> [f32; LANES];
 }
 
-/// A pair of inputs as two f32 values, the low one first. Done once, it leaves the inner loop only to broadcast them.
+/// A pair of inputs as two f32 values, the low one first. Done once, it leaves the inner loop only
+/// to broadcast them.
 #[inline(always)]
 pub(super) fn widen(pair: u32) -> [u32; 2] {
     [pair << 16, pair & HIGH_HALF]
@@ -48,13 +53,13 @@ pub(super) struct Strided<P> {
 impl<L: Lanes, const R: usize, const C: usize> Tile<L, R, C> {
     pub const ZERO: Self = Self([[L::ZERO; C]; R]);
 
-    /// Adds the product of `R` rows of `inputs` and `pairs` rows of `weights`. Each sum runs through
-    /// the pairs in order whatever `R` and `C` are, which is why results do not depend on batching.
-    /// `ahead` is how many pairs beyond each read of `weights` to prefetch.
+    /// Adds the product of `R` rows of `inputs` and `pairs` rows of `weights`. Each sum runs
+    /// through the pairs in order whatever `R` and `C` are, which is why results do not depend on
+    /// batching. `ahead` is how many pairs beyond each read of `weights` to prefetch.
     ///
     /// # Safety
-    /// The CPU must support `L`. Each of the `R` input rows must have `pairs` readable pairs, and each
-    /// of the `pairs` rows of every weight column 16.
+    /// The CPU must support `L`. Each of the `R` input rows must have `pairs` readable pairs, and
+    /// each of the `pairs` rows of every weight column 16.
     #[inline(always)]
     pub unsafe fn accumulate(
         &mut self,
@@ -66,11 +71,8 @@ impl<L: Lanes, const R: usize, const C: usize> Tile<L, R, C> {
         for pair in 0..pairs {
             if let Some(ahead) = ahead {
                 for column in weights.start {
-                    prefetch(
-                        column
-                            .wrapping_add(pair * weights.stride)
-                            .wrapping_offset(ahead),
-                    );
+                    let current = column.wrapping_add(pair * weights.stride);
+                    prefetch(current.wrapping_offset(ahead));
                 }
             }
             for word in (0..L::INPUT_WORDS).rev() {
@@ -80,7 +82,8 @@ impl<L: Lanes, const R: usize, const C: usize> Tile<L, R, C> {
                 }
                 for row in 0..R {
                     for column in 0..C {
-                        // SAFETY: these are exactly the reads that the caller has promised to be valid.
+                        // SAFETY: these are exactly the reads that the caller has promised to be
+                        // valid.
                         self.0[row][column] = unsafe {
                             let input = *inputs
                                 .start
@@ -170,10 +173,8 @@ impl Lanes for Avx2 {
     unsafe fn add_products(mut self, weights: *const u32, input: u32, word: usize) -> Self {
         // SAFETY: the caller promises the CPU features and 16 readable pairs.
         unsafe {
-            let (mask, input) = (
-                _mm256_set1_epi32(HIGH_HALF as i32),
-                _mm256_set1_ps(f32::from_bits(input)),
-            );
+            let mask = _mm256_set1_epi32(HIGH_HALF as i32);
+            let input = _mm256_set1_ps(f32::from_bits(input));
             for (half, sum) in self.0.iter_mut().enumerate() {
                 let pairs = _mm256_loadu_si256(weights.add(half * 8).cast());
                 let weights = if word == 0 {

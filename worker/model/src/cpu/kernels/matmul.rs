@@ -2,20 +2,23 @@
 
 use rayon::prelude::*;
 
-use super::lanes::{Strided, Tile, widen};
+use super::isa::{Isa, Kernel};
+use super::lanes::{Lanes, Strided, Tile, widen};
 use super::math::{from_bf16, silu, to_bf16};
-use super::slab::{Cut, Slabs};
-use super::{Isa, Kernel, Lanes, SharedOutput};
+use super::output::SharedOutput;
+use super::slab::{Allocation, Slabs};
 use crate::layout::LANES;
+use crate::weights::RawLinear;
 
 /// Outputs that are packed, and computed, together.
 const PANEL: usize = 2 * LANES;
 /// In pairs. Decoding reads each weight once, so it runs at the speed at which memory is requested.
 const PREFETCH_DISTANCE: isize = 512;
 
-/// A linear layer, packed as `[outputs / PANEL][inputs / 2][PANEL][2]` so that a kernel reads it front to back.
+/// A linear layer, packed as `[outputs / PANEL][inputs / 2][PANEL][2]` so that a kernel reads it
+/// front to back.
 pub(crate) struct Matrix {
-    packed: Cut,
+    packed: Allocation,
     /// Padded to whole panels, and zero if the layer has none.
     bias: Vec<f32>,
     inputs: usize,
@@ -31,31 +34,19 @@ pub(crate) enum Output<'a> {
 }
 
 impl Matrix {
-    /// `weights` is `[outputs][inputs]`, and `bias` is empty or `[outputs]`.
-    pub fn new(
-        slabs: &mut Slabs,
-        weights: &[u16],
-        bias: &[f32],
-        inputs: usize,
-    ) -> std::io::Result<Self> {
-        let mut matrix = Self::zeroed(slabs, weights.len() / inputs, inputs)?;
-        matrix.fill(weights, bias, |output| output);
+    pub fn new(slabs: &mut Slabs, linear: &RawLinear) -> std::io::Result<Self> {
+        let mut matrix = Self::zeroed(slabs, linear.outputs(), linear.inputs)?;
+        matrix.fill(linear, |output| output);
         Ok(matrix)
     }
 
-    /// Packs the two halves of a gated unit so that each panel holds 16 gates and their 16 partners.
-    pub fn gated(
-        slabs: &mut Slabs,
-        gate_and_up: [(Vec<u16>, Vec<f32>); 2],
-        inputs: usize,
-    ) -> std::io::Result<Self> {
-        let units = gate_and_up[0].0.len() / inputs;
-        let mut matrix = Self::zeroed(slabs, 2 * units, inputs)?;
-        for (half, (weights, bias)) in gate_and_up.iter().enumerate() {
-            matrix.fill(weights, bias, |unit| {
-                unit / LANES * PANEL + half * LANES + unit % LANES
-            });
-        }
+    /// Packs the two halves of a gated unit so that each panel holds 16 gates and their 16
+    /// partners.
+    pub fn gated(slabs: &mut Slabs, gate: &RawLinear, up: &RawLinear) -> std::io::Result<Self> {
+        let mut matrix = Self::zeroed(slabs, 2 * gate.outputs(), gate.inputs)?;
+        let gate_column = |unit: usize| unit / LANES * PANEL + unit % LANES;
+        matrix.fill(gate, gate_column);
+        matrix.fill(up, |unit| gate_column(unit) + LANES);
         Ok(matrix)
     }
 
@@ -74,17 +65,19 @@ impl Matrix {
         })
     }
 
-    fn fill(&mut self, weights: &[u16], bias: &[f32], column_of: impl Fn(usize) -> usize) {
+    fn fill(&mut self, linear: &RawLinear, column_of: impl Fn(usize) -> usize) {
         let packed: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut self.packed);
-        for (output, row) in weights.chunks_exact(self.inputs).enumerate() {
+        for (output, row) in linear.weights.chunks_exact(self.inputs).enumerate() {
             let column = column_of(output);
             let slots = packed[first_pair(column, self.inputs)..]
                 .iter_mut()
                 .step_by(PANEL);
-            slots
-                .zip(row.as_chunks().0)
-                .for_each(|(slot, pair)| *slot = *pair);
-            self.bias[column] = bias.get(output).copied().unwrap_or(0.0);
+            for (slot, pair) in slots.zip(row.as_chunks().0) {
+                *slot = *pair;
+            }
+            if let Some(bias) = &linear.bias {
+                self.bias[column] = bias[output];
+            }
         }
     }
 
@@ -95,18 +88,20 @@ impl Matrix {
         let pairs = packed[first_pair(output, self.inputs)..]
             .iter()
             .step_by(PANEL);
-        row.as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(pairs)
-            .for_each(|(slot, pair)| *slot = pair.map(from_bf16));
+        for (slot, pair) in row.as_chunks_mut().0.iter_mut().zip(pairs) {
+            *slot = pair.map(from_bf16);
+        }
     }
 
     /// `input` is `[rows][inputs / 2]` pairs.
     pub fn multiply(&self, isa: Isa, input: &[u32], output: Output) {
-        let widened: Option<Vec<_>> =
-            (!isa.is_wide()).then(|| input.iter().copied().map(widen).collect());
-        let input = widened.as_ref().map_or(input, |pairs| pairs.as_flattened());
+        let widened: Vec<[u32; 2]>;
+        let input = if isa.is_wide() {
+            input
+        } else {
+            widened = input.iter().copied().map(widen).collect();
+            widened.as_flattened()
+        };
         let sink = match output {
             Output::Store(buffer) => Sink::Store(SharedOutput::new(buffer)),
             Output::Add(buffer) => Sink::Add(SharedOutput::new(buffer)),
@@ -125,17 +120,20 @@ impl Matrix {
     }
 }
 
+/// Where a column starts in the packed matrix. Its next pairs follow at steps of a panel.
 fn first_pair(column: usize, inputs: usize) -> usize {
     column / PANEL * PANEL * (inputs / 2) + column % PANEL
 }
 
+/// An [`Output`] that the panels share.
 enum Sink<'a> {
     Store(SharedOutput<'a, f32>),
     Add(SharedOutput<'a, f32>),
     Gate(SharedOutput<'a, u16>),
 }
 
-/// All rows of the input times one panel. One task a panel, so tasks write to different columns.
+/// All rows of the input times one panel. There is one task per panel, so tasks write to different
+/// columns.
 struct PanelProduct<'a> {
     matrix: &'a Matrix,
     panel: usize,
@@ -150,8 +148,10 @@ impl Kernel for PanelProduct<'_> {
         let mut row = 0;
         while row < rows {
             let limit = (rows - row).min(if L::WIDE { 8 } else { 6 });
-            // SAFETY: the caller promises that the CPU supports `L`.
-            row += with_tile_height!(limit, [8, 6, 5, 4, 3, 2, 1], R => unsafe { self.tile::<L, R>(row) });
+            row += with_tile_height!(limit, [8, 6, 5, 4, 3, 2, 1], R => {
+                // SAFETY: the caller promises that the CPU supports `L`.
+                unsafe { self.tile::<L, R>(row) }
+            });
         }
     }
 }
@@ -166,10 +166,9 @@ impl PanelProduct<'_> {
             if L::WIDE || R <= 2 {
                 self.sums::<L, R, 2>(first_row, [0, LANES])
             } else {
-                let (left, right) = (
-                    self.sums::<L, R, 1>(first_row, [0]),
-                    self.sums::<L, R, 1>(first_row, [LANES]),
-                );
+                // The registers hold half a panel of this many rows.
+                let left = self.sums::<L, R, 1>(first_row, [0]);
+                let right = self.sums::<L, R, 1>(first_row, [LANES]);
                 std::array::from_fn(|row| [left[row][0], right[row][0]])
             }
         };
@@ -213,40 +212,39 @@ impl PanelProduct<'_> {
     #[inline(always)]
     fn write(&self, row: usize, sums: &[f32]) {
         let mut values = [0.0; PANEL];
-        for (value, (sum, bias)) in values.iter_mut().zip(
-            sums.iter()
-                .zip(&self.matrix.bias[self.panel * PANEL..][..PANEL]),
-        ) {
+        let biases = &self.matrix.bias[self.panel * PANEL..][..PANEL];
+        for (value, (sum, bias)) in values.iter_mut().zip(sums.iter().zip(biases)) {
             *value = sum + bias;
         }
         let outputs = self.matrix.outputs;
         match self.sink {
             Sink::Store(out) => {
-                self.columns(out, row, outputs, PANEL)
-                    .iter_mut()
-                    .zip(values)
-                    .for_each(|(out, value)| *out = value);
+                let columns = self.columns(out, row, outputs, PANEL);
+                for (out, value) in columns.iter_mut().zip(&values) {
+                    *out = *value;
+                }
             }
             Sink::Add(out) => {
-                self.columns(out, row, outputs, PANEL)
-                    .iter_mut()
-                    .zip(values)
-                    .for_each(|(out, value)| *out += value);
+                let columns = self.columns(out, row, outputs, PANEL);
+                for (out, value) in columns.iter_mut().zip(&values) {
+                    *out += value;
+                }
             }
             Sink::Gate(out) => {
                 let mut gated = [0; LANES];
                 for lane in 0..LANES {
                     gated[lane] = to_bf16(silu(values[lane]) * values[LANES + lane]);
                 }
-                self.columns(out, row, outputs / 2, LANES)
-                    .iter_mut()
-                    .zip(gated)
-                    .for_each(|(out, value)| *out = value);
+                let columns = self.columns(out, row, outputs / 2, LANES);
+                for (out, value) in columns.iter_mut().zip(&gated) {
+                    *out = *value;
+                }
             }
         }
     }
 
-    /// This panel's share of one output row, where each panel has `width` of the `row_length` columns.
+    /// This panel's share of one output row, where each panel has `width` of the `row_length`
+    /// columns.
     #[inline(always)]
     fn columns<'o, T>(
         &self,

@@ -109,7 +109,8 @@ impl Connection {
             bail!("the cluster is down");
         }
         let shards = seed.one_range_per_primary().await?;
-        // The cluster client would connect without a primary that has died and is yet to be replaced.
+        // The cluster client would connect without a primary that has died and is yet to be
+        // replaced.
         let primaries: Vec<_> = shards
             .iter()
             .map(|shard| server.at(&shard.primary))

@@ -7,7 +7,6 @@
 mod connection;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -19,8 +18,8 @@ use tokio::time::{sleep, timeout};
 
 pub use self::connection::Server;
 use self::connection::{Connection, Opened};
-use super::batch::{Stop, Target};
-use super::offload::Job;
+use super::batch::{ReadError, Target};
+use super::offload::PendingWrite;
 use crate::checksum::checksum;
 
 /// Each use renews it. It frees old revisions' blocks on a server that evicts nothing.
@@ -29,35 +28,39 @@ const LIFETIME_SECONDS: u64 = 24 * 3600;
 const DEADLINE: Duration = Duration::from_millis(1500);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// Even with writes waiting.
+/// The pause between attempts to connect, even with writes waiting.
 const SHORTEST_RETRY: Duration = Duration::from_millis(50);
 /// Error codes which say that another server has taken over, or soon will.
 const FAILOVER_CODES: [&str; 5] = ["READONLY", "MASTERDOWN", "CLUSTERDOWN", "MOVED", "LOADING"];
+/// How many keys one `SCAN` looks at.
+const SCAN_COUNT: usize = 1000;
 
-/// It needs no other report: [`Remote::problem`] gives it for as long as it lasts, and no longer.
+/// It needs no other report: [`SharedPool::problem`] gives it for as long as it lasts, and no
+/// longer.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct Disconnected(String);
 
-pub(super) struct Remote {
+pub(super) struct SharedPool {
     identity: Identity,
-    prefix: String,
+    key_prefix: String,
     /// The connection, or why there is none.
     link: watch::Sender<Result<Connection, String>>,
+    /// A write or a clear is waiting for a connection.
     wanted: Notify,
 }
 
-impl Remote {
+impl SharedPool {
     pub fn start(server: Server, identity: Identity) -> Arc<Self> {
         let link = watch::Sender::new(Err("it is not connected yet".into()));
-        let remote = Arc::new(Self {
+        let shared_pool = Arc::new(Self {
             identity,
-            prefix: format!("baton:1:{}:", identity.name()),
+            key_prefix: format!("baton:1:{}:", identity.name()),
             link,
             wanted: Notify::new(),
         });
-        tokio::spawn(remote.clone().keep_connected(server));
-        remote
+        tokio::spawn(shared_pool.clone().keep_connected(server));
+        shared_pool
     }
 
     pub fn problem(&self) -> Option<String> {
@@ -93,8 +96,9 @@ impl Remote {
         }
     }
 
-    /// Any failure ends the connection, except that of a command which a sound primary refuses.
-    async fn within<T>(
+    /// Runs commands within a deadline. Any failure ends the connection, except that of a command
+    /// which a sound primary refuses.
+    async fn run<T>(
         &self,
         deadline: Duration,
         work: impl Future<Output = RedisResult<T>>,
@@ -133,70 +137,76 @@ impl Remote {
     fn key(&self, hash: BlockHash) -> String {
         format!(
             "{}{:032x}",
-            self.prefix,
+            self.key_prefix,
             u128::from_be_bytes(self.identity.key(hash).0)
         )
     }
 
-    /// Bisects, on the assumption that the pool holds a prefix. A load finds any gap.
+    /// Bisects, on the assumption that the shared pool holds a prefix. A load finds any gap.
     pub async fn count_prefix(&self, hashes: &[BlockHash], deadline: Duration) -> usize {
         let Ok(connection) = self.link.borrow().clone() else {
             return 0;
         };
         let bisect = async {
-            // Most prompts are not in the pool, so the first block is asked about first.
-            let (mut fewest, mut most, mut next) = (0, hashes.len(), 0);
-            while fewest < most {
-                match connection
+            let mut at_least = 0;
+            let mut at_most = hashes.len();
+            // Most prompts are not there at all, so the first block is asked about first.
+            let mut next = 0;
+            while at_least < at_most {
+                if connection
                     .query(cmd("EXISTS").arg(self.key(hashes[next])))
                     .await?
                 {
-                    true => fewest = next + 1,
-                    false => most = next,
+                    at_least = next + 1;
+                } else {
+                    at_most = next;
                 }
-                next = (fewest + most) / 2;
+                next = (at_least + at_most) / 2;
             }
-            Ok(fewest)
+            Ok(at_least)
         };
-        self.within(deadline, bisect).await.unwrap_or(0)
+        self.run(deadline, bisect).await.unwrap_or(0)
     }
 
-    pub async fn read(&self, targets: &[Target], deadline: Duration) -> Result<(), Stop> {
-        let connection = self.link.borrow().clone().map_err(|_| Stop::Missing)?;
-        let get = |hash: BlockHash| {
-            let (connection, command) = (&connection, cmd("GET").arg(self.key(hash)).take());
-            async move {
-                match connection.query(&command).await {
-                    Err(error) if error.code() == Some("WRONGTYPE") => Ok(Value::Okay),
-                    other => other,
-                }
-            }
+    pub async fn read(&self, targets: &[Target], deadline: Duration) -> Result<(), ReadError> {
+        let connection = self.link.borrow().clone().map_err(|_| ReadError::Missing)?;
+        let gets: Vec<_> = targets
+            .iter()
+            .map(|target| self.get(&connection, target.hash))
+            .collect();
+        let values = match self.run(deadline, try_join_all(gets)).await {
+            Ok(values) => values,
+            Err(error) if error.is::<Disconnected>() => return Err(ReadError::Missing),
+            Err(error) => return Err(ReadError::Failed(error.to_string())),
         };
-        let gets: Vec<_> = targets.iter().map(|target| get(target.hash)).collect();
-        let values =
-            self.within(deadline, try_join_all(gets))
-                .await
-                .map_err(|error| match error.downcast() {
-                    Ok(Disconnected(_)) => Stop::Missing,
-                    Err(error) => Stop::Failed(error.to_string()),
-                })?;
         for (target, value) in targets.iter().zip(values) {
-            let stored = match &value {
-                Value::Nil => return Err(Stop::Missing),
-                Value::BulkString(stored) => stored,
-                _ => return Err(Stop::Damaged),
-            };
-            let (bytes, sum) = stored.split_last_chunk().ok_or(Stop::Damaged)?;
+            let stored = value?;
+            let (bytes, sum) = stored.split_last_chunk().ok_or(ReadError::Damaged)?;
             target.fill_with(|block| {
                 let key = self.identity.key(target.hash);
                 if bytes.len() != block.len() || u64::from_le_bytes(*sum) != checksum(key, bytes) {
-                    return Err(Stop::Damaged);
+                    return Err(ReadError::Damaged);
                 }
                 block.copy_from_slice(bytes);
                 Ok(true)
             })?;
         }
         Ok(())
+    }
+
+    /// The outer error is the connection's or the server's, and the inner one this block's alone.
+    async fn get(
+        &self,
+        connection: &Connection,
+        hash: BlockHash,
+    ) -> RedisResult<Result<Vec<u8>, ReadError>> {
+        match connection.query(cmd("GET").arg(self.key(hash))).await {
+            Ok(Value::BulkString(stored)) => Ok(Ok(stored)),
+            Ok(Value::Nil) => Ok(Err(ReadError::Missing)),
+            Ok(_) => Ok(Err(ReadError::Damaged)),
+            Err(error) if error.code() == Some("WRONGTYPE") => Ok(Err(ReadError::Damaged)),
+            Err(error) => Err(error),
+        }
     }
 
     /// If it fails, the next load finds the damage again.
@@ -206,82 +216,83 @@ impl Remote {
         };
         let keys: Vec<_> = hashes.iter().map(|hash| self.key(*hash)).collect();
         let unlink = cmd("UNLINK").arg(keys).take();
-        let _ = self.within(deadline, connection.query::<()>(&unlink)).await;
+        let _ = self.run(deadline, connection.query::<()>(&unlink)).await;
     }
 
-    /// Renews the job's blocks that the pool has, and stores the others. Gives how many it stored.
-    pub async fn write(&self, job: &Job, batch_blocks: usize) -> Result<usize> {
-        let connection = &self.connection().await?;
-        let indices: Vec<_> = (job.order.from..job.order.hashes.len()).collect();
-        let store = |index: usize| async move {
-            let (hash, mut value) = (job.order.hashes[index], Vec::new());
-            let key = self.key(hash);
-            if connection
-                .query(cmd("EXPIRE").arg(&key).arg(LIFETIME_SECONDS))
-                .await?
-                || !job.copy(index, &mut value)
-            {
-                return Ok(0);
-            }
-            let sum = checksum(self.identity.key(hash), &value);
-            value.extend(sum.to_le_bytes());
-            let is_new = connection
-                .query(
-                    cmd("SET")
-                        .arg(key)
-                        .arg(value)
-                        .arg("NX")
-                        .arg("EX")
-                        .arg(LIFETIME_SECONDS),
-                )
-                .await?;
-            if is_new {
-                job.note_stored(index);
-            }
-            Ok(usize::from(is_new))
-        };
+    /// Renews the write's blocks that the server has, and stores the others. Gives how many it
+    /// stored.
+    pub async fn write(&self, write: &PendingWrite, batch_blocks: usize) -> Result<usize> {
+        let connection = self.connection().await?;
+        let indices: Vec<_> = write.indices().collect();
         let mut stored = 0;
         for batch in indices.chunks(batch_blocks) {
-            let stores: Vec<_> = batch.iter().copied().map(store).collect();
-            let all = async {
-                join_all(stores)
-                    .await
-                    .into_iter()
-                    .sum::<RedisResult<usize>>()
-            };
-            stored += self.within(DEADLINE, all).await?;
-            job.progress.fetch_add(1, Relaxed);
+            let stores: Vec<_> = batch
+                .iter()
+                .map(|index| self.store(&connection, write, *index))
+                .collect();
+            let all = async { join_all(stores).await.into_iter().collect() };
+            let are_new: Vec<bool> = self.run(DEADLINE, all).await?;
+            stored += are_new.iter().filter(|is_new| **is_new).count();
+            write.note_progress();
         }
         Ok(stored)
     }
 
+    /// Says whether the block is new to the server.
+    async fn store(
+        &self,
+        connection: &Connection,
+        write: &PendingWrite,
+        index: usize,
+    ) -> RedisResult<bool> {
+        let hash = write.hashes()[index];
+        let key = self.key(hash);
+        let is_renewed = connection
+            .query(cmd("EXPIRE").arg(&key).arg(LIFETIME_SECONDS))
+            .await?;
+        let mut value = Vec::new();
+        if is_renewed || !write.copy(index, &mut value) {
+            return Ok(false);
+        }
+        let sum = checksum(self.identity.key(hash), &value);
+        value.extend(sum.to_le_bytes());
+        let mut set = cmd("SET");
+        set.arg(key).arg(value).arg("NX");
+        set.arg("EX").arg(LIFETIME_SECONDS);
+        let is_new = connection.query(&set).await?;
+        if is_new {
+            write.note_stored(index);
+        }
+        Ok(is_new)
+    }
+
     /// Removes every block of this cache identity, whichever worker stored it.
     pub async fn clear(&self) -> Result<()> {
-        let connection = &self.connection().await?;
+        let connection = self.connection().await?;
         for slot in timeout(DEADLINE, connection.primaries()).await?? {
-            let mut cursor = 0u64;
-            loop {
-                let scan = cmd("SCAN")
-                    .arg(cursor)
-                    .arg("MATCH")
-                    .arg(format!("{}*", self.prefix))
-                    .arg("COUNT")
-                    .arg(1000)
-                    .take();
-                let (next, keys): (u64, Vec<Vec<u8>>) = self
-                    .within(DEADLINE, connection.query_at(slot, &scan))
-                    .await?;
-                if !keys.is_empty() {
-                    self.within(DEADLINE, connection.query::<()>(cmd("UNLINK").arg(keys)))
-                        .await?;
-                }
-                if next == 0 {
-                    break;
-                }
-                cursor = next;
-            }
+            self.clear_primary(&connection, slot).await?;
         }
         Ok(())
+    }
+
+    async fn clear_primary(&self, connection: &Connection, slot: u16) -> Result<()> {
+        // A scan starts and ends at the cursor 0.
+        let mut cursor = 0u64;
+        loop {
+            let mut scan = cmd("SCAN");
+            scan.arg(cursor).arg("COUNT").arg(SCAN_COUNT);
+            scan.arg("MATCH").arg(format!("{}*", self.key_prefix));
+            let (next_cursor, keys): (u64, Vec<Vec<u8>>) =
+                self.run(DEADLINE, connection.query_at(slot, &scan)).await?;
+            if !keys.is_empty() {
+                let unlink = cmd("UNLINK").arg(keys).take();
+                self.run(DEADLINE, connection.query::<()>(&unlink)).await?;
+            }
+            if next_cursor == 0 {
+                return Ok(());
+            }
+            cursor = next_cursor;
+        }
     }
 }
 
