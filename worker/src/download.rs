@@ -1,4 +1,5 @@
-//! Finds a model's folder, downloading it from the Hugging Face Hub into the cache that other tools share.
+//! Finds a model's folder, downloading it from the Hugging Face Hub into the cache that other tools
+//! share.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{ErrorKind, Write};
@@ -12,16 +13,28 @@ use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::StatusCode;
 use serde::Deserialize;
 
-const TEXT_FILES: [&str; 5] = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "generation_config.json",
-];
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// Everything but the weights themselves. A model need not have all of them.
+const SMALL_FILES: [&str; 6] = [
+    CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    WEIGHTS_INDEX,
+];
+
 const ATTEMPTS: u32 = 3;
+/// Times the number of failed attempts.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub struct Hub {
@@ -31,28 +44,43 @@ pub struct Hub {
     pub offline: bool,
 }
 
+/// What the Hub says about one revision.
 #[derive(Deserialize)]
 struct Listing {
-    sha: String,
-    siblings: Vec<Sibling>,
+    #[serde(rename = "sha")]
+    commit: String,
+    #[serde(rename = "siblings")]
+    files: Vec<ListedFile>,
 }
 
 #[derive(Deserialize)]
-struct Sibling {
-    rfilename: String,
+struct ListedFile {
+    #[serde(rename = "rfilename")]
+    name: String,
+}
+
+impl Listing {
+    fn has(&self, name: &str) -> bool {
+        self.files.iter().any(|file| file.name == name)
+    }
 }
 
 /// The Hub answered, and asking again will not help.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the Hub answered {0}: check model.name and model.revision; a private or gated model needs \
+     model.tokenSecretRef"
+)]
 struct Denied(StatusCode);
 
-impl std::error::Error for Denied {}
-
-impl std::fmt::Display for Denied {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let hint = "check model.name and model.revision; a private or gated model needs model.tokenSecretRef";
-        write!(formatter, "the Hub answered {}: {hint}", self.0)
-    }
+/// One revision of one model, on the Hub and in the cache.
+struct Revision<'a> {
+    hub: &'a Hub,
+    client: reqwest::Client,
+    model: &'a str,
+    /// A branch, a tag or a commit.
+    name: &'a str,
+    engine: EngineKind,
 }
 
 impl Hub {
@@ -75,11 +103,8 @@ impl Hub {
 
     /// The folder with the files that the pool's engine needs.
     pub async fn model_folder(&self, spec: &WorkerPoolSpec) -> Result<PathBuf> {
-        if let Some(path) = spec
-            .model
-            .path
-            .as_ref()
-            .filter(|path| !path.as_os_str().is_empty())
+        if let Some(path) = &spec.model.path
+            && !path.as_os_str().is_empty()
         {
             ensure!(
                 path.is_dir(),
@@ -88,115 +113,135 @@ impl Hub {
             );
             return Ok(path.clone());
         }
-        let (name, revision) = (
-            &spec.model.name,
-            spec.model.revision.as_deref().unwrap_or("main"),
-        );
-        self.snapshot(name, revision, spec.engine.kind)
+        let model = &spec.model.name;
+        let revision = spec.model.revision.as_deref().unwrap_or("main");
+        let folder = async {
+            Revision::new(self, model, revision, spec.engine.kind)?
+                .folder()
+                .await
+        };
+        folder
             .await
-            .with_context(|| format!("cannot get the model {name} at {revision}"))
+            .with_context(|| format!("cannot get the model {model} at {revision}"))
     }
+}
 
-    async fn snapshot(&self, name: &str, revision: &str, engine: EngineKind) -> Result<PathBuf> {
+impl<'a> Revision<'a> {
+    fn new(hub: &'a Hub, model: &'a str, name: &'a str, engine: EngineKind) -> Result<Self> {
         ensure!(
-            name.split('/').count() <= 2 && name.split('/').all(is_plain),
+            model.split('/').count() <= 2 && model.split('/').all(is_safe_file_name),
             "it is not a Hub id; set model.path to use a folder"
         );
         ensure!(
-            revision.split('/').all(is_plain),
+            name.split('/').all(is_safe_file_name),
             "that is not a branch, tag or commit"
         );
-        let repository = self
-            .cache
-            .join(format!("models--{}", name.replace('/', "--")));
-        let reference = repository.join("refs").join(revision);
         let client = http_client()
-            .connect_timeout(Duration::from_secs(10))
-            .read_timeout(Duration::from_secs(120))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(READ_TIMEOUT)
             .build()
             .context("cannot set up HTTPS")?;
-        let listing = match self.list(&client, name, revision).await {
-            Ok(listing) => listing,
-            Err(error) => {
-                let commit =
-                    std::fs::read_to_string(&reference).unwrap_or_else(|_| revision.to_owned());
-                let folder = repository.join("snapshots").join(commit.trim());
-                let complete = weight_files(&folder, engine, |file| folder.join(file).exists())
-                    .is_ok_and(|files| {
-                        files
-                            .iter()
-                            .map(String::as_str)
-                            .chain(TEXT_FILES.into_iter().take(2))
-                            .all(|file| folder.join(file).exists())
-                    });
-                if !complete {
-                    return Err(error);
-                }
-                tracing::info!(cause = format!("{error:#}"), "using the cached model");
-                return Ok(folder);
-            }
+        Ok(Self {
+            hub,
+            client,
+            model,
+            name,
+            engine,
+        })
+    }
+
+    /// Asks the Hub first, since a branch may have moved.
+    async fn folder(&self) -> Result<PathBuf> {
+        let error = match self.list().await {
+            Ok(listing) => return self.download_snapshot(&listing).await,
+            Err(error) => error,
         };
-        ensure!(is_plain(&listing.sha), "the Hub named a strange commit");
-        let folder = repository.join("snapshots").join(&listing.sha);
-        let listed = |file: &str| {
-            listing
-                .siblings
-                .iter()
-                .any(|sibling| sibling.rfilename == file)
+        let Some(folder) = self.cached_snapshot() else {
+            return Err(error);
         };
-        let fetch = async |file: &str| {
-            let url = format!(
-                "{}/{name}/resolve/{}/{file}",
-                self.endpoint.trim_end_matches('/'),
-                listing.sha
-            );
-            self.ensure_file(&client, &url, &folder, file)
-                .await
-                .with_context(|| format!("cannot download {file}"))
-        };
-        for file in TEXT_FILES
-            .into_iter()
-            .chain([WEIGHTS_INDEX])
-            .filter(|file| listed(file))
-        {
-            fetch(file).await?;
-        }
-        if engine == EngineKind::Native {
-            // Better refused now than after gigabytes of weights.
-            baton_model::Config::read(&folder)?;
-        }
-        for file in weight_files(&folder, engine, listed)? {
-            fetch(&file).await?;
-        }
-        if std::fs::read_to_string(&reference).ok().as_ref() != Some(&listing.sha) {
-            std::fs::create_dir_all(reference.parent().expect("it is inside the repository"))?;
-            std::fs::write(&reference, &listing.sha)
-                .with_context(|| format!("cannot write {}", reference.display()))?;
-        }
+        tracing::info!(cause = format!("{error:#}"), "using the cached model");
         Ok(folder)
     }
 
-    async fn list(&self, client: &reqwest::Client, name: &str, revision: &str) -> Result<Listing> {
-        ensure!(
-            !self.offline,
-            "HF_HUB_OFFLINE is set, and only cached models can be used"
-        );
-        let url = format!(
-            "{}/api/models/{name}/revision/{}",
-            self.endpoint.trim_end_matches('/'),
-            revision.replace('/', "%2F")
-        );
-        Ok(self.get(client, &url).await?.json().await?)
+    fn repository(&self) -> PathBuf {
+        let name = format!("models--{}", self.model.replace('/', "--"));
+        self.hub.cache.join(name)
     }
 
-    async fn get(&self, client: &reqwest::Client, url: &str) -> Result<reqwest::Response> {
-        let request = client.get(url);
-        let response = match &self.token {
-            Some(token) => request.bearer_auth(token.trim()),
-            None => request,
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.repository().join("snapshots").join(commit)
+    }
+
+    /// The file that says which commit this revision was when it was last downloaded.
+    fn reference(&self) -> PathBuf {
+        self.repository().join("refs").join(self.name)
+    }
+
+    /// `None` unless the cache has every file that the engine needs.
+    fn cached_snapshot(&self) -> Option<PathBuf> {
+        let folder = match std::fs::read_to_string(self.reference()) {
+            Ok(commit) => self.snapshot(commit.trim()),
+            // The revision may be a commit itself.
+            Err(_) => self.snapshot(self.name),
+        };
+        let exists = |file: &str| folder.join(file).exists();
+        let weights = weight_files(&folder, self.engine, exists).ok()?;
+        let is_complete =
+            exists(CONFIG) && exists(TOKENIZER) && weights.iter().all(|file| exists(file));
+        is_complete.then_some(folder)
+    }
+
+    async fn download_snapshot(&self, listing: &Listing) -> Result<PathBuf> {
+        let commit = &listing.commit;
+        ensure!(is_safe_file_name(commit), "the Hub named a strange commit");
+        let folder = self.snapshot(commit);
+        let fetch = async |file: &str| {
+            let fetched = self.ensure_file(commit, file).await;
+            fetched.with_context(|| format!("cannot download {file}"))
+        };
+        for file in SMALL_FILES {
+            if listing.has(file) {
+                fetch(file).await?;
+            }
         }
-        .send()
-        .await?;
+        if self.engine == EngineKind::Native {
+            // Better refused now than after gigabytes of weights.
+            baton_model::Config::read(&folder)?;
+        }
+        for file in weight_files(&folder, self.engine, |file| listing.has(file))? {
+            fetch(&file).await?;
+        }
+        self.save_reference(commit)?;
+        Ok(folder)
+    }
+
+    /// It writes nothing if the file is right already, since the cache may be read-only.
+    fn save_reference(&self, commit: &str) -> Result<()> {
+        let path = self.reference();
+        if std::fs::read_to_string(&path).is_ok_and(|saved| saved == commit) {
+            return Ok(());
+        }
+        std::fs::create_dir_all(path.parent().expect("it is inside the repository"))?;
+        std::fs::write(&path, commit).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    async fn list(&self) -> Result<Listing> {
+        ensure!(
+            !self.hub.offline,
+            "HF_HUB_OFFLINE is set, and only cached models can be used"
+        );
+        let revision = self.name.replace('/', "%2F");
+        let route = format!("api/models/{}/revision/{revision}", self.model);
+        Ok(self.get(&route).await?.json().await?)
+    }
+
+    async fn get(&self, route: &str) -> Result<reqwest::Response> {
+        let endpoint = self.hub.endpoint.trim_end_matches('/');
+        let mut request = self.client.get(format!("{endpoint}/{route}"));
+        if let Some(token) = &self.hub.token {
+            request = request.bearer_auth(token.trim());
+        }
+        let response = request.send().await?;
         match response.status() {
             status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) => {
                 Err(Denied(status).into())
@@ -205,70 +250,54 @@ impl Hub {
         }
     }
 
-    async fn ensure_file(
-        &self,
-        client: &reqwest::Client,
-        url: &str,
-        folder: &Path,
-        file: &str,
-    ) -> Result<()> {
+    async fn ensure_file(&self, commit: &str, file: &str) -> Result<()> {
+        let folder = self.snapshot(commit);
         let path = folder.join(file);
         if path.exists() {
             return Ok(());
         }
-        std::fs::create_dir_all(folder)
+        std::fs::create_dir_all(&folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
-        // Workers that share a cache wait for the first one, and a file appears only when it is whole.
+        // Workers that share a cache wait for the first one, and a file appears only when it is
+        // whole.
         let lock = std::fs::File::create(folder.join(".lock"))?;
         let _lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
         let partial = folder.join(format!(".{file}.partial"));
-        for attempt in 1.. {
-            if path.exists() {
-                break;
-            }
-            match self.download(client, url, &partial, file).await {
+        let mut attempt = 1;
+        while !path.exists() {
+            match self.download(commit, file, &partial).await {
                 Ok(()) => std::fs::rename(&partial, &path)?,
                 Err(error) if attempt == ATTEMPTS || error.is::<Denied>() => return Err(error),
                 Err(error) => {
-                    tracing::warn!(
-                        file,
-                        error = format!("{error:#}"),
-                        "trying the download again"
-                    );
-                    tokio::time::sleep(Duration::from_millis(500) * attempt).await;
+                    let error = format!("{error:#}");
+                    tracing::warn!(file, error, "trying the download again");
+                    tokio::time::sleep(RETRY_PAUSE * attempt).await;
+                    attempt += 1;
                 }
             }
         }
         Ok(())
     }
 
-    async fn download(
-        &self,
-        client: &reqwest::Client,
-        url: &str,
-        path: &Path,
-        name: &str,
-    ) -> Result<()> {
-        let mut response = self.get(client, url).await?;
+    async fn download(&self, commit: &str, file: &str, destination: &Path) -> Result<()> {
+        let route = format!("{}/resolve/{commit}/{file}", self.model);
+        let mut response = self.get(&route).await?;
+        let bytes = response.content_length();
         let style = ProgressStyle::with_template(
             "{msg:24} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}",
         )?;
-        let progress = ProgressBar::new(response.content_length().unwrap_or(0))
+        let progress = ProgressBar::new(bytes.unwrap_or(0))
             .with_style(style.progress_chars("=> "))
-            .with_message(name.to_owned());
+            .with_message(file.to_owned());
         if progress.is_hidden() {
-            tracing::info!(
-                file = name,
-                bytes = response.content_length(),
-                "downloading"
-            );
+            tracing::info!(file, bytes, "downloading");
         }
-        let mut file = std::fs::File::create(path)?;
+        let mut destination = std::fs::File::create(destination)?;
         while let Some(chunk) = response.chunk().await? {
-            file.write_all(&chunk)?;
+            destination.write_all(&chunk)?;
             progress.inc(chunk.len() as u64);
         }
-        file.sync_all()?;
+        destination.sync_all()?;
         progress.finish();
         Ok(())
     }
@@ -279,7 +308,8 @@ pub fn http_client() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
 }
 
-fn is_plain(name: &str) -> bool {
+/// Whether it can be a part of a path without leading anywhere else.
+fn is_safe_file_name(name: &str) -> bool {
     !name.is_empty()
         && !name.starts_with('.')
         && name
@@ -303,7 +333,10 @@ fn weight_files(
     } else if exists(WEIGHTS_INDEX) {
         let index: Index = serde_json::from_slice(&std::fs::read(folder.join(WEIGHTS_INDEX))?)?;
         ensure!(
-            index.weight_map.values().all(|file| is_plain(file)),
+            index
+                .weight_map
+                .values()
+                .all(|file| is_safe_file_name(file)),
             "{WEIGHTS_INDEX} names a file outside the model"
         );
         Ok(index.weight_map.into_values().collect())
@@ -314,28 +347,20 @@ fn weight_files(
 
 /// What a router needs in order to tokenise for the model in `folder`.
 pub fn read_text_files(folder: &Path) -> Result<TextFiles> {
-    let [
-        config,
-        tokenizer,
-        tokenizer_config,
-        template,
-        generation_config,
-    ] = TEXT_FILES.map(|file| {
+    let read = |file: &str, if_absent: Option<String>| {
         let path = folder.join(file);
-        match std::fs::read_to_string(&path) {
-            Err(error)
-                if error.kind() == ErrorKind::NotFound && !TEXT_FILES[..2].contains(&file) =>
-            {
-                Ok(String::new())
-            }
-            read => read.with_context(|| format!("cannot read {}", path.display())),
+        match (std::fs::read_to_string(&path), if_absent) {
+            (Err(error), Some(default)) if error.kind() == ErrorKind::NotFound => Ok(default),
+            (read, _) => read.with_context(|| format!("cannot read {}", path.display())),
         }
-    });
+    };
+    let required = |file| read(file, None);
+    let optional = |file| read(file, Some(String::new()));
     Ok(TextFiles {
-        config_json: config?,
-        tokenizer_json: tokenizer?,
-        tokenizer_config_json: tokenizer_config?,
-        chat_template_jinja: template?,
-        generation_config_json: generation_config?,
+        config_json: required(CONFIG)?,
+        tokenizer_json: required(TOKENIZER)?,
+        tokenizer_config_json: optional(TOKENIZER_CONFIG)?,
+        chat_template_jinja: optional(CHAT_TEMPLATE)?,
+        generation_config_json: optional(GENERATION_CONFIG)?,
     })
 }

@@ -19,9 +19,11 @@ const FILES: [(&str, &str); 6] = [
     ("pytorch_model.bin", "unwanted"),
 ];
 
-/// Serves `org/model` to the token `secret`, fails its first request for a shard, and counts file requests.
+/// Serves `org/model` to the token `secret`, fails its first request for a shard, and counts file
+/// requests.
 async fn hub(cache: &std::path::Path) -> (Hub, Arc<AtomicUsize>) {
-    let (requests, shard_requests) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let requests = Arc::new(AtomicUsize::new(0));
+    let shard_requests = Arc::new(AtomicUsize::new(0));
     let counted = requests.clone();
     let answer = async move |uri: Uri, headers: HeaderMap| {
         if headers
@@ -30,7 +32,8 @@ async fn hub(cache: &std::path::Path) -> (Hub, Arc<AtomicUsize>) {
         {
             return Err(StatusCode::UNAUTHORIZED);
         } else if uri.path() == "/api/models/org/model/revision/main" {
-            return Ok(json!({"sha": "abc", "siblings": FILES.map(|(name, _)| json!({"rfilename": name}))}).to_string());
+            let files = FILES.map(|(name, _)| json!({"rfilename": name}));
+            return Ok(json!({"sha": "abc", "siblings": files}).to_string());
         }
         let file = uri
             .path()
@@ -49,15 +52,13 @@ async fn hub(cache: &std::path::Path) -> (Hub, Arc<AtomicUsize>) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-    (
-        Hub {
-            endpoint,
-            cache: cache.into(),
-            token: Some("secret".into()),
-            offline: false,
-        },
-        requests,
-    )
+    let hub = Hub {
+        endpoint,
+        cache: cache.into(),
+        token: Some("secret".into()),
+        offline: false,
+    };
+    (hub, requests)
 }
 
 fn spec(name: &str) -> WorkerPoolSpec {
@@ -67,13 +68,15 @@ fn spec(name: &str) -> WorkerPoolSpec {
 #[tokio::test]
 async fn workers_that_share_a_cache_download_once_and_then_need_no_hub() {
     let cache = tempfile::tempdir().unwrap();
-    let ((hub, requests), spec) = (hub(cache.path()).await, spec("org/model"));
+    let (hub, requests) = hub(cache.path()).await;
+    let spec = spec("org/model");
     let (first, second) = tokio::join!(hub.model_folder(&spec), hub.model_folder(&spec));
     let folder = first.unwrap();
     assert_eq!(
-        [&folder, &second.unwrap()],
-        [&cache.path().join("models--org--model/snapshots/abc"); 2]
+        folder,
+        cache.path().join("models--org--model/snapshots/abc")
     );
+    assert_eq!(second.unwrap(), folder);
     assert_eq!(
         std::fs::read_to_string(folder.join("two.safetensors")).unwrap(),
         "2"
