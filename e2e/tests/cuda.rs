@@ -1,5 +1,5 @@
-//! The GPU path without a GPU: NVRTC is real, and `cuda/emulator.cpp` stands in for the driver and cuBLAS, running the
-//! kernels' own source. `e2e/run cuda` puts both on the library path.
+//! The GPU path without a GPU: NVRTC is real, and `cuda/emulator.cpp` stands in for the driver and
+//! cuBLAS, running the kernels' own source. `e2e/run cuda` puts both on the library path.
 
 use baton_cuda::{COPY_SOURCE, Target, compile};
 use baton_e2e::{Reply, TinyModel, Up, baton, merged, pool, router, run};
@@ -94,13 +94,8 @@ async fn a_gpu_worker_answers_alike_from_every_tier_and_in_a_batch() {
         stack.at_rest(1).await;
         stack.clear(&format!("?tier={cleared}")).await;
         let again = stack.ask(request(1)).await;
-        assert_eq!(
-            (
-                again.token_ids(),
-                &stack.explain(&again).await["tokens"][outcome]
-            ),
-            (first.token_ids(), &json!(48))
-        );
+        assert_eq!(again.token_ids(), first.token_ids());
+        assert_eq!(stack.explain(&again).await["tokens"][outcome], 48);
     }
     let batch = join_all([1, 2, 3].map(|family| stack.ask(request(family)))).await;
     assert_eq!(batch[0].token_ids(), first.token_ids());
@@ -114,13 +109,8 @@ async fn a_gpu_worker_answers_alike_from_every_tier_and_in_a_batch() {
         worker["capacity_blocks"].as_u64() > Some(20_000),
         "the arena takes the free memory"
     );
-    assert_eq!(
-        [
-            &worker["devices"][0]["name"],
-            &worker["devices"][0]["pci_address"]
-        ],
-        ["Emulated GPU", "0000:f0:00.0"]
-    );
+    assert_eq!(worker["devices"][0]["name"], "Emulated GPU");
+    assert_eq!(worker["devices"][0]["pci_address"], "0000:f0:00.0");
     let status = run(baton().args(["status", "--url", &stack.admin_url]))
         .await
         .unwrap();
@@ -149,9 +139,10 @@ async fn the_hand_over_goes_by_ipc_between_neighbours_and_by_tcp_otherwise() {
             on_gpu("p", &model, small("Prefill")),
         ];
         let stack = Up::start_with(&manifests, |command| {
-            command
-                .env("RUST_LOG", "info,baton_worker=debug")
-                .envs(are_apart.then_some(("EMULATED_GPUS_ARE_APART", "1")));
+            command.env("RUST_LOG", "info,baton_worker=debug");
+            if are_apart {
+                command.env("EMULATED_GPUS_ARE_APART", "1");
+            }
         });
         let stack = stack.await;
         assert_eq!(
@@ -159,13 +150,8 @@ async fn the_hand_over_goes_by_ipc_between_neighbours_and_by_tcp_otherwise() {
             expected
         );
         let workers = stack.at_rest(4).await;
-        assert_eq!(
-            [
-                &workers[0]["totals"]["received_blocks"],
-                &workers[0]["totals"]["prefilled_tokens"]
-            ],
-            [4, 2]
-        );
+        assert_eq!(workers[0]["totals"]["received_blocks"], 4);
+        assert_eq!(workers[0]["totals"]["prefilled_tokens"], 2);
         assert_ne!(
             workers[0]["devices"][0]["uuid"],
             workers[1]["devices"][0]["uuid"]

@@ -1,4 +1,5 @@
-//! The tiers against what they need more than Rust for: `redis-server`, `openssl`, and a small file system to fill.
+//! The tiers against what they need more than Rust for: `redis-server`, `openssl`, and a small file
+//! system to fill.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -27,7 +28,8 @@ async fn shell(folder: &Path, line: &str) -> String {
 
 impl Redis {
     async fn start(port: u16, options: &str) -> Self {
-        let (folder, mut command) = (tempfile::tempdir().unwrap(), Command::new("redis-server"));
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = Command::new("redis-server");
         command
             .args([
                 "--bind",
@@ -109,7 +111,7 @@ async fn await_log(stack: &Up, line: &str, times: usize) {
     eventually(&format!("{line:?} is logged {times} times"), is_logged).await;
 }
 
-/// Stores a new prompt, and takes it back from the pool alone.
+/// Stores a new prompt, and takes it back from the shared pool alone.
 async fn round_trip(api: &Api, family: u64) {
     let first = api.ask(usual(family)).await;
     api.at_rest(
@@ -120,31 +122,24 @@ async fn round_trip(api: &Api, family: u64) {
     .await;
     assert_eq!(api.clear("?tier=device").await.status, 200);
     let again = api.ask(usual(family)).await;
-    assert_eq!(
-        (first.cached_tokens(), again.token_ids()),
-        (0, first.token_ids())
-    );
+    assert_eq!(first.cached_tokens(), 0);
+    assert_eq!(again.token_ids(), first.token_ids());
     assert_eq!(api.explain(&again).await["tokens"]["reused_pool"], 192);
 }
 
 #[tokio::test]
 async fn workers_share_blocks_only_with_the_same_weights_and_salt() {
-    let (model, redis) = (TinyModel::heavy(1), Redis::start(free_port(), "").await);
-    let (writer, reader) = (
-        connected(&model, redis.port).await,
-        connected(&model, redis.port).await,
-    );
+    let model = TinyModel::heavy(1);
+    let redis = Redis::start(free_port(), "").await;
+    let writer = connected(&model, redis.port).await;
+    let reader = connected(&model, redis.port).await;
     let expected = writer.ask(usual(1)).await.token_ids();
     writer.ask(usual(1)).await;
-    assert_eq!(
-        (
-            writer.total_at_rest(2, "offloaded_blocks").await,
-            redis.keys().len()
-        ),
-        (12, 12)
-    );
+    assert_eq!(writer.total_at_rest(2, "offloaded_blocks").await, 12);
+    assert_eq!(redis.keys().len(), 12);
     let reply = reader.ask(usual(1)).await;
-    assert_eq!((reply.token_ids(), reply.cached_tokens()), (expected, 192));
+    assert_eq!(reply.token_ids(), expected);
+    assert_eq!(reply.cached_tokens(), 192);
     assert_eq!(reader.total_at_rest(1, "offloaded_blocks").await, 0);
 
     assert_eq!(
@@ -163,22 +158,32 @@ async fn workers_share_blocks_only_with_the_same_weights_and_salt() {
     assert_eq!(reader.ask(usual(1)).await.cached_tokens(), 0);
 }
 
+struct Outcome {
+    token_ids: Vec<u32>,
+    cached_tokens: u64,
+    /// By the worker, so far.
+    rejected_blocks: u64,
+}
+
 #[tokio::test]
 async fn a_damaged_block_is_rejected_computed_and_stored_again() {
-    let (model, redis) = (TinyModel::heavy(1), Redis::start(free_port(), "").await);
+    let model = TinyModel::heavy(1);
+    let redis = Redis::start(free_port(), "").await;
     let stack = connected(&model, redis.port).await;
-    let (request, mut requests) = (TinyModel::request(1, 40, 20), 0);
+    let request = TinyModel::request(1, 40, 20);
+    let mut requests = 0;
     let mut ask = async || {
         stack.clear("?tier=device").await;
         let reply = stack.ask(request.clone()).await;
         requests += 1;
-        (
-            reply.token_ids(),
-            reply.cached_tokens(),
-            stack.total_at_rest(requests, "rejected_blocks").await,
-        )
+        Outcome {
+            token_ids: reply.token_ids(),
+            cached_tokens: reply.cached_tokens(),
+            rejected_blocks: stack.total_at_rest(requests, "rejected_blocks").await,
+        }
     };
-    let (expected, _, mut rejected) = ask().await;
+    let mut before = ask().await;
+    // `None` is a key of another type.
     for damage in Damage::ALL.map(Some).into_iter().chain([None]) {
         let keys = redis.keys();
         let mut values: Vec<Vec<u8>> = redis.query(redis::cmd("MGET").arg(&keys));
@@ -189,18 +194,17 @@ async fn a_damaged_block_is_rejected_computed_and_stored_again() {
             redis.query::<()>(redis::cmd("DEL").arg(&keys[0]));
             redis.query::<()>(redis::cmd("LPUSH").arg(&keys[0]).arg("not a string"));
         }
-        let (first, second, third) = (ask().await, ask().await, ask().await);
+        let damaged = ask().await;
+        assert_eq!(damaged.token_ids, before.token_ids, "{damage:?}");
+        assert!(damaged.cached_tokens < 32, "{damage:?}");
         assert!(
-            [&first.0, &second.0, &third.0]
-                .iter()
-                .all(|ids| **ids == expected),
+            damaged.rejected_blocks > before.rejected_blocks,
             "{damage:?}"
         );
-        assert!(
-            first.1 < 32 && first.2 > rejected && third.1 == 32,
-            "{damage:?}"
-        );
-        rejected = third.2;
+        let mended = ask().await;
+        assert_eq!(mended.token_ids, before.token_ids, "{damage:?}");
+        assert_eq!(mended.cached_tokens, 32, "{damage:?}");
+        before = mended;
     }
 }
 
@@ -223,8 +227,9 @@ async fn one_request_mends_a_prefix_that_is_damaged_throughout() {
 }
 
 #[tokio::test]
-async fn the_pool_may_be_down_at_start_freeze_die_and_come_back() {
-    let (model, port) = (TinyModel::heavy(1), free_port());
+async fn the_shared_pool_may_be_down_at_start_freeze_die_and_come_back() {
+    let model = TinyModel::heavy(1);
+    let port = free_port();
     let stack = worker(&model, json!({"pool": {"url": url(port)}})).await;
     stack.ask(usual(0)).await;
     assert!(
@@ -251,8 +256,9 @@ async fn the_pool_may_be_down_at_start_freeze_die_and_come_back() {
 }
 
 #[tokio::test]
-async fn a_full_pool_is_degraded_and_still_serves_what_it_has() {
-    let (model, redis) = (TinyModel::heavy(1), Redis::start(free_port(), "").await);
+async fn a_full_shared_pool_is_degraded_and_still_serves_what_it_has() {
+    let model = TinyModel::heavy(1);
+    let redis = Redis::start(free_port(), "").await;
     let stack = connected(&model, redis.port).await;
     round_trip(&stack, 1).await;
     let limit =
@@ -273,12 +279,11 @@ async fn a_full_pool_is_degraded_and_still_serves_what_it_has() {
 
 #[tokio::test]
 async fn tls_and_a_password_from_a_secret() {
-    let (model, folder, port) = (
-        TinyModel::heavy(1),
-        tempfile::tempdir().unwrap(),
-        free_port(),
-    );
+    let model = TinyModel::heavy(1);
+    let folder = tempfile::tempdir().unwrap();
+    let port = free_port();
     let new_key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+    let signed = "-CA ca.pem -CAkey ca.key";
     let extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     shell(
         folder.path(),
@@ -287,7 +292,7 @@ async fn tls_and_a_password_from_a_secret() {
     .await;
     shell(
         folder.path(),
-        &format!("{new_key} -subj /CN=pool -CA ca.pem -CAkey ca.key {extensions} -keyout key.pem -out cert.pem"),
+        &format!("{new_key} -subj /CN=pool {signed} {extensions} -keyout key.pem -out cert.pem"),
     )
     .await;
     let files = format!(
@@ -301,15 +306,23 @@ async fn tls_and_a_password_from_a_secret() {
     .await;
 
     let start = async |password: &str, authority: &str| {
-        let tier = json!({"url": format!("rediss://127.0.0.1:{port}"), "passwordSecretRef": {"name": "s", "key": "k"}});
-        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "stringData": {"k": password}});
+        let tier = json!({
+            "url": format!("rediss://127.0.0.1:{port}"),
+            "passwordSecretRef": {"name": "s", "key": "k"},
+        });
+        let secret = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": "s"},
+            "stringData": {"k": password},
+        });
         let manifests = [
             router(json!({})),
             pool("w", &model, json!({"kvCache": {"pool": tier}})),
             secret,
         ];
         Up::start_with(&manifests, |command| {
-            _ = command.env("SSL_CERT_FILE", folder.path().join(authority))
+            command.env("SSL_CERT_FILE", folder.path().join(authority));
         })
         .await
     };
@@ -481,7 +494,8 @@ impl Drop for SmallDisk {
 
 #[tokio::test]
 async fn a_full_disk_is_degraded_loses_no_answer_and_recovers() {
-    let (model, disk) = (TinyModel::heavy(1), SmallDisk(tempfile::tempdir().unwrap()));
+    let model = TinyModel::heavy(1);
+    let disk = SmallDisk(tempfile::tempdir().unwrap());
     let folder = disk.0.path();
     shell(folder, "mount -t tmpfs -o size=256k tmpfs \"$PWD\"").await;
     // It leaves room for the index and seven blocks.
@@ -496,10 +510,8 @@ async fn a_full_disk_is_degraded_loses_no_answer_and_recovers() {
     );
     stack.kill_and_await("w-0").await;
     let reply = stack.ask(usual(1)).await;
-    assert_eq!(
-        (reply.token_ids(), reply.cached_tokens()),
-        (expected.clone(), 7 * 16)
-    );
+    assert_eq!(reply.token_ids(), expected.clone());
+    assert_eq!(reply.cached_tokens(), 7 * 16);
 
     let latecomer = worker(&model, cache).await;
     assert_eq!(latecomer.ask(usual(1)).await.token_ids(), expected);

@@ -4,12 +4,17 @@ use std::fs;
 
 use baton_e2e::hand_over::Pair;
 use baton_e2e::{Damage, Reply, Signal, baton, run, signal};
+use baton_protocol::BlockHash;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 
 /// Holds one request of the usual size, so that the next evicts it.
 const SMALL_DEVICE: usize = 16 * TinyModel::BLOCK_BYTES;
+/// As worker/blocks/src/transfer/format.rs describes them.
+const PULL_REQUEST_BYTES: usize = 84;
+const FRAME_HEADER_BYTES: usize = 32;
+const KEEP_ALIVE_FRAME: u8 = 3;
 
 fn usual(family: u64) -> Value {
     TinyModel::request(family, 196, 50)
@@ -96,10 +101,8 @@ async fn an_evicted_prompt_comes_back_from_each_tier_with_the_same_answer_and_on
             0
         );
         let again = stack.ask(usual(1)).await;
-        assert_eq!(
-            (again.token_ids(), again.cached_tokens()),
-            (first.token_ids(), 192)
-        );
+        assert_eq!(again.token_ids(), first.token_ids());
+        assert_eq!(again.cached_tokens(), 192);
         assert_eq!(stack.explain(&again).await["tokens"][outcome], 192);
         assert_eq!(
             stack.total_at_rest(3, "prefilled_tokens").await,
@@ -110,11 +113,13 @@ async fn an_evicted_prompt_comes_back_from_each_tier_with_the_same_answer_and_on
 
 #[tokio::test]
 async fn a_peer_pulls_what_another_holds_only_below_its_device() {
-    let (model, fleet) = (TinyModel::heavy(1), baton_e2e::Fleet::default());
+    let model = TinyModel::heavy(1);
+    let fleet = baton_e2e::Fleet::default();
     let workers = fleet
         .workers(&pool("w", &model, json!({"kvCache": {"host": "64Mi"}})), 2)
         .await;
-    let (holder, idle) = (&workers[0], &workers[1]);
+    let holder = &workers[0];
+    let idle = &workers[1];
     let (_router, alone) = fleet.router(json!({}), &[holder.address]).await;
     let first = alone.ask(TinyModel::request(1, 2001, 1)).await;
     alone.at_rest(1).await;
@@ -128,21 +133,21 @@ async fn a_peer_pulls_what_another_holds_only_below_its_device() {
             .await;
         api.ask(TinyModel::request(1, 2001, 1)).await
     };
+    let long_prompts = (2..10).map(|family| alone.ask(TinyModel::request(family, 8000, 1)));
     let pulled = tokio::select! {
         reply = while_busy => reply,
-        _ = futures::future::join_all((2..10).map(|family| alone.ask(TinyModel::request(family, 8000, 1)))) => panic!("the long prompts ended first"),
+        _ = futures::future::join_all(long_prompts) => panic!("the long prompts ended first"),
     };
-    assert_eq!(
-        (pulled.worker(), pulled.token_ids()),
-        ("w1", first.token_ids())
-    );
+    assert_eq!(pulled.worker(), "w1");
+    assert_eq!(pulled.token_ids(), first.token_ids());
     let explanation = api.explain(&pulled).await;
     assert_eq!(explanation["tokens"]["reused_peer"], 2000, "{explanation}");
 }
 
 #[tokio::test]
 async fn disk_blocks_survive_a_kill_and_serve_only_the_same_weights() {
-    let (model, folder) = (TinyModel::heavy(1), tempfile::tempdir().unwrap());
+    let model = TinyModel::heavy(1);
+    let folder = tempfile::tempdir().unwrap();
     let stack = one_worker(&model, with_disk(&folder)).await;
     let first = stack.ask(usual(1)).await;
     stack.at_rest(1).await;
@@ -151,10 +156,8 @@ async fn disk_blocks_survive_a_kill_and_serve_only_the_same_weights() {
         json!({"device": 0, "host": 0, "disk": 12})
     );
     let again = stack.ask(usual(1)).await;
-    assert_eq!(
-        (again.token_ids(), again.cached_tokens()),
-        (first.token_ids(), 192)
-    );
+    assert_eq!(again.token_ids(), first.token_ids());
+    assert_eq!(again.cached_tokens(), 192);
     assert_eq!(stack.total_at_rest(1, "offloaded_blocks").await, 0);
 
     stack.stop().await;
@@ -173,7 +176,8 @@ async fn disk_blocks_survive_a_kill_and_serve_only_the_same_weights() {
 #[tokio::test]
 async fn a_damaged_disk_block_is_rejected_computed_and_stored_again() {
     for damage in Damage::ALL {
-        let (model, folder) = (TinyModel::heavy(1), tempfile::tempdir().unwrap());
+        let model = TinyModel::heavy(1);
+        let folder = tempfile::tempdir().unwrap();
         let stack = one_worker(&model, with_disk(&folder)).await;
         let expected = stack.ask(usual(1)).await.token_ids();
         stack.at_rest(1).await;
@@ -186,17 +190,15 @@ async fn a_damaged_disk_block_is_rejected_computed_and_stored_again() {
         damage.apply(&mut blocks, 10);
         fs::write(path, blocks.concat()).unwrap();
 
-        let mut cached = Vec::new();
-        for _ in 0..3 {
+        for (requests, cached_tokens) in [(2, 160), (3, 192)] {
             stack.clear("?tier=device").await;
             let reply = stack.ask(usual(1)).await;
             assert_eq!(reply.token_ids(), expected, "{damage:?}");
-            cached.push(reply.cached_tokens());
-            stack.at_rest(cached.len() as u64 + 1).await;
+            assert_eq!(reply.cached_tokens(), cached_tokens, "{damage:?}");
+            stack.at_rest(requests).await;
         }
-        assert_eq!([cached[0], cached[2]], [160, 192], "{damage:?}");
         assert_ne!(
-            stack.total_at_rest(4, "rejected_blocks").await,
+            stack.total_at_rest(3, "rejected_blocks").await,
             0,
             "{damage:?}"
         );
@@ -224,7 +226,8 @@ async fn one_request_mends_a_prefix_that_is_damaged_throughout() {
 
 #[tokio::test]
 async fn a_kill_during_writes_leaves_only_whole_blocks() {
-    let (model, folder) = (TinyModel::heavy(1), tempfile::tempdir().unwrap());
+    let model = TinyModel::heavy(1);
+    let folder = tempfile::tempdir().unwrap();
     // It is full after one prompt, so that the kills meet slots that are being written over.
     let stack = one_worker(
         &model,
@@ -237,10 +240,8 @@ async fn a_kill_during_writes_leaves_only_whole_blocks() {
     let uncached = one_worker(&model, json!({})).await;
     stack.ask(TinyModel::request(99, 1200, 1)).await;
     for family in 0..4 {
-        let (request, index) = (
-            TinyModel::request(family, 1200, 5),
-            disk_file(&folder, "index"),
-        );
+        let request = TinyModel::request(family, 1200, 5);
+        let index = disk_file(&folder, "index");
         let pid = stack.at_rest(1).await[0]["pid"].as_u64().unwrap();
         let before = fs::read(&index).unwrap();
         let killer = tokio::task::spawn_blocking(move || {
@@ -274,19 +275,22 @@ async fn a_block_damaged_on_the_wire_is_rejected_and_computed() {
         .await
         .ask(TinyModel::request(1, 64, 20))
         .await;
-    let (prompt, pair) = (alone.prompt_token_ids(), Pair::start(model.as_ref()).await);
+    let prompt = alone.prompt_token_ids();
+    let pair = Pair::start(model.as_ref()).await;
     let (_router, api) = pair.fleet.router(json!({}), &[pair.decode.address]).await;
     for (rejected, damage) in (1..).zip(Damage::ALL) {
         let relay = async |mut decode: tokio::net::TcpStream,
                            mut prefill: tokio::net::TcpStream| {
-            let mut request = [0; 84 + 4 * 16];
+            let mut request = [0; PULL_REQUEST_BYTES + 4 * size_of::<BlockHash>()];
             decode.read_exact(&mut request).await.unwrap();
             prefill.write_all(&request).await.unwrap();
-            let (mut headers, mut blocks) = (Vec::new(), Vec::new());
+            let mut headers = Vec::new();
+            let mut blocks = Vec::new();
             while blocks.len() < 4 {
-                let (mut header, mut block) = ([0; 32], vec![0; TinyModel::BLOCK_BYTES]);
+                let mut header = [0; FRAME_HEADER_BYTES];
+                let mut block = vec![0; TinyModel::BLOCK_BYTES];
                 prefill.read_exact(&mut header).await.unwrap();
-                if header[0] != 3 {
+                if !header.starts_with(&[KEEP_ALIVE_FRAME]) {
                     prefill.read_exact(&mut block).await.unwrap();
                     headers.push(header);
                     blocks.push(block);
@@ -325,7 +329,8 @@ async fn a_pull_after_its_lease_has_expired_never_gets_another_requests_blocks()
     .await;
     pair.lease_millis = 1;
     let late = async |mut decode, mut prefill| {
-        // The prefill worker has room for this one only once the lease has expired, and writes over its blocks.
+        // The prefill worker has room for this one only once the lease has expired, and writes over
+        // its blocks.
         pair.prefill_alone(&[7; 80]).await;
         let _ = tokio::io::copy_bidirectional(&mut decode, &mut prefill).await;
     };
@@ -342,7 +347,10 @@ async fn clearing_follows_its_filters_and_shows_in_the_index_at_once() {
         pool(
             name,
             &model,
-            json!({"model": {"name": model_name}, "kvCache": {"host": "1Mi", "disk": {"size": "1Mi"}}}),
+            json!({
+                "model": {"name": model_name},
+                "kvCache": {"host": "1Mi", "disk": {"size": "1Mi"}},
+            }),
         )
     };
     let stack = Up::start(&[
@@ -412,10 +420,8 @@ async fn requests_under_way_at_a_clear_finish_correctly_and_leave_nothing() {
         json!({"kvCache": {"host": "4Mi", "disk": {"size": "4Mi"}}}),
     )
     .await;
-    let (decoding, prefilling) = (
-        streamed(TinyModel::request(1, 100, 1500)),
-        TinyModel::request(2, 6000, 5),
-    );
+    let decoding = streamed(TinyModel::request(1, 100, 1500));
+    let prefilling = TinyModel::request(2, 6000, 5);
     let stream = stack.begin(decoding.clone()).await;
     let clear_midway = async {
         stack
@@ -435,10 +441,8 @@ async fn requests_under_way_at_a_clear_finish_correctly_and_leave_nothing() {
     }
     for (request, disturbed) in [(decoding, decoded), (prefilling, prefilled)] {
         let again = stack.ask(request).await;
-        assert_eq!(
-            (again.token_ids(), again.cached_tokens()),
-            (disturbed.token_ids(), 0)
-        );
+        assert_eq!(again.token_ids(), disturbed.token_ids());
+        assert_eq!(again.cached_tokens(), 0);
     }
 }
 
