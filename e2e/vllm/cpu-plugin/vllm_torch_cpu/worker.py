@@ -1,10 +1,16 @@
 """Plain PyTorch stand-ins for the native kernels that vLLM's CPU runner calls.
 
-Covers decoder-only text models with full or sliding-window attention; no speculation.
+They cover decoder-only text models with full or sliding-window attention, without speculation.
+vLLM keeps each request's state in one row of its tables, and `rows` gives a batch's rows in order.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from vllm import _cpu_ops
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
@@ -13,153 +19,240 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 class Backend(CPUAttentionBackend):
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec=None):
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(16)]
 
 
 class Worker(CPUWorker):
-    def __init__(self, *args, **kwargs):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         super().__init__(*args, **kwargs)
 
 
-def kernel(fn):
-    assert hasattr(_cpu_ops, fn.__name__), f"this vLLM has no {fn.__name__}"
-    setattr(_cpu_ops, fn.__name__, fn)
+def kernel(function: Callable[..., Any]) -> None:
+    """Replaces vLLM's kernel of the same name."""
+    assert hasattr(_cpu_ops, function.__name__), f"this vLLM has no {function.__name__}"
+    setattr(_cpu_ops, function.__name__, function)
 
 
-def spans(rows, starts):
-    """(batch position, state row, first token, one past the last token) of each request."""
-    starts = starts.tolist()
-    return [(i, row, starts[i], starts[i + 1]) for i, row in enumerate(rows.tolist())]
+@dataclass
+class Span:
+    """One request's tokens among those of a batch."""
+
+    # The request's position in the batch.
+    index: int
+    tokens: slice
+
+    @property
+    def length(self) -> int:
+        return self.tokens.stop - self.tokens.start
 
 
-def pages(key_half):
+def spans(starts: Tensor, requests: int) -> list[Span]:
+    bounds = starts.tolist()
+    return [Span(index, slice(bounds[index], bounds[index + 1])) for index in range(requests)]
+
+
+def pages(key_half: Tensor) -> Tensor:
     """The layer as [block, head, token, key then value], vLLM's documented layout."""
-    n, h, b, d = key_half.shape
-    return key_half.as_strided((n, h, b, 2 * d), (*key_half.stride()[:2], 2 * d, 1))
+    blocks, heads, block_size, head_size = key_half.shape
+    shape = (blocks, heads, block_size, 2 * head_size)
+    strides = (key_half.stride(0), key_half.stride(1), 2 * head_size, 1)
+    return key_half.as_strided(shape, strides)
 
 
 @kernel
-def cpu_attn_get_scheduler_metadata(**_):
+def cpu_attn_get_scheduler_metadata(**_: Any) -> None:
     return None
 
 
 @kernel
-def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, isa, **_):
-    size = key_cache.shape[2]
-    live = (slots >= 0).nonzero().flatten()
-    slots = slots[live]
-    pages(key_cache)[slots // size, :, slots % size] = torch.cat((key[live], value[live]), -1)
+def cpu_attn_reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, isa: str, **_: Any
+) -> None:
+    block_size = key_cache.shape[2]
+    # Padding has a negative slot.
+    real = (slots >= 0).nonzero().flatten()
+    slots = slots[real]
+    pages(key_cache)[slots // block_size, :, slots % block_size] = torch.cat((key[real], value[real]), -1)
 
 
 @kernel
 def cpu_attention_with_kv_cache(
     *,
-    query,
-    key_cache,
-    output,
-    query_start_loc,
-    seq_lens,
-    scale,
-    causal,
-    alibi_slopes,
-    sliding_window,
-    block_table,
-    softcap,
-    s_aux,
-    **_,
-):
+    query: Tensor,
+    key_cache: Tensor,
+    output: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    causal: bool,
+    alibi_slopes: Tensor | None,
+    sliding_window: int,
+    block_table: Tensor,
+    softcap: float,
+    s_aux: Tensor | None,
+    **_: Any,
+) -> None:
     assert causal and alibi_slopes is None and not softcap and s_aux is None
-    cache, size = pages(key_cache), key_cache.shape[2]
-    for i, length, a, b in spans(seq_lens, query_start_loc):
-        if a == b:
+    cache = pages(key_cache)
+    block_size = key_cache.shape[2]
+    for span in spans(query_start_loc, len(seq_lens)):
+        if span.length == 0:
             continue
-        first = max(0, length - (b - a) - sliding_window + 1) if sliding_window > 0 else 0
-        seen = torch.arange(first, length)
-        kv = cache[block_table[i, seen // size].long(), :, seen % size]
-        k, v = kv.transpose(0, 1).float()[None].chunk(2, -1)
-        age = torch.arange(length - (b - a), length)[:, None] - seen
-        mask = (age >= 0) & (age < sliding_window) if sliding_window > 0 else age >= 0
-        q = query[a:b].transpose(0, 1).float()[None]
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        output[a:b] = out[0].transpose(0, 1)
+        context_length = int(seq_lens[span.index])
+        window = sliding_window if sliding_window > 0 else context_length
+        first_query = context_length - span.length
+        visible = torch.arange(max(0, first_query - window + 1), context_length)
+        cached = cache[block_table[span.index, visible // block_size].long(), :, visible % block_size]
+        keys, values = cached.transpose(0, 1).float()[None].chunk(2, -1)
+        distance = torch.arange(first_query, context_length)[:, None] - visible
+        mask = (distance >= 0) & (distance < window)
+        queries = query[span.tokens].transpose(0, 1).float()[None]
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+        output[span.tokens] = attended[0].transpose(0, 1)
 
 
 @kernel
-def gather_block_table_cpu(table, out, rows, counts, padded):
-    for i, row in enumerate(rows.tolist()):
-        out[i, : counts[row]] = table[row, : counts[row]]
+def gather_block_table_cpu(table: Tensor, out: Tensor, rows: Tensor, counts: Tensor, padded: int) -> None:
+    for index, row in enumerate(rows.tolist()):
+        out[index, : counts[row]] = table[row, : counts[row]]
 
 
 @kernel
-def compute_slot_mapping_cpu(table, slots, rows, starts, positions, size, enabled, pad):
-    slots.fill_(pad)
-    for _, row, a, b in spans(rows, starts) if enabled else ():
-        at = positions[a:b]
-        slots[a:b] = table[row, at // size].long() * size + at % size
+def compute_slot_mapping_cpu(
+    table: Tensor,
+    slots: Tensor,
+    rows: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    block_size: int,
+    is_enabled: bool,
+    padding: int,
+) -> None:
+    slots.fill_(padding)
+    if not is_enabled:
+        return
+    for span in spans(starts, len(rows)):
+        own_positions = positions[span.tokens]
+        blocks = table[int(rows[span.index]), own_positions // block_size].long()
+        slots[span.tokens] = blocks * block_size + own_positions % block_size
 
 
 @kernel
-def prepare_prefill_inputs_cpu(ids, upcoming, rows, starts, tokens, prefill_len, computed):
-    for _, row, a, b in spans(rows, starts):
-        done, total = int(computed[row]), int(prefill_len[row])
-        if done < total:
-            end = done + b - a
-            ids[a:b] = tokens[row, done:end]
-            upcoming[0, row] = tokens[row, end] if end < total else 0
+def prepare_prefill_inputs_cpu(
+    ids: Tensor, upcoming: Tensor, rows: Tensor, starts: Tensor, tokens: Tensor, prefill_lens: Tensor, computed: Tensor
+) -> None:
+    for span in spans(starts, len(rows)):
+        row = int(rows[span.index])
+        start = int(computed[row])
+        prefill_length = int(prefill_lens[row])
+        if start < prefill_length:
+            end = start + span.length
+            ids[span.tokens] = tokens[row, start:end]
+            upcoming[0, row] = tokens[row, end] if end < prefill_length else 0
 
 
 @kernel
-def prepare_pos_seq_lens_cpu(rows, starts, computed, positions, seq_lens):
+def prepare_pos_seq_lens_cpu(
+    rows: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, seq_lens: Tensor
+) -> None:
     seq_lens.zero_()
-    for i, row, a, b in spans(rows, starts):
-        done = int(computed[row])
-        positions[a:b] = torch.arange(done, done + b - a)
-        seq_lens[i] = done + b - a
+    for span in spans(starts, len(rows)):
+        start = int(computed[rows[span.index]])
+        positions[span.tokens] = torch.arange(start, start + span.length)
+        seq_lens[span.index] = start + span.length
 
 
 @kernel
 def combine_sampled_and_draft_tokens_cpu(
-    ids, rows, last, starts, seq_lens, prefill_len, drafts, cu_logits, num_logits, num_new
-):
-    assert num_logits == len(rows), "speculative decoding is not supported"
-    for i, row, _, b in spans(rows, starts):
-        if seq_lens[i] > prefill_len[row]:
-            ids[b - 1] = last[row].item()
+    ids: Tensor,
+    rows: Tensor,
+    last_sampled: Tensor,
+    starts: Tensor,
+    seq_lens: Tensor,
+    prefill_lens: Tensor,
+    drafts: Tensor,
+    logit_starts: Tensor,
+    logit_count: int,
+    new_token_count: int,
+) -> Tensor:
+    """Returns the index of each request's last token, whose logits are sampled from."""
+    assert logit_count == len(rows), "speculative decoding is not supported"
+    for span in spans(starts, len(rows)):
+        row = int(rows[span.index])
+        if seq_lens[span.index] > prefill_lens[row]:
+            ids[span.tokens.stop - 1] = last_sampled[row].item()
     return starts[1 : len(rows) + 1].long() - 1
 
 
 @kernel
-def post_update_cpu(rows, computed, last, counts, sampled, num_sampled, rejected, starts, tokens, total):
-    for i, row in enumerate(rows.tolist()):
+def post_update_cpu(
+    rows: Tensor,
+    computed: Tensor,
+    last_sampled: Tensor,
+    token_counts: Tensor | None,
+    sampled: Tensor,
+    sampled_counts: Tensor,
+    rejected_counts: Tensor,
+    starts: Tensor | None,
+    tokens: Tensor,
+    lengths: Tensor,
+) -> None:
+    for index, row in enumerate(rows.tolist()):
         if row < 0:
             continue
-        for token in sampled[i, : num_sampled[i]].tolist():
-            last[row] = tokens[row, total[row]] = token
-            total[row] += 1
-            if counts is not None:
-                counts[row, token] += 1
-        computed[row] += (0 if starts is None else starts[i + 1] - starts[i]) - rejected[i]
+        for token in sampled[index, : sampled_counts[index]].tolist():
+            last_sampled[row] = token
+            tokens[row, lengths[row]] = token
+            lengths[row] += 1
+            if token_counts is not None:
+                token_counts[row, token] += 1
+        if starts is not None:
+            computed[row] += starts[index + 1] - starts[index]
+        computed[row] -= rejected_counts[index]
 
 
 @kernel
 def apply_logit_bias_cpu(
-    logits, rows, positions, num_allowed, allowed, num_biases, bias_tokens, biases, min_lens, num_stops, *_
-):
+    logits: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    allowed_counts: Tensor,
+    allowed_tokens: Tensor,
+    bias_counts: Tensor,
+    bias_tokens: Tensor,
+    biases: Tensor,
+    min_lengths: Tensor,
+    stop_counts: Tensor,
+    *_: Any,
+) -> None:
     """The penalties need no stand-in: vLLM's CPU runner has them in PyTorch."""
-    for i, row in enumerate(rows.tolist()):
-        assert num_allowed[row] == 0 and num_stops[row] == 0, "allowed_token_ids and min_tokens are not supported"
-        count = int(num_biases[row])
-        logits[i, bias_tokens[row, :count].long()] += biases[row, :count]
+    for index, row in enumerate(rows.tolist()):
+        assert allowed_counts[row] == 0, "allowed_token_ids is not supported"
+        assert stop_counts[row] == 0, "min_tokens is not supported"
+        count = int(bias_counts[row])
+        logits[index, bias_tokens[row, :count].long()] += biases[row, :count]
 
 
 @kernel
-def gumbel_sample_cpu(logits, rows, temperature, seeds, positions, apply_temperature, *_):
+def gumbel_sample_cpu(
+    logits: Tensor,
+    rows: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    applies_temperature: bool,
+    *_: Any,
+) -> Tensor:
     picks = logits.argmax(-1)
-    for i, row in enumerate(rows.tolist()):
-        if (t := float(temperature[row])) > 0:
-            rng = torch.Generator().manual_seed(hash((int(seeds[row]), int(positions[i]))))
-            weights = (logits[i].float() / (t if apply_temperature else 1)).softmax(-1)
-            picks[i] = torch.multinomial(weights, 1, generator=rng)
+    for index, row in enumerate(rows.tolist()):
+        temperature = float(temperatures[row])
+        if temperature == 0:
+            continue
+        scores = logits[index].float()
+        if applies_temperature:
+            scores = scores / temperature
+        generator = torch.Generator().manual_seed(hash((int(seeds[row]), int(positions[index]))))
+        picks[index] = torch.multinomial(scores.softmax(-1), 1, generator=generator)
     return picks
