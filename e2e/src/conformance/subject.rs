@@ -39,8 +39,8 @@ impl Subject {
         (blocks * self.block_bytes).to_string()
     }
 
-    /// Starts the pools behind a router, and returns a stack that asks as the tenant `a`. The tenant
-    /// `b` has the key `key-of-b`.
+    /// Starts the pools behind a router, and returns a stack that asks as the tenant `a`. The
+    /// tenant `b` has the key `key-of-b`.
     pub async fn start(&self, placement: Value, pools: &[Value]) -> Up {
         let keys = json!({
             "apiVersion": "v1",

@@ -1,8 +1,8 @@
 //! Decides whether an engine is making progress. It has no clock and does no I/O.
 //!
 //! An engine has a scheduler and an HTTP server, and either can hang while the other goes on. Once
-//! there is work, each must give a sign of life. Nothing else ends its silence: not even the loss of
-//! its requests, which routers take elsewhere.
+//! there is work, each must give a sign of life. Nothing else ends its silence: not even the loss
+//! of its requests, which routers take elsewhere.
 //!
 //! Nothing shows progress within a step, so CPU time excuses a silence. A hung GPU also keeps a CPU
 //! spinning, so it does so only for as long as a step could take.

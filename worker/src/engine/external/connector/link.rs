@@ -212,8 +212,8 @@ impl Connector {
     async fn read_messages(self: Arc<Self>, stream: UnixStream) -> Result<()> {
         let (reader, writer) = stream.into_split();
         let (replies, unsent) = mpsc::unbounded_channel();
-        // The connector reads only between steps, so a write may wait. Reading must go on meanwhile,
-        // or the connector would wait too.
+        // The connector reads only between steps, so a write may wait. Reading must go on
+        // meanwhile, or the connector would wait too.
         tokio::spawn(write_replies(writer, unsent));
         let mut lines = BufReader::new(reader).lines();
         while let Ok(Some(line)) = lines.next_line().await {

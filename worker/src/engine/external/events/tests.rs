@@ -1,4 +1,4 @@
-//! The frames in `captures/` were recorded from vLLM 0.35.0, serving SmolLM2-135M-Instruct on a CPU.
+//! The frames in `captures/` are from vLLM 0.35.0, serving SmolLM2-135M-Instruct on a CPU.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -114,7 +114,7 @@ fn real_events_give_the_names_that_a_router_computes() {
     assert_eq!(cached, [3, 3, 4, 3, 3]);
     assert_eq!(announced, [3, 3, 5, 5, 5]);
 
-    // After a reset, there are only the last request's prompt and the nine blocks that it generated.
+    // After a reset, only the last request's prompt and its nine generated blocks are left.
     observed.play(&steps[5..]);
     assert_eq!(cached_blocks(&observed.mirror, steps.last().unwrap()), 2);
     assert_eq!(observed.announced().len(), 11);
