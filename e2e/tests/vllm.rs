@@ -83,7 +83,6 @@ async fn applies_biases_and_penalties(api: &Api) {
     let unpenalised = distinct(answer(json!({})).await);
     for penalty in [
         json!({"frequency_penalty": 2}),
-        json!({"presence_penalty": 2}),
         json!({"repetition_penalty": 10}),
     ] {
         assert!(
@@ -91,6 +90,17 @@ async fn applies_biases_and_penalties(api: &Api) {
             "{penalty}"
         );
     }
+
+    // A presence penalty is too weak to break that pattern. It shows in seeded draws among a few
+    // tokens, which would be the same draws if it were ignored.
+    let mut few_tokens = json!({});
+    for token in FAVOURED..FAVOURED + 30 {
+        few_tokens[token.to_string()] = json!(100);
+    }
+    let draws = json!({"logit_bias": few_tokens, "temperature": 2, "seed": 1, "max_tokens": 30});
+    let avoiding = answer(merged(draws.clone(), json!({"presence_penalty": 2}))).await;
+    let repeating = answer(merged(draws, json!({"presence_penalty": -2}))).await;
+    assert_ne!(avoiding, repeating);
 }
 
 /// These are at the edges of what the router lets through.
