@@ -200,11 +200,6 @@ impl Picker {
 
     /// The workers that could win, with how much of the prompt each holds.
     fn candidates(&self, query: &Query) -> Result<Vec<Candidate<'_>>, Unpicked> {
-        let kinds = self.able_workers(query).map(|(_, summary)| WorkerKind {
-            role: summary.sketch.role,
-            identity: summary.short_identity.into(),
-        });
-        let has_choice = placement::has_choice(query.job.disaggregation, kinds);
         let lookups: Vec<_> = query
             .hashed
             .iter()
@@ -213,41 +208,53 @@ impl Picker {
                 blocks_held: self.index.lookup(&prompt.hashes),
             })
             .collect();
-        let cached_tokens = |slot: Slot, summary: &RoutingSummary| {
-            let Some(size) = summary.indexed_block_size else {
-                return Ok(PerTier::default());
-            };
-            match lookups.iter().find(|lookup| lookup.block_size == size) {
-                Some(lookup) => Ok(lookup.tokens_held(slot)),
-                None if has_choice => Err(Unpicked::NeedsHashes(size)),
-                None => Ok(PerTier::default()),
-            }
-        };
-
-        let mut shortlist = Shortlist::new(query.job.prompt_tokens);
-        for (slot, summary) in self.able_workers(query) {
-            shortlist.offer(slot, &summary.sketch, cached_tokens(slot, summary)?.disk);
-        }
-        let slots = shortlist.into_slots();
-        let mut candidates = Vec::with_capacity(slots.len());
-        for slot in slots {
-            let cached = cached_tokens(slot, &self.summaries[slot.index()])?;
-            candidates.push(self.worker(slot).candidate(slot, cached));
-        }
-        Ok(candidates)
+        let slots = self.shortlist(query, &lookups)?;
+        let candidates = slots.into_iter().map(|slot| {
+            let block_size = self.summaries[slot.index()].indexed_block_size;
+            let lookup = Lookup::find(&lookups, block_size);
+            let cached = lookup.map(|lookup| lookup.tokens_held(slot));
+            self.worker(slot)
+                .candidate(slot, cached.unwrap_or_default())
+        });
+        Ok(candidates.collect())
     }
 
-    /// In the order that decides ties.
-    fn able_workers(&self, query: &Query) -> impl Iterator<Item = (Slot, &RoutingSummary)> + Clone {
+    /// The one pass over the whole fleet, and so most of the time that a pick takes.
+    fn shortlist(&self, query: &Query, lookups: &[Lookup]) -> Result<Vec<Slot>, Unpicked> {
+        let has_choice = self.has_choice(query);
+        let mut shortlist = Shortlist::new(query.job.prompt_tokens);
         let count = self.summaries.len();
         let first = query.rotation % count.max(1);
-        (first..count)
-            .chain(0..first)
-            .map(|index| (Slot(index as u16), &self.summaries[index]))
-            .filter(|(slot, summary)| {
-                summary.can_take(query.job.prompt_tokens, query.fit)
-                    && !query.avoided.contains(slot)
-            })
+        for slots in [first..count, 0..first] {
+            for index in slots {
+                let slot = Slot(index as u16);
+                let summary = &self.summaries[index];
+                if !query.allows(slot, summary) {
+                    continue;
+                }
+                let block_size = summary.indexed_block_size;
+                let held_tokens = match (Lookup::find(lookups, block_size), block_size) {
+                    (Some(lookup), _) => lookup.tokens_held(slot).disk,
+                    (None, Some(size)) if has_choice => return Err(Unpicked::NeedsHashes(size)),
+                    (None, _) => 0,
+                };
+                shortlist.offer(slot, &summary.sketch, held_tokens);
+            }
+        }
+        Ok(shortlist.into_slots())
+    }
+
+    fn has_choice(&self, query: &Query) -> bool {
+        let kinds = self
+            .summaries
+            .iter()
+            .enumerate()
+            .filter(|(index, summary)| query.allows(Slot(*index as u16), summary))
+            .map(|(_, summary)| WorkerKind {
+                role: summary.sketch.role,
+                identity: summary.short_identity.into(),
+            });
+        placement::has_choice(query.job.disaggregation, kinds)
     }
 
     fn peer_of(&self, plan: &Plan, candidates: &[Candidate]) -> Option<Peer> {
@@ -286,6 +293,12 @@ impl Picker {
 }
 
 impl Lookup {
+    fn find(lookups: &[Self], block_size: Option<BlockSize>) -> Option<&Self> {
+        lookups
+            .iter()
+            .find(|lookup| Some(lookup.block_size) == block_size)
+    }
+
     fn tokens_held(&self, slot: Slot) -> PerTier<u32> {
         let block_size = self.block_size.get() as u32;
         match self.blocks_held.get(slot.index()) {

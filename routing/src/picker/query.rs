@@ -2,7 +2,7 @@
 
 use baton_protocol::{BlockHash, BlockSize, Blocks, Ticket};
 
-use super::worker::Fit;
+use super::worker::{Fit, RoutingSummary};
 use crate::index::Slot;
 use crate::placement::{Job, Plan};
 
@@ -18,6 +18,13 @@ pub struct Query<'a> {
     pub tickets: Tickets,
     /// How many of the next cheapest plans to give, to explain the choice.
     pub runners_up: usize,
+}
+
+impl Query<'_> {
+    #[inline]
+    pub(super) fn allows(&self, slot: Slot, summary: &RoutingSummary) -> bool {
+        summary.can_take(self.job.prompt_tokens, self.fit) && !self.avoided.contains(&slot)
+    }
 }
 
 /// The hashes of the prompt's blocks that may be reused, for one block size.

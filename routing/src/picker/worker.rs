@@ -122,6 +122,7 @@ impl RoutingSummary {
         self.sketch.role == Role::Prefill
     }
 
+    #[inline]
     pub fn can_take(&self, prompt_tokens: u32, fit: Fit) -> bool {
         let output_tokens = if self.is_prefill() { 1 } else { fit.room };
         self.revision == Some(fit.revision) && prompt_tokens + output_tokens <= self.context
