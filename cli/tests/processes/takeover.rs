@@ -1,5 +1,6 @@
 //! An answer goes on from exactly where its worker left it, unless it seems to crash workers.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -20,7 +21,7 @@ struct Proxied {
 }
 
 impl Proxied {
-    /// One worker, which the router sees as `endpoints` workers. Each has its own editor of outputs.
+    /// One worker, which the router sees as `endpoints` workers. Each edits its outputs.
     async fn one_worker<Edit>(endpoints: usize, new_editor: impl Fn() -> Edit) -> Self
     where
         Edit: Fn(&mut Output) + Send + Sync + 'static,
@@ -66,43 +67,45 @@ impl Proxied {
         .await
     }
 
-    /// Workers with these roles. Each is killed when it has computed an output that `is_fatal`, and
-    /// the router never sees that output. The counter has the number killed.
-    async fn crashing(roles: &[&str], is_fatal: fn(&Output) -> bool) -> (Self, Arc<AtomicUsize>) {
+    /// Workers with these roles, which crash on a request for one token.
+    async fn crashing(roles: &[&str], crashes: &Arc<AtomicUsize>) -> Self {
         let fleet = Fleet::default();
         let model = TinyModel::with_context(1, 1_000_000);
-        let crashes = Arc::new(AtomicUsize::new(0));
         let mut workers = Vec::new();
         let mut addresses = Vec::new();
         for role in roles {
             let changes = json!({"role": role, "engine": {"kind": "Simulated"}});
             let worker = fleet.worker(&pool("w", &model, changes), 0).await;
-            let pid = worker.process.pid;
-            let crashes = crashes.clone();
-            let is_dead = AtomicBool::new(false);
-            let address = output_proxy(&worker, move |output| {
-                if is_fatal(output) {
-                    *output = Output::default();
-                    if !is_dead.swap(true, SeqCst) {
-                        crashes.fetch_add(1, SeqCst);
-                        signal(pid, Signal::KILL);
-                    }
-                }
-            });
-            addresses.push(address.await);
+            addresses.push(crashing_proxy(&worker, crashes).await);
             workers.push(worker);
         }
         let always = json!({"placement": {"disaggregation": "Always"}});
         let (router, api) = fleet.router(always, &addresses).await;
-        let proxied = Self {
+        Self {
             api,
             workers,
             _router: router,
             _fleet: fleet,
             _model: model,
-        };
-        (proxied, crashes)
+        }
     }
+}
+
+/// Kills the worker when it has computed an answer of one token, which the router never sees.
+async fn crashing_proxy(worker: &Worker, crashes: &Arc<AtomicUsize>) -> SocketAddr {
+    let pid = worker.process.pid;
+    let crashes = crashes.clone();
+    let is_dead = AtomicBool::new(false);
+    let edit = move |output: &mut Output| {
+        if is_one_token_answer(output) {
+            *output = Output::default();
+            if !is_dead.swap(true, SeqCst) {
+                crashes.fetch_add(1, SeqCst);
+                signal(pid, Signal::KILL);
+            }
+        }
+    };
+    output_proxy(worker, edit).await
 }
 
 fn is_one_token_answer(output: &Output) -> bool {
@@ -228,7 +231,8 @@ async fn a_finish_that_comes_with_no_token_ends_its_request() {
 
 #[tokio::test]
 async fn a_request_crashes_only_two_workers_and_their_streams_go_on() {
-    let (stack, crashes) = Proxied::crashing(&["Both"; 4], is_one_token_answer).await;
+    let crashes = Arc::default();
+    let stack = Proxied::crashing(&["Both"; 4], &crashes).await;
     let api = &stack.api;
     // One stream on each worker, unless they are placed unevenly.
     let mut streams = Vec::new();
@@ -247,7 +251,8 @@ async fn a_request_crashes_only_two_workers_and_their_streams_go_on() {
 #[tokio::test]
 async fn a_prefill_workers_crash_counts_too() {
     let roles = ["Prefill", "Prefill", "Decode", "Decode"];
-    let (stack, decode_crashes) = Proxied::crashing(&roles, is_one_token_answer).await;
+    let decode_crashes = Arc::default();
+    let stack = Proxied::crashing(&roles, &decode_crashes).await;
     let api = &stack.api;
     // The decode worker then computes the rest of the prompt, and crashes in turn.
     let crash_prefill = async {
@@ -264,8 +269,56 @@ async fn a_prefill_workers_crash_counts_too() {
 }
 
 #[tokio::test]
+async fn a_crash_on_one_revision_still_counts_on_the_next() {
+    let fleet = Fleet::default();
+    let crashes = Arc::default();
+    let old_model = TinyModel::new(1);
+    let new_model = TinyModel::new(2);
+    let old = fleet.worker(&pool("w", &old_model, json!({})), 0).await;
+    let new = fleet.workers(&pool("w", &new_model, json!({})), 3).await;
+    let mut addresses = vec![crashing_proxy(&old, &crashes).await];
+    let (mut router, api) = fleet.router(json!({}), &addresses).await;
+    for worker in &new {
+        addresses.push(crashing_proxy(worker, &crashes).await);
+    }
+    let roll_out = async {
+        eventually("the old worker has crashed", async || {
+            (crashes.load(SeqCst) == 1).then_some(())
+        })
+        .await;
+        Fleet::set_workers(&mut router, &addresses).await;
+    };
+    let (reply, ()) = tokio::join!(api.try_ask(TinyModel::request(1, 20, 1)), roll_out);
+    assert_blamed_for_crashes(&reply);
+    assert_eq!(crashes.load(SeqCst), 2);
+}
+
+#[tokio::test]
+async fn losing_a_draining_worker_is_no_crash() {
+    let stack = Proxied::crashing(&["Both"; 3], &Arc::default()).await;
+    let api = &stack.api;
+    let lose_two = async {
+        for _ in 0..2 {
+            let is_serving = |worker: &Value| worker["state"] == "Ready" && worker["running"] == 1;
+            let serving = eventually("the prefill has begun", async || {
+                api.workers().await.into_iter().find(is_serving)
+            });
+            let serving = serving.await;
+            signal(pid(&serving), Signal::TERM);
+            let id = serving["id"].as_str().unwrap();
+            api.worker_when(id, |worker| worker["state"] == "Draining")
+                .await;
+            signal(pid(&serving), Signal::KILL);
+        }
+    };
+    tokio::join!(api.ask(TinyModel::request(1, 200_000, 2)), lose_two);
+    assert_eq!(api.metric("baton_takeovers_total").await, 2.0);
+}
+
+#[tokio::test]
 async fn workers_that_die_together_count_as_one_crash() {
-    let (stack, _) = Proxied::crashing(&["Prefill", "Decode", "Decode", "Decode"], |_| false).await;
+    let roles = ["Prefill", "Decode", "Decode", "Decode"];
+    let stack = Proxied::crashing(&roles, &Arc::default()).await;
     let api = &stack.api;
     let lose_three = async {
         api.worker_when("w0", |worker| worker["running"] == 1).await;
@@ -282,7 +335,7 @@ async fn workers_that_die_together_count_as_one_crash() {
             }
         }
     };
-    tokio::join!(api.ask(TinyModel::request(1, 150_000, 1)), lose_three);
+    tokio::join!(api.ask(TinyModel::request(1, 150_000, 2)), lose_three);
     assert_eq!(api.metric("baton_takeovers_total").await, 1.0);
 }
 
