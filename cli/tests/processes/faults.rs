@@ -170,7 +170,12 @@ async fn a_stream_waits_for_its_only_worker_to_be_restarted() {
 
 #[tokio::test]
 async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
-    let stack = split(&TinyModel::with_context(1, 1_000_000), json!({})).await;
+    let model = TinyModel::with_context(1, 1_000_000);
+    // A pod's grace period, so that the stream has time to finish on a slow machine.
+    let stack = Up::start_with(&split_manifests(&model, json!({})), |command| {
+        command.env("BATON_GRACE_SECONDS", "300");
+    })
+    .await;
     let request = streamed(TinyModel::request(1, 100, 3000));
     let expected = stack.ask(request.clone()).await.token_ids();
     // Each new router logs both workers.

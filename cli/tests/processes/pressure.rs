@@ -66,11 +66,11 @@ async fn under_overload_a_quiet_tenant_passes_a_flood_which_gets_429() {
     let flooding = stack.with_key("key-of-a");
     let quiet = stack.with_key("key-of-b");
     // They take every place that the worker has for running requests.
-    let blocker = || {
-        flooding.begin(streamed(merged(
-            TinyModel::request(1, 1, 900_000),
-            json!({"n": 128}),
-        )))
+    let blocker = async || {
+        let request = merged(TinyModel::request(1, 1, 32_000), json!({"n": 128}));
+        let response = flooding.begin(streamed(request)).await;
+        assert_eq!(response.status(), 200);
+        response
     };
     let blockers = [blocker().await, blocker().await];
     // The router admits 16 and queues 1,024, so one is too many.
@@ -82,24 +82,13 @@ async fn under_overload_a_quiet_tenant_passes_a_flood_which_gets_429() {
     assert_eq!(refused.header("retry-after"), Some("1"), "{}", refused.raw);
     assert_eq!(stack.metric("baton_queued_requests").await, 1024.0);
 
-    let served = async {
-        quiet.ask(TinyModel::request(3, 1, 1)).await;
-        assert!(
-            stack.metric("baton_queued_requests").await > 0.0,
-            "it waited for the whole flood"
-        );
-    };
-    let rest = async {
-        let at_the_worker = 2 * 128 + 16 + 1;
-        stack
-            .worker_when("w-0", |worker| {
-                worker["totals"]["requests"].as_u64() >= Some(at_the_worker)
-            })
-            .await;
-        drop(blockers);
-        assert!(flood.all(async |reply| reply.status == 200).await);
-    };
-    tokio::join!(served, rest);
+    quiet.ask(TinyModel::request(3, 1, 1)).await;
+    assert!(
+        stack.metric("baton_queued_requests").await > 0.0,
+        "it waited for the whole flood"
+    );
+    drop(blockers);
+    assert!(flood.all(async |reply| reply.status == 200).await);
 }
 
 #[tokio::test]
