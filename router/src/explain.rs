@@ -67,7 +67,7 @@ pub struct Outcomes {
 }
 
 impl Outcomes {
-    /// Reuse is what the worker reports. Each other outcome explains the next stretch of the prompt.
+    /// Reuse is what the worker reports. Each other outcome explains the stretch that follows.
     pub(crate) fn of(prompt_tokens: u32, decision: &Decision, first: &Output) -> Self {
         let reuse = first.reuse.unwrap_or_default();
         let mut explained = reuse.total().min(prompt_tokens);

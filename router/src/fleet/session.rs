@@ -181,7 +181,7 @@ impl Session {
         }
     }
 
-    /// Makes room for a request. `None` if the worker has gone, has stopped reading or has too many.
+    /// Makes room for a request. `None` if the worker has gone, reads nothing or has too many.
     pub(super) fn reserve(self: &Arc<Self>, ticket: Ticket) -> Option<Call> {
         let start = self.commands.clone().try_reserve_owned().ok()?;
         let cancel = self.commands.clone().try_reserve_owned().ok()?;
