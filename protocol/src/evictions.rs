@@ -3,38 +3,39 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::BlockHash;
+use crate::hash::BlockHash;
 
-/// Each block has one place, which a later eviction may take over. Reading needs no lock.
+/// A hash table of fingerprints. Each block has one slot, which a later eviction may overwrite.
+/// Reading needs no lock.
 pub struct RecentEvictions(Box<[AtomicU32]>);
 
 impl RecentEvictions {
-    pub fn new(places: usize) -> Self {
-        Self((0..places).map(|_| AtomicU32::new(0)).collect())
+    pub fn new(slots: usize) -> Self {
+        Self((0..slots).map(|_| AtomicU32::new(0)).collect())
     }
 
     pub fn record(&self, hash: BlockHash) {
-        let (place, mark) = self.locate(hash);
-        place.store(mark, Relaxed);
+        self.slot_of(hash).store(fingerprint(hash), Relaxed);
     }
 
-    /// How many leading blocks were cached once. A remembered block vouches for all before it.
+    /// How many leading blocks were cached once. If a block was, so were all before it.
     pub fn known_prefix(&self, hashes: &[BlockHash]) -> usize {
-        let remembered = |hash: &BlockHash| {
-            let (place, mark) = self.locate(*hash);
-            place.load(Relaxed) == mark
-        };
-        hashes
-            .iter()
-            .rposition(remembered)
-            .map_or(0, |last| last + 1)
+        let was_evicted =
+            |hash: &BlockHash| self.slot_of(*hash).load(Relaxed) == fingerprint(*hash);
+        match hashes.iter().rposition(was_evicted) {
+            Some(last) => last + 1,
+            None => 0,
+        }
     }
 
-    fn locate(&self, hash: BlockHash) -> (&AtomicU32, u32) {
-        let bits = hash.short();
-        (
-            &self.0[bits as u32 as usize % self.0.len()],
-            (bits >> 32) as u32 | 1,
-        )
+    fn slot_of(&self, hash: BlockHash) -> &AtomicU32 {
+        let low_bits = hash.short() as u32;
+        &self.0[low_bits as usize % self.0.len()]
     }
+}
+
+/// It is never 0, so it never matches an unused slot.
+fn fingerprint(hash: BlockHash) -> u32 {
+    let high_bits = (hash.short() >> 32) as u32;
+    high_bits | 1
 }

@@ -17,7 +17,12 @@ pub struct FleetToken(Arc<RwLock<Tokens>>);
 
 struct Tokens {
     current: String,
-    previous: Option<(blake3::Hash, Instant)>,
+    previous: Option<ReplacedToken>,
+}
+
+struct ReplacedToken {
+    digest: blake3::Hash,
+    replaced_at: Instant,
 }
 
 impl FleetToken {
@@ -56,7 +61,10 @@ impl FleetToken {
     fn replace(&self, latest: String) {
         let mut tokens = self.0.write();
         if tokens.current != latest {
-            tokens.previous = Some((blake3::hash(tokens.current.as_bytes()), Instant::now()));
+            tokens.previous = Some(ReplacedToken {
+                digest: blake3::hash(tokens.current.as_bytes()),
+                replaced_at: Instant::now(),
+            });
             tokens.current = latest;
         }
     }
@@ -69,12 +77,13 @@ impl FleetToken {
     /// `blake3::Hash` compares in constant time.
     pub fn accepts_digest(&self, digest: [u8; 32]) -> bool {
         let shown = blake3::Hash::from(digest);
-        shown == self.digest()
-            || self
-                .0
-                .read()
-                .previous
-                .is_some_and(|(old, since)| shown == old && since.elapsed() < OVERLAP)
+        if shown == self.digest() {
+            return true;
+        }
+        match &self.0.read().previous {
+            Some(previous) => shown == previous.digest && previous.replaced_at.elapsed() < OVERLAP,
+            None => false,
+        }
     }
 
     /// Checks the value of an `authorization` header.

@@ -1,4 +1,4 @@
-//! A block's name says what is in it.
+//! Block hashes and storage keys. Each is derived from all that a block's bytes depend on.
 
 use crate::wire::{CacheIdentity, CacheScope};
 
@@ -25,12 +25,14 @@ impl BlockHash {
 
     /// The hashes of the complete blocks of `tokens`, after this one.
     pub fn chain(self, tokens: &[u32], block_size: usize) -> Vec<Self> {
-        let (mut buffer, mut parent) = (Vec::new(), self);
-        let next = |block| {
+        let mut hashes = Vec::with_capacity(tokens.len() / block_size);
+        let mut buffer = Vec::new();
+        let mut parent = self;
+        for block in tokens.chunks_exact(block_size) {
             parent = parent.child_using(&mut buffer, block);
-            parent
-        };
-        tokens.chunks_exact(block_size).map(next).collect()
+            hashes.push(parent);
+        }
+        hashes
     }
 
     fn child_using(self, buffer: &mut Vec<u8>, tokens: &[u32]) -> Self {

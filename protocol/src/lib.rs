@@ -74,7 +74,8 @@ impl wire::Output {
     pub fn absorb(&mut self, later: Self) {
         self.tokens.extend(later.tokens);
         self.logprobs.extend(later.logprobs);
-        (self.finish, self.error) = (later.finish, later.error);
+        self.finish = later.finish;
+        self.error = later.error;
     }
 }
 
