@@ -19,7 +19,7 @@ fn hashes(prompt: &[u32]) -> Vec<BlockHash> {
 }
 
 fn inventory(worker: usize) -> Vec<BlockHash> {
-    (0..PROMPTS_A_WORKER)
+    (0..PROMPTS_PER_WORKER)
         .flat_map(|number| hashes(&prompt(worker, number)))
         .collect()
 }

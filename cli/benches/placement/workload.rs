@@ -1,19 +1,19 @@
 //! The fleet whose index is measured. Dynamo's side of the benchmark includes this file too.
 
 pub const WORKERS: usize = 1000;
-pub const PROMPTS_A_WORKER: usize = 20;
+pub const PROMPTS_PER_WORKER: usize = 20;
 pub const BLOCK_SIZE: usize = 16;
 pub const PROMPT_TOKENS: usize = 8000;
-pub const BLOCKS: usize = WORKERS * PROMPTS_A_WORKER * PROMPT_TOKENS / BLOCK_SIZE;
+pub const BLOCKS: usize = WORKERS * PROMPTS_PER_WORKER * PROMPT_TOKENS / BLOCK_SIZE;
 pub const QUERIES: usize = 2000;
 
 /// A worker's prompts open with different system prompts, and a fifth of the fleet holds each of
 /// those.
-const SYSTEM_PROMPTS: usize = 5 * PROMPTS_A_WORKER;
+const SYSTEM_PROMPTS: usize = 5 * PROMPTS_PER_WORKER;
 const SYSTEM_TOKENS: usize = 512;
 
 pub fn prompt(worker: usize, number: usize) -> Vec<u32> {
-    let own = worker * PROMPTS_A_WORKER + number;
+    let own = worker * PROMPTS_PER_WORKER + number;
     let token = |position: usize| {
         let family = if position < SYSTEM_TOKENS {
             own % SYSTEM_PROMPTS
@@ -30,7 +30,7 @@ pub fn queries() -> impl Iterator<Item = Vec<u32>> {
     (0..QUERIES).map(|query| {
         prompt(
             query * 7 % WORKERS,
-            (query + query / WORKERS) % PROMPTS_A_WORKER,
+            (query + query / WORKERS) % PROMPTS_PER_WORKER,
         )
     })
 }

@@ -37,7 +37,7 @@ fn blocks(prompt: &[u32]) -> Vec<KvCacheStoredBlockData> {
 fn index_every_prompt() -> RadixTree {
     let mut tree = RadixTree::new();
     for worker in 0..WORKERS {
-        for number in 0..PROMPTS_A_WORKER {
+        for number in 0..PROMPTS_PER_WORKER {
             let stored = KvCacheStoreData {
                 parent_hash: None,
                 start_position: None,
