@@ -49,6 +49,7 @@ enum Command {
 }
 
 fn main() {
+    baton_protocol::abort_on_deadlock();
     baton_worker::choose_tls_provider();
     match probe::requested_path() {
         Some(path) => exit(probe::run(&path)),

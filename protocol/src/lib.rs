@@ -1,5 +1,6 @@
 //! The contract between routers and workers: the gRPC messages, block names and the fleet token.
 
+mod deadlocks;
 mod evictions;
 mod fleet_token;
 mod hash;
@@ -7,6 +8,7 @@ pub mod topology;
 pub mod trace;
 mod units;
 
+pub use deadlocks::abort_on_deadlock;
 pub use evictions::RecentEvictions;
 pub use fleet_token::FleetToken;
 pub use hash::{BlockHash, Identity, StorageKey};
