@@ -56,7 +56,7 @@ impl Commands {
             return;
         };
         self.stall_detector
-            .expect_if(is_work, || permit.send(command));
+            .give_command(is_work, || permit.send(command));
     }
 
     pub fn wake(&self) {

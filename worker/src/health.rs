@@ -87,14 +87,14 @@ mod tests {
         server.engine_has_started(&stall_detector);
         assert!(passes(READINESS_PATH).await);
 
-        stall_detector.beat();
+        stall_detector.record_progress();
         while !stall_detector.is_stalled() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         assert!(passes(LIVENESS_PATH).await);
         assert!(!passes(READINESS_PATH).await);
 
-        stall_detector.rest_unless(|| false);
+        stall_detector.mark_idle_unless(|| false);
         assert!(passes(READINESS_PATH).await);
     }
 }

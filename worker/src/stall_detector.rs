@@ -19,12 +19,12 @@ pub struct StallDetector {
 
 impl StallDetector {
     /// The engine has made progress, and has more to do.
-    pub fn beat(&self) {
+    pub fn record_progress(&self) {
         *self.last_progress.lock() = Some(Instant::now());
     }
 
     /// Calls `give`, which gives the engine a command. If that `is_work`, progress is now expected.
-    pub fn expect_if(&self, is_work: bool, give: impl FnOnce()) {
+    pub fn give_command(&self, is_work: bool, give: impl FnOnce()) {
         let mut last_progress = self.last_progress.lock();
         give();
         if is_work && last_progress.is_none() {
@@ -33,7 +33,7 @@ impl StallDetector {
     }
 
     /// The engine is idle, unless `has_work` says otherwise. No command can be given in between.
-    pub fn rest_unless(&self, has_work: impl FnOnce() -> bool) {
+    pub fn mark_idle_unless(&self, has_work: impl FnOnce() -> bool) {
         let mut last_progress = self.last_progress.lock();
         *last_progress = has_work().then(Instant::now);
     }

@@ -43,8 +43,8 @@ pub async fn watch(engine: Arc<ExternalEngine>, stall_detector: StallDetector) -
 
         let now = Instant::now();
         match liveness.check(&observation, now) {
-            Verdict::Idle => stall_detector.rest_unless(|| false),
-            Verdict::Progressing => stall_detector.beat(),
+            Verdict::Idle => stall_detector.mark_idle_unless(|| false),
+            Verdict::Progressing => stall_detector.record_progress(),
             Verdict::NotProgressing => {}
         }
 

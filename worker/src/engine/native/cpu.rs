@@ -116,9 +116,9 @@ impl Executor for CpuExecutor {
                 open: sequence.open.iter_mut().map(OpenBlock::bytes_mut).collect(),
             });
         }
-        let mut logits = self
-            .model
-            .forward(self.layout, &mut chunks, &|| stall_detector.beat());
+        let mut logits = self.model.forward(self.layout, &mut chunks, &|| {
+            stall_detector.record_progress()
+        });
         batch.retain(|sequence| sequence.sampling().is_some());
         let rows = logits.chunks_exact_mut(self.vocab_size);
         let picks = batch.into_iter().zip(rows);

@@ -102,7 +102,7 @@ impl SimulatedExecutor {
         let started = Instant::now();
         while let Some(left) = wanted.checked_sub(self.overslept + started.elapsed()) {
             std::thread::sleep(left.min(LONGEST_SLEEP));
-            stall_detector.beat();
+            stall_detector.record_progress();
         }
         let slept = self.overslept + started.elapsed();
         self.overslept = slept.saturating_sub(wanted).min(MAX_CATCH_UP);

@@ -144,7 +144,7 @@ impl StepLoop {
         let stall_detector = self.commands.stall_detector.clone();
         let mut awaited = None;
         loop {
-            stall_detector.beat();
+            stall_detector.record_progress();
             if let Some(command) = awaited.take() {
                 self.apply(command);
             }
@@ -157,7 +157,7 @@ impl StepLoop {
             if let Some(shape) = self.plan() {
                 self.step(shape)?;
             } else if self.scheduler.is_idle() {
-                stall_detector.rest_unless(|| !inbox.is_empty());
+                stall_detector.mark_idle_unless(|| !inbox.is_empty());
                 awaited = Some(
                     inbox
                         .blocking_recv()
