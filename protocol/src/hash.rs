@@ -2,7 +2,8 @@
 
 use crate::wire::{CacheIdentity, CacheScope};
 
-/// Names a block's tokens and everything before them: the earlier tokens, the weights and the scope.
+/// Names a block's tokens and everything before them: the earlier tokens, the weights and the
+/// scope.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct BlockHash(pub [u8; 16]);
 
@@ -18,7 +19,8 @@ impl BlockHash {
         Self(truncate(digest_fields("baton block root v1", &fields)))
     }
 
-    /// The block after this one. The number of tokens is part of the hash, so a partial block has its own name.
+    /// The block after this one. The number of tokens is part of the hash, so a partial block has
+    /// its own name.
     pub fn child(self, tokens: &[u32]) -> Self {
         self.child_using(&mut Vec::new(), tokens)
     }

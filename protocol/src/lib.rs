@@ -19,8 +19,9 @@ pub use units::{BlockSize, Blocks, Ticket, Tokens};
 pub mod wire {
     tonic::include_proto!("baton.v1");
 
-    /// The group whose block size the hashes use: the one that keeps every token. Window and Mamba groups drop
-    /// blocks that a prefix needs, and may be smaller. `None` until that group is known.
+    /// The group whose block size the hashes use: the one that keeps every token. Window and Mamba
+    /// groups drop blocks that a prefix needs, and may be smaller. `None` until that group is
+    /// known.
     pub fn routing_group(groups: &[CacheGroup]) -> Option<usize> {
         groups.iter().position(|group| {
             matches!(group.kind.as_str(), "full_attention" | "mla_attention")

@@ -1,4 +1,5 @@
-//! Carries a trace from one process to the next, as W3C's `traceparent`. Both do nothing while tracing is off.
+//! Carries a trace from one process to the next, as W3C's `traceparent`. Both do nothing while
+//! tracing is off.
 
 use std::collections::HashMap;
 

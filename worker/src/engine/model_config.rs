@@ -1,4 +1,5 @@
-//! Sizes from a `config.json` of any architecture, for the engines that do not load the weights themselves.
+//! Sizes from a `config.json` of any architecture, for the engines that do not load the weights
+//! themselves.
 
 use std::path::{Path, PathBuf};
 

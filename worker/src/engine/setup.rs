@@ -65,8 +65,8 @@ pub struct Running {
 }
 
 impl Setup<'_> {
-    /// Opens the lower tiers. Without `block_bytes` the engine's blocks cannot be copied, so it gets
-    /// none.
+    /// Opens the lower tiers. Without `block_bytes` the engine's blocks cannot be copied, so it
+    /// gets none.
     pub(super) fn open_store(
         &self,
         description: &Description,

@@ -2,7 +2,8 @@
 //! changes with its load.
 //!
 //! It is a single task with no lock of its own. The rest of the worker leaves news with the
-//! [`Reporter`], and the task asks the tiers and the stall detector for theirs while it holds nothing.
+//! [`Reporter`], and the task asks the tiers and the stall detector for theirs while it holds
+//! nothing.
 
 mod inventory;
 

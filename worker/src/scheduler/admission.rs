@@ -40,8 +40,8 @@ impl Scheduler {
         }
     }
 
-    /// Gives each tenant in turn what is left of the step's prompt tokens. One that uses any has its
-    /// turn last in the next step.
+    /// Gives each tenant in turn what is left of the step's prompt tokens. One that uses any has
+    /// its turn last in the next step.
     pub(super) fn take_turns(&mut self, now: Instant) -> Admitting {
         let mut budget = self.settings.chunk_tokens;
         let mut admitting = Admitting::Any;
@@ -61,7 +61,8 @@ impl Scheduler {
     }
 
     /// Starts a tenant's waiting requests in order. One that must compute waits for budget, so that
-    /// it sees what those ahead of it leave in the cache. One that can fetch needs none, and may pass.
+    /// it sees what those ahead of it leave in the cache. One that can fetch needs none, and may
+    /// pass.
     fn admit(
         &mut self,
         tenant: TenantId,

@@ -167,7 +167,8 @@ impl Scheduler {
     }
 
     /// A backstop, for decode workers that do not pull: older ones can wait in a cycle with this
-    /// one. The blocks stay cached until they are needed, and what is gone by then is computed again.
+    /// one. The blocks stay cached until they are needed, and what is gone by then is computed
+    /// again.
     fn note_standstill(&mut self, now: Instant) {
         let since = *self.standstill_since.get_or_insert(now);
         if now.duration_since(since) >= MAX_STANDSTILL && !self.leased.is_empty() {

@@ -1,4 +1,5 @@
-//! The requests that wait for blocks: a queue per tenant, and the order in which tenants take turns.
+//! The requests that wait for blocks: a queue per tenant, and the order in which tenants take
+//! turns.
 
 use std::collections::VecDeque;
 use std::time::Instant;

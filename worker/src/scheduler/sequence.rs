@@ -311,8 +311,8 @@ impl Sequence {
         self.reuse.as_mut()
     }
 
-    /// Whether it has got further than ever before. Only then may another tenant preempt it, so that
-    /// it ends however often that happens.
+    /// Whether it has got further than ever before. Only then may another tenant preempt it, so
+    /// that it ends however often that happens.
     pub(super) fn has_progressed(&self) -> bool {
         self.computed > self.preempted_at.unwrap_or(0)
     }

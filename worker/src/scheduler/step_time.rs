@@ -28,7 +28,8 @@ impl StepTime {
     }
 
     /// Scales each term by the error, in proportion to its share of the estimate. Unlike least
-    /// squares, this keeps every term positive when all steps are alike, and one stall cannot wreck it.
+    /// squares, this keeps every term positive when all steps are alike, and one stall cannot wreck
+    /// it.
     pub(super) fn learn(&mut self, shape: StepShape, seconds: f64) {
         let estimate = self.seconds(shape);
         let error = (seconds / estimate).clamp(0.25, 4.0) - 1.0;

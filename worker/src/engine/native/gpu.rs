@@ -86,8 +86,8 @@ pub fn load(spec: &WorkerPoolSpec, folder: &Path, share: GpuShare) -> Result<Loa
 }
 
 impl GpuExecutor {
-    /// Returns the seconds that a forward pass over `tokens` takes. It runs twice, because the first
-    /// pass of each shape also loads cuBLAS's kernels.
+    /// Returns the seconds that a forward pass over `tokens` takes. It runs twice, because the
+    /// first pass of each shape also loads cuBLAS's kernels.
     fn time_forward_pass(&mut self, tokens: &[u32], blocks: &[OpenBlock]) -> Result<f64> {
         let chunks = [GpuChunk {
             tokens,

@@ -1,8 +1,9 @@
 //! Every request ends, with the right answer, in any fleet and under any order of arrival.
 //!
-//! Each seed builds a random fleet of real schedulers, step loops, stores and tiers, which pull from
-//! each other over loopback. Only the model is a toy, and the test itself plays the routers. Leases
-//! never expire here, so no timer can hide a cycle of waits. `BATON_LIVENESS_SEEDS` makes a longer run.
+//! Each seed builds a random fleet of real schedulers, step loops, stores and tiers, which pull
+//! from each other over loopback. Only the model is a toy, and the test itself plays the routers.
+//! Leases never expire here, so no timer can hide a cycle of waits. `BATON_LIVENESS_SEEDS` makes a
+//! longer run.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,4 +1,5 @@
-//! The engines that run on Baton's own scheduler: the native one, on a CPU or a GPU, and `Simulated`.
+//! The engines that run on Baton's own scheduler: the native one, on a CPU or a GPU, and
+//! `Simulated`.
 
 pub mod cpu;
 mod executor;

@@ -1,5 +1,6 @@
 //! From a row of logits to a token, with everything that a request may ask for. It depends only on
-//! the request and its tokens so far, so a worker that takes over picks as the first one would have.
+//! the request and its tokens so far, so a worker that takes over picks as the first one would
+//! have.
 
 use baton_protocol::wire::Logprobs;
 use hashbrown::HashMap;
