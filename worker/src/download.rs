@@ -304,7 +304,7 @@ impl<'a> Revision<'a> {
 }
 
 pub fn http_client() -> reqwest::ClientBuilder {
-    crate::choose_tls_provider();
+    crate::tls::choose_tls_provider();
     reqwest::Client::builder()
 }
 

@@ -23,6 +23,7 @@ mod service;
 mod settings;
 mod stall_detector;
 mod store;
+mod tls;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -42,16 +43,7 @@ use crate::reporter::Reporter;
 use crate::service::Service;
 pub use crate::settings::check_settings;
 use crate::stall_detector::{HUNG_AFTER_SECONDS, StallDetector};
-
-/// All TLS comes from `ring`, which kube uses too and which builds in seconds.
-pub fn choose_tls_provider() {
-    #[allow(
-        deprecated,
-        reason = "it lacks post-quantum key exchange, which the default provider \
-                  needs a long C build for"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
+pub use crate::tls::choose_tls_provider;
 
 pub struct Options {
     pub spec: WorkerPoolSpec,

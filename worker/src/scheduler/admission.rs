@@ -8,12 +8,17 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use baton_protocol::{Blocks, Tokens};
+use baton_blocks::BlockCache;
+use baton_blocks::tiers::Tiers;
+use baton_protocol::{Blocks, Ticket, Tokens};
 
+use super::queue::TenantQueues;
 use super::sequence::Sequence;
 use super::shares::{TenantId, Usage};
-use super::{MAX_RUNNING, Scheduler};
+use crate::fetch::Fetch;
 
+/// Requests that hold blocks at once, leases apart.
+pub const MAX_RUNNING: usize = 256;
 /// How long copies to the lower tiers may keep a waiting request from their blocks. They never hold
 /// up a running one.
 const MAX_OFFLOAD_DELAY: Duration = Duration::from_millis(100);
@@ -30,9 +35,49 @@ pub(super) enum Admitting {
     Nothing,
 }
 
-impl Scheduler {
+/// A worker's requests, by the stage that each is at, and the blocks that they compete for.
+pub(super) struct Stages {
+    pub cache: BlockCache,
+    pub tiers: Tiers,
+    pub queues: TenantQueues,
+    pub fetching: Vec<Sequence>,
+    /// Oldest first.
+    pub running: Vec<Sequence>,
+    pub leased: Vec<LeasedPrefill>,
+    /// Asked for by planning, and not yet taken.
+    pub new_fetches: Vec<(Ticket, Fetch)>,
+    pub preemptions: u64,
+}
+
+/// A complete prefill, whose blocks wait to be pulled.
+pub(super) struct LeasedPrefill {
+    pub sequence: Sequence,
+    pub expiry: Instant,
+}
+
+impl Stages {
+    pub fn new(cache: BlockCache, tiers: Tiers) -> Self {
+        Self {
+            cache,
+            tiers,
+            queues: TenantQueues::default(),
+            fetching: Vec::new(),
+            running: Vec::new(),
+            leased: Vec::new(),
+            new_fetches: Vec::new(),
+            preemptions: 0,
+        }
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Sequence) -> bool) {
+        self.queues.retain(&keep);
+        self.fetching.retain(&keep);
+        self.running.retain(&keep);
+        self.leased.retain(|prefill| keep(&prefill.sequence));
+    }
+
     /// Shares are equal parts among the tenants that have requests here.
-    pub(super) fn forget_idle_tenants(&mut self) {
+    pub fn forget_idle_tenants(&mut self) {
         let mut idle = self.queues.tenants_with_none_waiting();
         idle.retain(|tenant| self.block_holders().all(|holder| holder.tenant != *tenant));
         for tenant in idle {
@@ -42,8 +87,7 @@ impl Scheduler {
 
     /// Gives each tenant in turn what is left of the step's prompt tokens. One that uses any has
     /// its turn last in the next step.
-    pub(super) fn take_turns(&mut self, now: Instant) -> Admitting {
-        let mut budget = self.settings.chunk_tokens;
+    pub fn take_turns(&mut self, mut budget: Tokens, now: Instant) -> Admitting {
         let mut admitting = Admitting::Any;
         for tenant in self.queues.turn_order() {
             let budget_before = budget;
@@ -118,6 +162,14 @@ impl Scheduler {
         true
     }
 
+    pub fn start_running(&mut self, mut sequence: Sequence) {
+        sequence.forget_sources();
+        let position = self
+            .running
+            .partition_point(|other| other.arrival < sequence.arrival);
+        self.running.insert(position, sequence);
+    }
+
     fn is_batch_full(&self) -> bool {
         self.running.len() + self.fetching.len() >= MAX_RUNNING
     }
@@ -151,7 +203,7 @@ impl Scheduler {
                 && !self.is_batch_full()
             {
                 self.leased.remove(index);
-                self.totals.preemptions += 1;
+                self.preemptions += 1;
                 return true;
             }
             let can_lose =
@@ -165,7 +217,7 @@ impl Scheduler {
     }
 
     /// Gives each decode the block that it needs next, preempting requests if there is none.
-    pub(super) fn make_room_to_grow(&mut self) {
+    pub fn make_room_to_grow(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
             let missing = sequence.missing_blocks();
@@ -201,7 +253,7 @@ impl Scheduler {
     /// holds blocks by now and so must not wait for a queue.
     fn preempt(&mut self, index: usize) {
         let mut sequence = self.running.remove(index);
-        self.totals.preemptions += 1;
+        self.preemptions += 1;
         if sequence.generates() {
             sequence.preempt();
             self.queues.of(sequence.tenant).waiting.push_front(sequence);

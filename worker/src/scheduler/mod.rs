@@ -28,15 +28,13 @@ use baton_blocks::tiers::Tiers;
 use baton_protocol::wire::{Finish, Load, Output, Rates, Totals};
 use baton_protocol::{BlockSize, Ticket, Tokens};
 
-use self::admission::Admitting;
-use self::queue::TenantQueues;
+pub(crate) use self::admission::MAX_RUNNING;
+use self::admission::{Admitting, LeasedPrefill, Stages};
 pub use self::sequence::Sequence;
 pub use self::step_time::{StepShape, StepTime};
 use crate::fetch::Fetch;
 use crate::request::{Request, Work};
 
-/// Requests that hold blocks at once, leases apart.
-pub(crate) const MAX_RUNNING: usize = 256;
 /// The length of an answer, until some have been seen.
 pub(crate) const FIRST_OUTPUT_GUESS: f64 = 128.0;
 /// How far one answer moves the estimate of their length.
@@ -54,38 +52,18 @@ pub struct Settings {
 
 pub struct Scheduler {
     settings: Settings,
-    cache: BlockCache,
-    tiers: Tiers,
-    queues: TenantQueues,
-    fetching: Vec<Sequence>,
-    /// Oldest first.
-    running: Vec<Sequence>,
-    leased: Vec<LeasedPrefill>,
-    /// Asked for by planning, and not yet taken.
-    new_fetches: Vec<(Ticket, Fetch)>,
+    stages: Stages,
     /// Since when requests have waited for blocks while nothing ran.
     standstill_since: Option<Instant>,
     totals: Totals,
     mean_output_tokens: f64,
 }
 
-/// A complete prefill, whose blocks wait to be pulled.
-struct LeasedPrefill {
-    sequence: Sequence,
-    expiry: Instant,
-}
-
 impl Scheduler {
     pub fn new(cache: BlockCache, tiers: Tiers, settings: Settings) -> Self {
         Self {
             settings,
-            cache,
-            tiers,
-            queues: TenantQueues::default(),
-            fetching: Vec::new(),
-            running: Vec::new(),
-            leased: Vec::new(),
-            new_fetches: Vec::new(),
+            stages: Stages::new(cache, tiers),
             standstill_since: None,
             totals: Totals::default(),
             mean_output_tokens: FIRST_OUTPUT_GUESS,
@@ -96,14 +74,19 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request) {
         self.totals.requests += 1;
         let mut sequence = Sequence::new(request, self.totals.requests, self.settings.block_size);
-        sequence.note_cached_prefix(&self.cache, &self.tiers);
-        self.queues.of(sequence.tenant).waiting.push_back(sequence);
+        sequence.note_cached_prefix(&self.stages.cache, &self.stages.tiers);
+        self.stages
+            .queues
+            .of(sequence.tenant)
+            .waiting
+            .push_back(sequence);
     }
 
     /// Must follow for each request that has a prefill worker, when that has started on it or never
     /// will. Until then the request holds no blocks, and others may pass it.
     pub fn settle_prefill(&mut self, ticket: Ticket, has_started: bool) {
         if let Some(sequence) = self
+            .stages
             .queues
             .iter_mut()
             .find(|sequence| sequence.ticket == ticket)
@@ -114,45 +97,44 @@ impl Scheduler {
 
     /// Drops a request at any stage, or ends its lease.
     pub fn cancel(&mut self, ticket: Ticket) {
-        self.retain(|sequence| sequence.ticket != ticket);
-    }
-
-    fn retain(&mut self, keep: impl Fn(&Sequence) -> bool) {
-        self.queues.retain(&keep);
-        self.fetching.retain(&keep);
-        self.running.retain(&keep);
-        self.leased.retain(|prefill| keep(&prefill.sequence));
+        self.stages.retain(|sequence| sequence.ticket != ticket);
     }
 
     /// Requests under way offload nothing more. With `device`, that cache is emptied, and they add
     /// nothing to it.
     pub fn clear(&mut self, device: bool) {
         if device {
-            self.cache.clear();
+            self.stages.cache.clear();
             // A prefill's blocks could no longer be found. Its decode worker computes them instead.
-            self.retain(Sequence::generates);
+            self.stages.retain(Sequence::generates);
         }
-        let under_way = self.running.iter_mut().chain(&mut self.fetching);
-        for sequence in under_way.chain(self.queues.iter_mut()) {
+        let under_way = self
+            .stages
+            .running
+            .iter_mut()
+            .chain(&mut self.stages.fetching);
+        for sequence in under_way.chain(self.stages.queues.iter_mut()) {
             sequence.note_clear(device);
         }
     }
 
     /// Whether nothing can change until the next command.
     pub fn is_idle(&self) -> bool {
-        self.queues.iter().next().is_none() && self.running.is_empty() && self.leased.is_empty()
+        self.stages.queues.iter().next().is_none()
+            && self.stages.running.is_empty()
+            && self.stages.leased.is_empty()
     }
 
     /// Chooses the next step's work, if there is any. [`Self::complete`] must follow before any
     /// other change.
     pub fn plan(&mut self, now: Instant) -> Option<StepShape> {
-        self.leased.retain(|prefill| prefill.expiry > now);
-        self.make_room_to_grow();
-        self.forget_idle_tenants();
-        let is_blocked = self.take_turns(now) != Admitting::Any;
+        self.stages.leased.retain(|prefill| prefill.expiry > now);
+        self.stages.make_room_to_grow();
+        self.stages.forget_idle_tenants();
+        let is_blocked = self.stages.take_turns(self.settings.chunk_tokens, now) != Admitting::Any;
 
         let mut shape = StepShape::default();
-        for sequence in &self.running {
+        for sequence in &self.stages.running {
             shape.tokens += sequence.scheduled;
             if !sequence.has_prompt_to_compute() {
                 shape.context_tokens += sequence.computed;
@@ -171,14 +153,14 @@ impl Scheduler {
     /// again.
     fn note_standstill(&mut self, now: Instant) {
         let since = *self.standstill_since.get_or_insert(now);
-        if now.duration_since(since) >= MAX_STANDSTILL && !self.leased.is_empty() {
+        if now.duration_since(since) >= MAX_STANDSTILL && !self.stages.leased.is_empty() {
             tracing::warn!(
-                leases = self.leased.len(),
-                waiting = self.queues.len(),
+                leases = self.stages.leased.len(),
+                waiting = self.stages.queues.len(),
                 "giving up leases, because requests are waiting and none has made progress"
             );
-            self.totals.abandoned_leases += self.leased.len() as u64;
-            self.leased.clear();
+            self.totals.abandoned_leases += self.stages.leased.len() as u64;
+            self.stages.leased.clear();
             self.standstill_since = None;
         }
     }
@@ -186,12 +168,13 @@ impl Scheduler {
     /// The fetches that planning has asked for. Each must come back through [`Self::fetched`],
     /// whatever happens to it.
     pub fn take_fetches(&mut self) -> Vec<(Ticket, Fetch)> {
-        std::mem::take(&mut self.new_fetches)
+        std::mem::take(&mut self.stages.new_fetches)
     }
 
     /// The sequences of the planned step.
     pub fn batch(&mut self) -> impl Iterator<Item = &mut Sequence> {
-        self.running
+        self.stages
+            .running
             .iter_mut()
             .filter(|sequence| sequence.scheduled > 0)
     }
@@ -202,13 +185,13 @@ impl Scheduler {
         let mut sampled = sampled.iter().copied();
         let mut outputs = Vec::new();
         let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
+        while let Some(sequence) = self.stages.running.get_mut(index) {
             let start = sequence.computed;
             let end = start + std::mem::take(&mut sequence.scheduled);
             let prompt_tokens = end.min(sequence.prompt_length).saturating_sub(start);
             self.totals.prefilled_tokens += prompt_tokens as u64;
             sequence.advance_to(end);
-            sequence.offload(&self.tiers, now);
+            sequence.offload(&self.stages.tiers, now);
 
             let mut finish = Finish::None;
             if sequence.remaining() == 0 && sequence.generates() {
@@ -230,7 +213,7 @@ impl Scheduler {
             if finish == Finish::None {
                 index += 1;
             } else {
-                let finished = self.running.remove(index);
+                let finished = self.stages.running.remove(index);
                 self.retire(finished, now);
             }
         }
@@ -239,7 +222,7 @@ impl Scheduler {
 
     fn retire(&mut self, sequence: Sequence, now: Instant) {
         match sequence.work {
-            Work::Prefill { lease_duration } => self.leased.push(LeasedPrefill {
+            Work::Prefill { lease_duration } => self.stages.leased.push(LeasedPrefill {
                 sequence,
                 expiry: now + lease_duration,
             }),
@@ -259,10 +242,10 @@ impl Scheduler {
     pub fn fetched(&mut self, ticket: Ticket, fetch: Fetch) {
         let is_owner = |sequence: &Sequence| sequence.ticket == ticket;
         // The request may have been cancelled meanwhile.
-        if let Some(index) = self.fetching.iter().position(is_owner) {
-            let mut sequence = self.fetching.swap_remove(index);
+        if let Some(index) = self.stages.fetching.iter().position(is_owner) {
+            let mut sequence = self.stages.fetching.swap_remove(index);
             sequence.finish_fetch(fetch);
-            self.start_running(sequence);
+            self.stages.start_running(sequence);
         }
     }
 
@@ -270,11 +253,14 @@ impl Scheduler {
     pub fn load(&self) -> Load {
         let step_time = self.settings.step_time;
         let mut load = Load {
-            running: (self.running.len() + self.fetching.len()) as u32,
-            waiting: self.queues.len() as u32,
-            held_blocks: self.cache.held() as u64,
-            capacity_blocks: self.cache.capacity() as u64,
-            totals: Some(self.totals),
+            running: (self.stages.running.len() + self.stages.fetching.len()) as u32,
+            waiting: self.stages.queues.len() as u32,
+            held_blocks: self.stages.cache.held() as u64,
+            capacity_blocks: self.stages.cache.capacity() as u64,
+            totals: Some(Totals {
+                preemptions: self.stages.preemptions,
+                ..self.totals
+            }),
             rates: Some(Rates {
                 step_seconds: step_time.step,
                 token_seconds: step_time.token,
@@ -285,10 +271,11 @@ impl Scheduler {
             ..Load::default()
         };
         for sequence in self
+            .stages
             .running
             .iter()
-            .chain(&self.fetching)
-            .chain(self.queues.iter())
+            .chain(&self.stages.fetching)
+            .chain(self.stages.queues.iter())
         {
             load.queued_prefill_tokens += sequence.expected_prefill().0 as u64;
             if sequence.generates() {
@@ -297,13 +284,5 @@ impl Scheduler {
             }
         }
         load
-    }
-
-    fn start_running(&mut self, mut sequence: Sequence) {
-        sequence.forget_sources();
-        let position = self
-            .running
-            .partition_point(|other| other.arrival < sequence.arrival);
-        self.running.insert(position, sequence);
     }
 }

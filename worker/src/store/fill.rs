@@ -63,7 +63,11 @@ impl Store {
                 false
             }
             Err(error) => {
-                tracing::warn!(from = prefill.address, %error, "computing a prompt whose prefill worker has failed");
+                tracing::warn!(
+                    from = prefill.address,
+                    %error,
+                    "computing a prompt whose prefill worker has failed"
+                );
                 false
             }
         }
