@@ -161,7 +161,7 @@ fn decode_on_gpu(gpu: &Arc<Gpu>) -> Result<Decoding> {
     Ok(Decoding {
         parameters: random.config.parameters(),
         tokens_per_second,
-        memory_bytes_per_second: gpu.facts()?.memory_bytes_a_second,
+        memory_bytes_per_second: gpu.facts()?.memory_bytes_per_second,
     })
 }
 

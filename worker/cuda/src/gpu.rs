@@ -39,7 +39,7 @@ pub struct Facts {
     /// Such as 90.
     pub compute_capability: i32,
     /// What its memory's clock and width allow.
-    pub memory_bytes_a_second: f64,
+    pub memory_bytes_per_second: f64,
 }
 
 impl Gpu {
@@ -202,7 +202,7 @@ fn facts(own: CUdevice) -> Result<Facts> {
         peer_uuids: peer_uuids(own)?,
         compute_capability: major * 10 + minor,
         // Memory moves data on both edges of its clock.
-        memory_bytes_a_second: 2.0 * f64::from(kilohertz) * 1e3 * f64::from(bus_bits) / 8.0,
+        memory_bytes_per_second: 2.0 * f64::from(kilohertz) * 1e3 * f64::from(bus_bits) / 8.0,
     })
 }
 

@@ -76,7 +76,7 @@ pub fn load(spec: &WorkerPoolSpec, folder: &Path, share: GpuShare) -> Result<Loa
         transfer_token_seconds: guess_transfer_token_seconds(layout.block_bytes(), block_size),
         executor: Box::new(GpuExecutor {
             model,
-            memory_bytes_per_second: facts.memory_bytes_a_second,
+            memory_bytes_per_second: facts.memory_bytes_per_second,
             context_length,
             block_size,
         }),
