@@ -187,6 +187,10 @@ async fn an_error_quotes_only_the_start_of_a_long_value() {
     let reply = ask_within_memory(&stack, request).await;
     assert!(reply.error().starts_with("Invalid `temperature`"));
     assert!(reply.raw.len() < 5000);
+
+    let trailing = json!({"model": "m", "prompt": "a"}).to_string() + &" x".repeat(1 << 20);
+    let reply = stack.post("/v1/completions", trailing).await;
+    assert!(reply.error().contains("trailing characters"));
 }
 
 /// The prompt that the model sees, with `¶` for its end token.

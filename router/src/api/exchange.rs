@@ -69,7 +69,7 @@ async fn respond<D: Dialect>(
     let parse = move || D::parse(route, &bytes);
     let (request, dialect) = pipeline.compute(caller.body_size, parse).await?;
     let is_streamed = request.is_streamed;
-    let mut answer = pipeline.start(caller, request).await?;
+    let answer = pipeline.start(caller, request).await?;
 
     let mut headers = HeaderMap::new();
     let summary = &answer.summary;
@@ -99,13 +99,26 @@ async fn respond<D: Dialect>(
             header::CONTENT_TYPE,
             HeaderValue::from_static("application/json"),
         );
-        let choices = answer.whole_choices().await?;
-        pipeline.metrics().count_response(StatusCode::OK);
-        dialect.whole_body(&answer.summary, &choices).into()
+        whole_body(pipeline, answer, dialect).await?
     };
     let mut response = Response::new(body);
     *response.headers_mut() = headers;
     Ok(response)
+}
+
+async fn whole_body<D: Dialect>(
+    pipeline: &Pipeline,
+    mut answer: Answer,
+    dialect: D,
+) -> Result<Body, Error> {
+    let choices = answer.whole_choices().await?;
+    let summary = answer.summary;
+    // A token takes at least a byte.
+    let size = BodySize::of(summary.usage.output);
+    let write = move || Ok(dialect.whole_body(&summary, &choices));
+    let json = pipeline.compute(size, write).await?;
+    pipeline.metrics().count_response(StatusCode::OK);
+    Ok(json.into())
 }
 
 /// When the client hangs up, this is dropped, and with it the work on the workers.

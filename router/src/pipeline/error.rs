@@ -74,7 +74,7 @@ impl Error {
 }
 
 /// A message may quote the request, and so be as long as a body or longer.
-pub fn shortened(text: impl Display) -> String {
+fn shortened(text: impl Display) -> String {
     let mut bytes = [0; MAX_MESSAGE_BYTES];
     let mut free = &mut bytes[..];
     let is_whole = write!(free, "{text}").is_ok();

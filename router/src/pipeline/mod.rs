@@ -26,7 +26,7 @@ mod start;
 pub use self::answer::{Answer, Summary, Usage};
 pub use self::choice::{Event, FinishReason};
 pub use self::constraint::{Constraint, ConstraintError, Function, ToolChoice};
-pub use self::error::{Error, ErrorKind, shortened};
+pub use self::error::{Error, ErrorKind};
 pub use self::keys::ApiKeys;
 pub use self::request::{Chat, FieldNames, MaxTokens, Prompt, Request};
 pub use self::sampling::SamplingOptions;

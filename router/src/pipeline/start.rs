@@ -23,7 +23,7 @@ use crate::fleet::{Absent, PinnedRevision, Revision, SharedOrder};
 use crate::metrics::Metrics;
 use crate::text::Stops;
 
-/// The largest body that is parsed and tokenised without a change of thread.
+/// The largest body that is read or written without a change of thread.
 const SMALL_BODY_BYTES: usize = 4096;
 /// Of an unknown model's name, in the error.
 const MAX_QUOTED_CHARACTERS: usize = 200;

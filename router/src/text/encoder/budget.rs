@@ -1,10 +1,11 @@
 //! What tokenising may cost: tokens per prompt, and work per request.
 
-/// Work is counted in steps, where a step is about what it costs to look up one word.
+/// Work is counted in steps of about 60 ns.
 #[derive(Clone, Copy)]
 pub enum Work {
-    /// Finding a word that is one token.
-    Lookup,
+    /// Producing this many tokens, which are then hashed and sent. It covers finding a word that
+    /// is one token.
+    Tokens(usize),
     /// Merging a word of this many bytes into tokens.
     Merge(usize),
     /// Passing this many bytes through `tokenizers`.
@@ -21,7 +22,7 @@ const SHORT_WORD_BYTES: usize = 256;
 impl Work {
     fn steps(self) -> usize {
         match self {
-            Self::Lookup => 1,
+            Self::Tokens(count) => 2 * count,
             Self::Merge(bytes) if bytes <= SHORT_WORD_BYTES => 4 + 3 * bytes,
             Self::Merge(bytes) => 12 * bytes,
             Self::Fallback(bytes) => 32 + 12 * bytes,
@@ -68,7 +69,7 @@ pub struct PromptIds<'a> {
 }
 
 impl PromptIds<'_> {
-    /// To be called before the work is done.
+    /// To be called before the work is done, where its size is known.
     pub fn pay(&mut self, work: Work) -> Result<(), EncodeError> {
         let left = self.budget.steps_left.checked_sub(work.steps());
         self.budget.steps_left = left.ok_or(EncodeError::TooMuchWork)?;
@@ -95,7 +96,9 @@ impl PromptIds<'_> {
         if text.len() > room.max(SAMPLE_WINDOWS * WINDOW_BYTES) && overflows(text, room, encode)? {
             return Err(EncodeError::TooManyTokens(limit + 1));
         }
-        self.extend(&encode(text)?)
+        let ids = encode(text)?;
+        self.extend(&ids)?;
+        self.pay(Work::Tokens(ids.len()))
     }
 }
 

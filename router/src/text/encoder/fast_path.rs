@@ -100,7 +100,7 @@ impl FastPath {
         if let Some(whole) = whole
             && whole.is_confirmed.load(Relaxed)
         {
-            prompt.pay(Work::Lookup)?;
+            prompt.pay(Work::Tokens(1))?;
             return prompt.extend(&[whole.id]);
         }
 

@@ -201,7 +201,7 @@ impl Encoder {
         };
         let mut text = segment.text;
         if let Some(lead) = segment.lead {
-            prompt.pay(Work::Lookup)?;
+            prompt.pay(Work::Tokens(1))?;
             prompt.extend(&[lead.id])?;
             text = &text[lead.bytes..];
         }

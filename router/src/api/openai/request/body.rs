@@ -7,9 +7,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use crate::pipeline::{Error, ErrorKind, shortened};
+use crate::pipeline::{Error, ErrorKind};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// A larger body is never parsed twice.
+const MAX_REPARSED_BYTES: usize = 1 << 20;
 
 #[derive(Deserialize)]
 pub struct Body<'a> {
@@ -57,7 +59,7 @@ pub struct StreamOptions {
 impl<'a> Body<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
         let bytes = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
-        let body: Self = serde_json::from_slice(bytes).map_err(|error| explain(error, bytes))?;
+        let body = read(bytes)?;
         for (field, value) in &body.other {
             if !value.is_null() && !body.may_ignore(field, value) {
                 return Err(Error::unsupported(field, format_args!("`{field}`")));
@@ -98,22 +100,28 @@ impl<'a> Body<'a> {
     }
 }
 
-/// Parses the body again to find the field at fault. Keeping track of it the first time would slow
-/// every request.
-fn explain(error: serde_json::Error, bytes: &[u8]) -> Error {
-    let is_json = error.is_data();
-    let cause = shortened(&error);
-    // It may quote a long string, and so may the second one.
-    drop(error);
-    let mut deserializer = serde_json::Deserializer::from_slice(bytes);
-    let again = serde_path_to_error::deserialize::<_, Body>(&mut deserializer);
-    match again.err().map(|error| error.path().to_string()) {
-        Some(field) if is_json && field != "." => {
-            Error::invalid(&field, format_args!("Invalid `{field}`: {cause}."))
-        }
-        _ => {
-            let message = format_args!("The body is not a JSON object: {cause}.");
-            Error::new(ErrorKind::Invalid, message)
-        }
+fn read(bytes: &[u8]) -> Result<Body<'_>, Error> {
+    // Keeping track of the field at fault takes time, so the usual body is tried without it first.
+    if bytes.len() <= MAX_REPARSED_BYTES
+        && let Ok(body) = serde_json::from_slice(bytes)
+    {
+        return Ok(body);
     }
+    let mut deserializer = serde_json::Deserializer::from_slice(bytes);
+    let body = serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
+        let field = error.path().to_string();
+        let cause = error.inner();
+        if cause.is_data() && field != "." {
+            Error::invalid(&field, format_args!("Invalid `{field}`: {cause}."))
+        } else {
+            not_an_object(cause)
+        }
+    })?;
+    deserializer.end().map_err(|cause| not_an_object(&cause))?;
+    Ok(body)
+}
+
+fn not_an_object(cause: &serde_json::Error) -> Error {
+    let message = format_args!("The body is not a JSON object: {cause}.");
+    Error::new(ErrorKind::Invalid, message)
 }
