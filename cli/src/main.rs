@@ -1,10 +1,8 @@
 //! `baton`, the one binary.
 
 mod admin;
-mod check;
 mod init;
 mod input;
-mod logging;
 mod probe;
 mod process;
 mod simulate;
@@ -28,7 +26,7 @@ enum Command {
     /// Replay a trace against simulated workers, under Baton's placement or a peer's
     Simulate(simulate::Arguments),
     /// Test this machine's kernels and copy speeds, with nothing downloaded
-    Check(check::Arguments),
+    Check(baton_check::Arguments),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Reconcile Routers and WorkerPools (what the operator's pod runs)
@@ -68,7 +66,7 @@ async fn run_and_exit(command: Command) {
         Command::Install { destination } => init::install(&destination),
         Command::SchemaProcess => baton_worker::schema::run_child(),
         Command::Simulate(arguments) => simulate::run(arguments),
-        Command::Check(arguments) => check::run(arguments).await,
+        Command::Check(arguments) => baton_check::run(arguments).await,
         Command::Completions { shell } => print_completions(shell),
         Command::Operator(arguments) => process::run_operator(arguments).await,
         Command::Router(arguments) => process::run_router(arguments).await,
@@ -83,7 +81,7 @@ fn exit(outcome: anyhow::Result<()>) -> ! {
         // The operator finds this line by its prefix, and copies it into the resource's status.
         eprintln!("error: {error:#}");
     }
-    logging::finish();
+    baton_logging::finish();
     std::process::exit(if outcome.is_ok() { 0 } else { 1 });
 }
 

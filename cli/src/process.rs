@@ -24,8 +24,6 @@ use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::logging;
-
 /// The end of the grace period is left for a pod's pre-stop pause and for the exit itself.
 const SECONDS_TO_EXIT: u64 = 5;
 /// macOS reports no hard limit on open files, and refuses a soft limit above this.
@@ -127,7 +125,7 @@ pub struct WorkerArguments {
 
 impl Common {
     fn set_up_process(&self) -> Result<()> {
-        logging::start(&self.id)?;
+        baton_logging::start(&self.id)?;
         allow_many_connections();
         Ok(())
     }
@@ -213,7 +211,7 @@ async fn cluster() -> Result<kube::Client> {
 }
 
 pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
-    logging::start("operator")?;
+    baton_logging::start("operator")?;
     let image = baton_operator::OperatorImage {
         name: arguments.image,
         pull_policy: arguments.image_pull_policy,

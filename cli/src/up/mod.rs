@@ -42,7 +42,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> Result<()> {
-    crate::logging::start("up")?;
+    baton_logging::start("up")?;
     let stack = Stack::read(&arguments.files)?;
     let shutdown = crate::process::shutdown_signal()?;
     let scratch = tempfile::Builder::new()

@@ -7,7 +7,7 @@ use baton_cuda::Gpu;
 use baton_model::{CudaModel, GpuChunk, Isa, Sampling};
 use serde_json::json;
 
-use super::random_model::RandomModel;
+use crate::random_model::RandomModel;
 
 /// The logits have a spread of about 1, and another order of sums and roundings moves them by about
 /// 0.01.

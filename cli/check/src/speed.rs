@@ -11,8 +11,8 @@ use baton_cuda::{Gpu, HostBuffer, Memory, Stream};
 use baton_model::{GpuChunk, Isa, Sampling};
 use serde_json::json;
 
-use super::copies::{CopyTimes, Prompt, Shape};
-use super::random_model::RandomModel;
+use crate::copies::{CopyTimes, Prompt, Shape};
+use crate::random_model::RandomModel;
 
 /// The blocks of a model with eight billion parameters.
 const LARGE: Shape = Shape {

@@ -8,6 +8,7 @@ mod speed;
 use anyhow::{Context, Result};
 use baton_cuda::Gpu;
 use clap::ValueEnum;
+use futures::future::LocalBoxFuture;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,7 +29,12 @@ enum Device {
     Cuda,
 }
 
-pub async fn run(arguments: Arguments) -> Result<()> {
+/// Boxed, so that its code is compiled in this crate and not in the binary's.
+pub fn run(arguments: Arguments) -> LocalBoxFuture<'static, Result<()>> {
+    Box::pin(check(arguments))
+}
+
+async fn check(arguments: Arguments) -> Result<()> {
     let gpu = match arguments.device {
         Device::Cpu => None,
         Device::Cuda => Some(Gpu::open(0).context("CUDA cannot be used")?),
