@@ -4,6 +4,7 @@ mod deadlocks;
 mod evictions;
 mod fleet_token;
 mod hash;
+pub mod logit_bias;
 pub mod topology;
 pub mod trace;
 mod units;

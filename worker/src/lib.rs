@@ -195,6 +195,7 @@ fn hello(
         cache_identity: Some(engine.cache_identity.clone()),
         cache_groups: engine.cache_groups.clone(),
         keeps_its_blocks: !engine.lends_blocks,
+        reads_packed_logit_bias: true,
         topology: Some(wire::Topology {
             node: options.node.clone(),
             zone: options.zone.clone(),

@@ -111,6 +111,20 @@ async fn choices_share_their_schema() {
     assert_answered(&stack, constrained, 1024).await;
 }
 
+#[tokio::test]
+async fn choices_share_their_biases() {
+    let model = TinyModel::new(1);
+    let config = std::fs::read(model.as_ref().join("config.json")).unwrap();
+    let config = serde_json::from_slice(&config).unwrap();
+    model.write("config.json", merged(config, json!({"vocab_size": 16_384})));
+    let stack = simulated(&model).await;
+    let biases: Value = (0..16_384).map(|token| (token.to_string(), 1)).collect();
+    let biased = json!({"prompt": vec!["a"; 1024], "max_tokens": 1, "logit_bias": biases});
+    assert_answered(&stack, biased, 1024).await;
+    let worker = pid(&stack.workers().await[0]);
+    assert!(Usage::of(worker).peak_mib < MAX_MIB);
+}
+
 /// Puts an ordinary token with this text in the place of the model's end token.
 fn add_token(model: &TinyModel, text: String) {
     let mut tokenizer = TinyModel::tokenizer();

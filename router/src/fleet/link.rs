@@ -69,8 +69,11 @@ async fn follow(fleet: &Arc<Fleet>, endpoint: &Endpoint) -> Result<Infallible> {
         .get(&model.text_digest, fetch_text_files(client.clone()))
         .await
         .context("cannot use its tokenizer")?;
-    let (session, outputs) =
-        timeout(SILENCE_LIMIT, Session::open(client.clone(), &endpoint.id)).await??;
+    let (session, outputs) = timeout(
+        SILENCE_LIMIT,
+        Session::open(client.clone(), &endpoint.id, &hello),
+    )
+    .await??;
     let revision = fleet.registry.lock().revisions.find_or_add(model, text);
     let worker = ConnectedWorker::new(endpoint.clone(), hello, revision, session.clone());
     let member = Member::join(fleet.clone(), worker)?;

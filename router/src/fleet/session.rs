@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use baton_protocol::wire::command::Action;
+use baton_protocol::wire::start::Work;
 use baton_protocol::wire::worker_client::WorkerClient;
-use baton_protocol::wire::{Cancel, Command, Finish, Output, OutputBatch, Source, Start};
-use baton_protocol::{FleetToken, Ticket};
+use baton_protocol::wire::{Cancel, Command, Finish, Hello, Output, OutputBatch, Source, Start};
+use baton_protocol::{FleetToken, Ticket, logit_bias};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::OwnedPermit;
@@ -85,6 +86,17 @@ impl QueuedCommand {
     }
 }
 
+/// For an older worker, which would ignore packed biases.
+fn unpack_logit_bias(message: &mut Command) {
+    if let Some(Action::Start(start)) = &mut message.action
+        && let Some(Work::Decode(decode)) = &mut start.work
+        && let Some(sampling) = &mut decode.sampling
+    {
+        let packed = std::mem::take(&mut sampling.packed_logit_bias);
+        sampling.logit_bias = logit_bias::unpack(&packed).collect();
+    }
+}
+
 /// A request's unread outputs. They merge, so a slow client costs four bytes per token and delays
 /// nobody else.
 #[derive(Default)]
@@ -107,10 +119,19 @@ impl Session {
     pub(super) async fn open(
         mut client: Client,
         worker_id: &str,
+        hello: &Hello,
     ) -> Result<(Arc<Self>, Streaming<OutputBatch>)> {
         let (commands, queue) = mpsc::channel(COMMAND_QUEUE);
+        let reads_packed_logit_bias = hello.reads_packed_logit_bias;
+        let messages = ReceiverStream::new(queue).map(move |command: QueuedCommand| {
+            let mut message = command.into_message();
+            if !reads_packed_logit_bias {
+                unpack_logit_bias(&mut message);
+            }
+            message
+        });
         let outputs = client
-            .generate(ReceiverStream::new(queue).map(QueuedCommand::into_message))
+            .generate(messages)
             .await
             .context("cannot open a request stream")?
             .into_inner();

@@ -69,7 +69,8 @@ impl SamplingOptions {
             repetition_penalty: repetition_penalty.unwrap_or(1.0),
             presence_penalty: self.presence_penalty.unwrap_or(0.0),
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
-            logit_bias: self.logit_bias.clone(),
+            logit_bias: HashMap::new(),
+            packed_logit_bias: baton_protocol::logit_bias::pack(&self.logit_bias),
             seed: self.seed.unwrap_or_else(|| fastrand::u64(..)),
         })
     }

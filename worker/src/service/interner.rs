@@ -15,14 +15,14 @@ impl<T: ?Sized> Default for Interner<T> {
 }
 
 impl<T: ?Sized> Interner<T> {
-    /// Returns the copy that other requests hold, or else `value`.
-    pub fn intern(&self, digest: blake3::Hash, value: impl Into<Arc<T>>) -> Arc<T> {
+    /// Returns the copy that other requests hold, or else the one that `make` gives.
+    pub fn intern(&self, digest: blake3::Hash, make: impl FnOnce() -> Arc<T>) -> Arc<T> {
         let mut values = self.0.lock();
         if let Some(shared) = values.get(&digest) {
             return shared.clone();
         }
         values.retain(|_, value| Arc::strong_count(value) > 1);
-        values.entry(digest).or_insert(value.into()).clone()
+        values.entry(digest).or_insert_with(make).clone()
     }
 }
 
@@ -33,7 +33,7 @@ mod tests {
     #[test]
     fn equal_values_are_shared_and_unused_ones_are_dropped() {
         let interner = Interner::<str>::default();
-        let intern = |text: &str| interner.intern(blake3::hash(text.as_bytes()), text);
+        let intern = |text: &str| interner.intern(blake3::hash(text.as_bytes()), || text.into());
         let first = intern("a");
         assert!(Arc::ptr_eq(&first, &intern("a")));
         let unused = Arc::downgrade(&intern("b"));

@@ -1,9 +1,9 @@
 //! Checks the work that a router asks for, and turns it into the engine's own types.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_protocol::logit_bias;
 use baton_protocol::wire::{self, Role, start};
 
 use super::interner::Interner;
@@ -51,24 +51,20 @@ impl SharedSettings {
         if schema.is_empty() {
             return None;
         }
-        Some(self.schemas.intern(blake3::hash(schema.as_bytes()), schema))
+        let digest = blake3::hash(schema.as_bytes());
+        Some(self.schemas.intern(digest, || schema.into()))
     }
 
-    fn biases(&self, by_token: HashMap<u32, f32>) -> Arc<[LogitBias]> {
-        if by_token.is_empty() {
+    fn biases(&self, packed: &[u8]) -> Arc<[LogitBias]> {
+        if packed.is_empty() {
             return Arc::default();
         }
-        let entries = by_token.into_iter();
-        let mut biases: Vec<_> = entries
-            .map(|(token, bias)| LogitBias { token, bias })
-            .collect();
-        biases.sort_unstable_by_key(|entry| entry.token);
-        let mut bytes = Vec::with_capacity(size_of_val(&biases[..]));
-        for entry in &biases {
-            bytes.extend_from_slice(&entry.token.to_le_bytes());
-            bytes.extend_from_slice(&entry.bias.to_le_bytes());
-        }
-        self.biases.intern(blake3::hash(&bytes), biases)
+        self.biases.intern(blake3::hash(packed), || {
+            let entries = logit_bias::unpack(packed);
+            entries
+                .map(|(token, bias)| LogitBias { token, bias })
+                .collect()
+        })
     }
 }
 
@@ -92,6 +88,12 @@ pub fn from_wire(work: start::Work, shared: &SharedSettings) -> Work {
 }
 
 fn sampling_from_wire(sampling: wire::Sampling, shared: &SharedSettings) -> Sampling {
+    // An older router sends the map.
+    let packed_biases = if sampling.logit_bias.is_empty() {
+        sampling.packed_logit_bias
+    } else {
+        logit_bias::pack(&sampling.logit_bias)
+    };
     // A message that leaves the field out has 0 there.
     let repetition_penalty = if sampling.repetition_penalty > 0.0 {
         sampling.repetition_penalty
@@ -107,6 +109,6 @@ fn sampling_from_wire(sampling: wire::Sampling, shared: &SharedSettings) -> Samp
         presence_penalty: sampling.presence_penalty,
         frequency_penalty: sampling.frequency_penalty,
         repetition_penalty,
-        logit_bias: shared.biases(sampling.logit_bias),
+        logit_bias: shared.biases(&packed_biases),
     }
 }
