@@ -110,7 +110,13 @@ impl Observations {
         chat["logit_bias"] = json!({b'a'.to_string(): 100});
         self.add_reply("POST /v1/chat/completions", &api.ask(chat.clone()).await);
 
-        let streaming = json!({"stream": true, "stream_options": {"include_usage": true}});
+        // Tokens that reach the router together share an event, so a short answer may be just one.
+        let streaming = json!({
+            "stream": true,
+            "stream_options": {"include_usage": true},
+            "max_tokens": 500,
+            "ignore_eos": true,
+        });
         let streamed = api.ask(merged(completion, streaming.clone())).await;
         self.add_reply("POST /v1/completions (streamed)", &streamed);
         let streamed = api.ask(merged(chat.clone(), streaming)).await;
