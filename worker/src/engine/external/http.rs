@@ -26,6 +26,8 @@ impl HttpClient {
     pub fn new() -> Result<Self> {
         let client = crate::download::http_client()
             .no_proxy()
+            // It speaks plain HTTP on loopback, and the image may have no CA certificates.
+            .tls_certs_only([])
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()?;
         Ok(Self {
