@@ -12,12 +12,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use baton_crds::WorkerPoolSpec;
 use baton_crds::names::{
-    ADMIN_PORT, ENGINE_CHOOSES_BLOCK_SIZE_VARIABLE, HEALTH_PORT_VARIABLE, HOST_VARIABLE,
-    POOL_PASSWORD_VARIABLE, SERVING_PORT, TRANSFER_PORT, WORKER_PORT,
+    ADAPTER_COPIES_VARIABLE, ADAPTERS_FILE_VARIABLE, ADMIN_PORT,
+    ENGINE_CHOOSES_BLOCK_SIZE_VARIABLE, GROUP_PORT, HEALTH_PORT_VARIABLE, HOST_VARIABLE,
+    LEADER_FILE_VARIABLE, LEADER_VARIABLE, MEMBER_VARIABLE, POOL_PASSWORD_VARIABLE, SERVING_PORT,
+    TRANSFER_PORT, WORKER_PORT,
 };
 use baton_protocol::FleetToken;
 use baton_router::discovery::{Membership, kubernetes};
-use baton_worker::{GpuShare, HealthServer};
+use baton_worker::{Following, GpuShare, HealthServer, Leading};
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::de::DeserializeOwned;
@@ -36,8 +38,8 @@ const MACOS_MAX_FILES: u64 = 10_240;
 pub enum Announcement {
     /// Where it answers health checks.
     Health { health: SocketAddr },
-    /// It has started. A router gives its serving and admin addresses, and a worker its gRPC
-    /// address.
+    /// It has started. A router gives its serving and admin addresses, a worker its gRPC
+    /// address, and a follower none.
     Listening(Vec<SocketAddr>),
 }
 
@@ -113,6 +115,24 @@ pub struct WorkerArguments {
     /// The port for /healthz and /readyz. By default, there is none
     #[arg(long, env = HEALTH_PORT_VARIABLE)]
     health_port: Option<u16>,
+    /// With several nodes: the port on which a leader waits for its followers
+    #[arg(long, default_value_t = GROUP_PORT)]
+    group_port: u16,
+    /// With several nodes: this pod's number among them. The leader is 0
+    #[arg(long, env = MEMBER_VARIABLE, default_value_t = 0)]
+    member: usize,
+    /// For a follower: its leader's name
+    #[arg(long, env = LEADER_VARIABLE)]
+    leader: Option<String>,
+    /// A file from which followers read their leader's address. A leader that is given one writes it
+    #[arg(long, env = LEADER_FILE_VARIABLE)]
+    leader_file: Option<PathBuf>,
+    /// A file that lists the pool's adapters as JSON, in place of the spec. It may change
+    #[arg(long, env = ADAPTERS_FILE_VARIABLE)]
+    adapters_file: Option<PathBuf>,
+    /// A folder of its own, for copies of the adapters that are loaded. By default, the temporary one
+    #[arg(long, env = ADAPTER_COPIES_VARIABLE)]
+    adapter_copies: Option<PathBuf>,
     /// The node that this worker runs on
     #[arg(long, env = "BATON_NODE", default_value = "")]
     node: String,
@@ -270,6 +290,8 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
         spec.kv_cache.block_size = None;
     }
     let mut options = baton_worker::Options {
+        id: common.id.clone(),
+        membership: place_in_group(&arguments)?,
         spec,
         commit: None,
         host: common.host,
@@ -304,8 +326,26 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
     if let Some(server) = &health_server {
         worker.report_readiness_to(server);
     }
-    common.announce(Announcement::Listening(vec![worker.address()?]));
+    common.announce(Announcement::Listening(Vec::from_iter(worker.address()?)));
     worker.serve(shutdown, common.drain_limit()).await
+}
+
+fn place_in_group(arguments: &WorkerArguments) -> Result<baton_worker::Membership> {
+    let address_file = arguments.leader_file.clone();
+    if arguments.member == 0 {
+        return Ok(baton_worker::Membership::Leader(Leading {
+            listen: arguments.common.address(arguments.group_port),
+            address_file,
+        }));
+    }
+    Ok(baton_worker::Membership::Follower(Following {
+        member: arguments.member,
+        leader: arguments
+            .leader
+            .clone()
+            .context("a follower needs --leader")?,
+        address_file: address_file.context("a follower needs --leader-file")?,
+    }))
 }
 
 fn shared_pool_password() -> Option<String> {

@@ -1,10 +1,12 @@
 //! Block hashes and storage keys. Each is derived from all that a block's bytes depend on.
 
+use serde::{Deserialize, Serialize};
+
 use crate::wire::{CacheIdentity, CacheScope, Image};
 
 /// Names a block's tokens and everything before them: the earlier tokens, the weights and the
 /// scope.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct BlockHash(pub [u8; 16]);
 
 /// An image that reaches into a block.
@@ -119,7 +121,7 @@ impl std::fmt::Debug for BlockHash {
 }
 
 /// The cache identity: everything that two workers must agree on to exchange a block's bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity(pub [u8; 32]);
 
 impl Identity {
@@ -132,6 +134,12 @@ impl Identity {
                 cache.layout.as_bytes(),
             ],
         ))
+    }
+
+    /// For a worker that spans nodes: that of one follower's part of each block.
+    pub fn of_follower(&self, member: usize) -> Self {
+        let fields = [self.0.as_slice(), &(member as u64).to_le_bytes()];
+        Self(digest_fields("baton follower identity v1", &fields))
     }
 
     /// Enough of it to name files and keys by.

@@ -51,6 +51,19 @@ impl wire::Reuse {
     }
 }
 
+impl wire::Source {
+    /// Where follower number `member` finds its part of the blocks. The first follower is 1.
+    pub fn for_follower(&self, member: usize) -> Option<Self> {
+        let identity = self.identity[..].try_into().map(Identity);
+        Some(Self {
+            address: self.follower_addresses.get(member - 1)?.clone(),
+            identity: identity.map_or(Vec::new(), |whole| whole.of_follower(member).0.into()),
+            follower_addresses: Vec::new(),
+            ..*self
+        })
+    }
+}
+
 impl wire::Output {
     pub fn refusal(ticket: u64, error: impl Into<String>) -> Self {
         Self {

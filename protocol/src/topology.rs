@@ -10,6 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::wire;
 
+/// In a worker's id, it stands before the number of a data-parallel rank other than 0.
+pub const RANK_SEPARATOR: char = '/';
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Topology {
@@ -51,7 +54,7 @@ pub struct Pool {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Worker {
-    /// In a cluster, its pod's name.
+    /// In a cluster, its pod's name. Each data-parallel rank is listed as a worker, as in `pod/1`.
     pub id: String,
     pub pool: String,
     pub role: Role,
@@ -78,6 +81,9 @@ pub struct Worker {
     pub node: String,
     pub zone: String,
     pub devices: Vec<wire::Device>,
+    /// Its pods on other nodes. Under data parallelism, rank 0 lists them.
+    pub followers: Vec<Follower>,
+    pub data_parallel_rank: Option<u32>,
     pub cache_groups: Vec<CacheGroup>,
     pub routed_by: RoutedBy,
     /// Why it has no lower tiers and exchanges no blocks.
@@ -104,7 +110,33 @@ pub struct Worker {
     pub totals: wire::Totals,
 }
 
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Follower {
+    pub id: String,
+    pub pid: u32,
+    pub node: String,
+    pub devices: Vec<wire::Device>,
+}
+
+impl From<&wire::Follower> for Follower {
+    fn from(follower: &wire::Follower) -> Self {
+        let place = follower.topology.clone().unwrap_or_default();
+        Self {
+            id: follower.id.clone(),
+            pid: follower.pid,
+            node: place.node,
+            devices: place.devices,
+        }
+    }
+}
+
 impl Worker {
+    /// The pod that discovery names for it.
+    pub fn pod(&self) -> &str {
+        self.id.split(RANK_SEPARATOR).next().unwrap_or_default()
+    }
+
     pub fn tier(&self, name: &str) -> Option<&Tier> {
         self.tiers.iter().find(|tier| tier.name == name)
     }

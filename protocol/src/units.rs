@@ -3,8 +3,10 @@
 use std::fmt;
 use std::num::NonZeroUsize;
 
+use serde::{Deserialize, Serialize};
+
 /// Names one request on one worker. The router chooses it at random, and never chooses 0.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Ticket(pub u64);
 
 impl Ticket {
@@ -25,7 +27,9 @@ impl fmt::Display for Ticket {
 pub struct Tokens(pub usize);
 
 /// A number of KV blocks.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Blocks(pub usize);
 
 /// How many tokens a block holds. It converts between [`Tokens`] and [`Blocks`].

@@ -15,6 +15,8 @@ pub enum Command {
     Submit(Box<Request>),
     /// Stops a request or ends its lease.
     Cancel(Ticket),
+    /// A decode worker has pulled all that this process has of a prefill's blocks.
+    Pulled(Ticket),
     /// A decode need wait no longer for its prefill. If that has not started, it never will.
     PrefillSettled {
         ticket: Ticket,

@@ -1,6 +1,8 @@
 //! Reads `engine.args` as an engine's own parser would.
 
-use anyhow::{Result, bail};
+use std::num::NonZeroU16;
+
+use anyhow::{Context, Result, bail};
 use baton_crds::WorkerPoolSpec;
 
 /// Flags that `engine.args` must not have, and what to do instead.
@@ -29,6 +31,16 @@ pub fn find_flag(spec: &WorkerPoolSpec, flags: &[&'static str]) -> Option<&'stat
     let arguments = &spec.engine.args;
     let is_given = |flag: &&str| arguments.iter().any(|argument| names_flag(argument, flag));
     flags.iter().copied().find(is_given)
+}
+
+/// The count that `engine.args` gives by any of `flags`.
+pub fn count_of(spec: &WorkerPoolSpec, flags: &[&'static str]) -> Result<Option<usize>> {
+    let Some(flag) = find_flag(spec, flags) else {
+        return Ok(None);
+    };
+    let count: Option<NonZeroU16> = value_of(spec, flag).and_then(|value| value.parse().ok());
+    let count = count.with_context(|| format!("engine.args: {flag} needs a number above 0"))?;
+    Ok(Some(count.get().into()))
 }
 
 /// The last value that `flag` is given.

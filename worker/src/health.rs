@@ -17,8 +17,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::stall_detector::StallDetector;
 
-/// Empty until the engine has started.
-type Engine = Arc<OnceLock<StallDetector>>;
+/// One for each of its ranks on this node, once the engine has started.
+type Engine = Arc<OnceLock<Vec<StallDetector>>>;
 
 /// Dropping it closes the port. So a worker that has failed, and then hangs on its way out, is
 /// killed like a frozen one.
@@ -51,15 +51,15 @@ impl HealthServer {
         self.address
     }
 
-    pub(crate) fn engine_has_started(&self, stall_detector: &StallDetector) {
-        self.engine.get_or_init(|| stall_detector.clone());
+    pub(crate) fn engine_has_started(&self, stall_detectors: &[StallDetector]) {
+        self.engine.get_or_init(|| stall_detectors.to_vec());
     }
 }
 
 async fn readiness(State(engine): State<Engine>) -> (StatusCode, &'static str) {
     match engine.get() {
         None => (StatusCode::SERVICE_UNAVAILABLE, "it is starting\n"),
-        Some(stall_detector) if stall_detector.is_stalled() => {
+        Some(ranks) if ranks.iter().any(StallDetector::is_stalled) => {
             (StatusCode::SERVICE_UNAVAILABLE, "its engine is stalled\n")
         }
         Some(_) => (StatusCode::OK, "ok\n"),
@@ -84,7 +84,7 @@ mod tests {
         assert!(!passes(READINESS_PATH).await);
 
         let stall_detector = StallDetector::default();
-        server.engine_has_started(&stall_detector);
+        server.engine_has_started(std::slice::from_ref(&stall_detector));
         assert!(passes(READINESS_PATH).await);
 
         stall_detector.record_progress();

@@ -3,12 +3,14 @@
 //! Its lock only guards plain values: no other code runs, and no other lock is taken, while it is
 //! held. So it is safe to call from anywhere, even under a cache's lock.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_blocks::Change;
-use baton_protocol::wire::{Load, Tier};
+use baton_protocol::wire::{Adapters, Load, Spending, Tier};
 use baton_protocol::{RecentEvictions, Ticket};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 const EVICTIONS_KEPT: usize = 1 << 18;
@@ -33,6 +35,20 @@ pub struct Report {
     pub block_totals: BlockTotals,
     pub transfer_token_seconds: f64,
     pub is_draining: bool,
+    /// `None` for a pool without `model.adapters`.
+    pub adapters: Option<Arc<Adapters>>,
+    /// By member, for a worker whose blocks are in parts.
+    pub followers: BTreeMap<usize, FollowerReport>,
+}
+
+/// What a follower says of its part of the blocks.
+#[derive(Default, Serialize, Deserialize)]
+pub struct FollowerReport {
+    pub block_changes: Vec<(Tier, Change)>,
+    /// Since it started.
+    pub rejected_blocks: u64,
+    /// Why each degraded tier is so, by the tier's name.
+    pub tier_problems: BTreeMap<String, String>,
 }
 
 /// What the store counts.
@@ -60,6 +76,19 @@ impl Reporter {
         }
         self.0.report.lock().block_changes.push((tier, change));
         self.0.has_news.notify_one();
+    }
+
+    pub fn add_follower_report(&self, member: usize, latest: FollowerReport) {
+        let mut report = self.0.report.lock();
+        let follower = report.followers.entry(member).or_default();
+        let has_news = !latest.block_changes.is_empty();
+        follower.block_changes.extend(latest.block_changes);
+        follower.rejected_blocks = latest.rejected_blocks;
+        follower.tier_problems = latest.tier_problems;
+        drop(report);
+        if has_news {
+            self.0.has_news.notify_one();
+        }
     }
 
     /// Replaces the engine's part of the load, which from now on counts the `accepted` tickets. The
@@ -126,7 +155,17 @@ impl Reporter {
     /// For the publisher: takes the lists, and copies the rest.
     pub fn collect(&self) -> Report {
         let mut report = self.0.report.lock();
+        let followers = report.followers.iter_mut().map(|(member, follower)| {
+            let taken = FollowerReport {
+                block_changes: std::mem::take(&mut follower.block_changes),
+                rejected_blocks: follower.rejected_blocks,
+                tier_problems: follower.tier_problems.clone(),
+            };
+            (*member, taken)
+        });
         Report {
+            followers: followers.collect(),
+            adapters: report.adapters.clone(),
             block_changes: std::mem::take(&mut report.block_changes),
             accepted: std::mem::take(&mut report.accepted),
             engine_load: report.engine_load.clone(),

@@ -12,3 +12,8 @@ pub fn check_settings(spec: &WorkerPoolSpec) -> Result<()> {
     }
     Ok(())
 }
+
+/// How many caches, each routed to on its own, one worker of the pool has.
+pub fn data_parallel_ranks(spec: &WorkerPoolSpec) -> Result<usize> {
+    Ok(crate::engine::split(spec)?.data)
+}

@@ -1,6 +1,6 @@
 //! `baton status`: a router's pools and workers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
 use std::time::Duration;
 
@@ -60,7 +60,32 @@ fn describe(topology: &Topology) -> String {
     ];
     let mut gpus = Vec::new();
     for worker in &topology.workers {
-        gpus.extend(worker.devices.iter().map(|gpu| gpu_row(worker, gpu)));
+        gpus.extend(worker.devices.iter().map(|gpu| gpu_row(&worker.id, gpu)));
+        for follower in &worker.followers {
+            followers.push([cell(&follower.id), cell(&worker.id), cell(&follower.node)]);
+            // Data-parallel ranks list their own GPUs.
+            if worker.data_parallel_rank.is_none() {
+                gpus.extend(
+                    follower
+                        .devices
+                        .iter()
+                        .map(|gpu| gpu_row(&follower.id, gpu)),
+                );
+            }
+        }
+    }
+    if !followers.is_empty() {
+        sections.push(table::render(["FOLLOWER", "LEADER", "NODE"], followers));
+    }
+    if let Some(tenants) = &topology.tenants {
+        sections.push(table::render(
+            TENANT_HEADER,
+            tenants.all.iter().map(tenant_row),
+        ));
+    }
+    let adapters = adapter_rows(topology);
+    if !adapters.is_empty() {
+        sections.push(table::render(ADAPTER_HEADER, adapters));
     }
     if !gpus.is_empty() {
         sections.push(table::render(GPU_HEADER, gpus));
@@ -149,9 +174,9 @@ const GPU_HEADER: [&str; 7] = [
     "UUID",
 ];
 
-fn gpu_row(worker: &Worker, gpu: &Device) -> [String; 7] {
+fn gpu_row(owner: &str, gpu: &Device) -> [String; 7] {
     [
-        cell(&worker.id),
+        cell(owner),
         cell(&gpu.name),
         format!("{} MiB", gpu.memory_bytes >> 20),
         cell(&gpu.pci_address),

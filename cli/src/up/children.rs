@@ -14,6 +14,8 @@ use tokio::sync::watch;
 
 use super::supervisor::Supervised;
 
+const NODE: &str = "localhost";
+
 #[derive(Clone, Copy)]
 pub struct RouterPorts {
     pub serving: u16,
@@ -77,6 +79,11 @@ pub struct PoolSettings {
 
 pub struct WorkerChild {
     pub name: String,
+    /// 0 for a leader, which is also what a worker on one node is.
+    pub member: usize,
+    pub leader: String,
+    /// All members of one worker share it.
+    pub scratch: PathBuf,
     pub pool: PoolSettings,
     pub gpu_share: GpuShare,
     pub token_file: PathBuf,
@@ -93,6 +100,13 @@ impl Supervised for WorkerChild {
         command
             .arg("worker")
             .args(["--port", "0", "--transfer-port", "0", "--health-port", "0"])
+            .args(["--group-port", "0", "--member", &self.member.to_string()])
+            .args(["--leader", &self.leader])
+            .args(["--node", NODE])
+            .arg("--leader-file")
+            .arg(self.scratch.join("leader"))
+            .arg("--adapter-copies")
+            .arg(&self.scratch)
             .args(["--gpu-share", &first.to_string(), &of.to_string()])
             .env("BATON_SPEC", self.pool.spec.to_json().to_string())
             .env("BATON_FLEET_TOKEN_FILE", &self.token_file);
@@ -103,13 +117,14 @@ impl Supervised for WorkerChild {
 
     async fn while_listening(&mut self, addresses: Vec<SocketAddr>, _: &mut ChildStdin) {
         let [address] = addresses[..] else {
-            unreachable!("a worker announces one address");
+            // Routers learn of a follower from its leader.
+            return;
         };
         let endpoint = Endpoint {
             id: self.name.clone(),
             pool: self.pool.name.clone(),
             address,
-            node: "localhost".into(),
+            node: NODE.into(),
             zone: String::new(),
         };
         let _listing = Listing::new(endpoint, &self.membership);

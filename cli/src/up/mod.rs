@@ -11,7 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use baton_crds::names::{ADMIN_PORT, READINESS_PATH, SERVING_PORT};
 use baton_crds::{Role, WorkerPool};
 use baton_protocol::FleetToken;
@@ -87,7 +87,7 @@ async fn start(
         pools.push((pool.spec.replicas, settings));
     }
 
-    let membership = watch::Sender::new(membership_without_workers(stack));
+    let membership = watch::Sender::new(membership_without_workers(stack)?);
     let (ports, bound_ports) = watch::channel(RouterPorts {
         serving: arguments.port,
         admin: arguments.admin_port,
@@ -102,22 +102,33 @@ async fn start(
     };
     children.spawn(supervise(router, stopping.clone()));
 
-    let gpus_of = |pool: &WorkerPool| usize::from(pool.spec.gpus) * pool.spec.replicas as usize;
+    let gpus_of = |WorkerPool { spec, .. }: &WorkerPool| {
+        usize::from(spec.gpus) * spec.pods_per_worker() * spec.first_replicas() as usize
+    };
     let mut gpu_share = GpuShare {
         first: 0,
         of: stack.pools.iter().map(gpus_of).sum(),
     };
     for (replicas, pool) in pools {
         for replica in 0..replicas {
-            let worker = WorkerChild {
-                name: format!("{}-{replica}", pool.name),
-                pool: pool.clone(),
-                gpu_share,
-                token_file: token_file.clone(),
-                membership: membership.clone(),
-            };
-            children.spawn(supervise(worker, stopping.clone()));
-            gpu_share.first += usize::from(pool.spec.gpus);
+            let leader = format!("{}-{replica}", pool.name);
+            for member in 0..pool.spec.pods_per_worker() {
+                let worker = WorkerChild {
+                    name: match member {
+                        0 => leader.clone(),
+                        _ => format!("{leader}.{member}"),
+                    },
+                    member,
+                    leader: leader.clone(),
+                    scratch: scratch.join("workers").join(&leader),
+                    pool: pool.clone(),
+                    gpu_share,
+                    token_file: token_file.clone(),
+                    membership: membership.clone(),
+                };
+                children.spawn(supervise(worker, stopping.clone()));
+                gpu_share.first += usize::from(pool.spec.gpus);
+            }
         }
     }
     Ok(bound_ports)

@@ -20,8 +20,13 @@ pub struct Layouts {
     pub window_blocks: u64,
 }
 
+pub(super) fn request() -> Value {
+    TinyModel::request(1, PROMPT_TOKENS, ANSWER_TOKENS)
+}
+
 /// The hand-over and the host tier must each give the tokens that the decode engine gives alone.
-pub async fn hand_over_and_host_tier(subject: &Subject, layouts: Layouts) {
+/// Returns those.
+pub async fn hand_over_and_host_tier(subject: &Subject, layouts: Layouts) -> Vec<u32> {
     let uses_nixl = layouts.decode["engine"]["transfer"] == "Nixl";
     let decode = json!({"role": "Decode", "kvCache": {"host": "16Mi"}});
     let pools = [
@@ -40,13 +45,15 @@ pub async fn hand_over_and_host_tier(subject: &Subject, layouts: Layouts) {
     for pool in stack.topology().await["pools"].as_array().unwrap() {
         assert!(pool["pairing_problem"].is_null(), "{pool}");
     }
-    let request = TinyModel::request(1, PROMPT_TOKENS, ANSWER_TOKENS);
+    let request = request();
     let next_turn = TinyModel::request(1, PROMPT_TOKENS + 70, ANSWER_TOKENS);
 
     let stored_blocks = STORED_FULL_BLOCKS + layouts.window_blocks;
     let received_blocks = if uses_nixl { 0 } else { stored_blocks };
     let handed_over = hands_over(&stack, &request, received_blocks).await;
     await_total(&stack, DECODE, "offloaded_blocks", stored_blocks).await;
+    let is_on_every_member = |worker: &Value| worker["cached_blocks"]["host"] == stored_blocks;
+    stack.worker_when(DECODE, is_on_every_member).await;
     let prefill = take_out_of_service(&stack, PREFILL).await;
     let from_host = loads_from_the_host(&stack, &request).await;
     let next_turn_from_host = loads_from_the_host(&stack, &next_turn).await;
@@ -56,6 +63,7 @@ pub async fn hand_over_and_host_tier(subject: &Subject, layouts: Layouts) {
     assert_eq!(from_host, alone, "through the host tier");
     assert_eq!(next_turn_from_host, computes(&stack, &next_turn).await);
     signal(prefill, Signal::KILL);
+    alone
 }
 
 async fn hands_over(api: &Api, request: &Value, received_blocks: u64) -> Vec<u32> {

@@ -3,6 +3,7 @@
 //! `cargo test` runs it on the scripted engine, and `e2e/run` on each real one. A real engine takes
 //! most of a minute to start, so each entry point has several stages.
 
+pub mod groups;
 mod hand_over;
 mod layouts;
 mod one_worker;

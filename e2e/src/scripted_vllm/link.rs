@@ -28,7 +28,7 @@ pub struct Link {
 
 impl Link {
     pub async fn connect() -> Self {
-        let path = std::env::var("BATON_CONNECTOR_SOCKET").unwrap();
+        let path = std::env::var("BATON_CONNECTOR_SOCKETS").unwrap() + "/connector-0";
         let (reader, mut writer) = UnixStream::connect(path).await.unwrap().into_split();
         let (unsent, mut messages) = mpsc::unbounded_channel();
         tokio::spawn(async move {
@@ -61,9 +61,13 @@ impl Link {
             "tokens_per_step": settings.tokens_per_step,
             "fingerprint": "scripted",
         });
-        self.send("engine", engine);
-        for tensors in memory.describe() {
-            self.send("tensors", tensors);
+        if settings.node_rank == 0 {
+            self.send("engine", engine);
+        }
+        let ranks = memory.describe();
+        let mut by_node = ranks.chunks(settings.tensor_ranks / settings.nodes);
+        for tensors in by_node.nth(settings.node_rank).unwrap() {
+            self.send("tensors", tensors.clone());
         }
     }
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
@@ -25,17 +26,30 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(settings: &Settings) -> Self {
+    /// The nodes of one engine open the same files in `folder`, so that the first can compute alone.
+    pub fn new(settings: &Settings, folder: &Path) -> Self {
         let blocks = settings.cache_bytes / BLOCK_BYTES;
         let tokens_per_block = BLOCK_TOKENS * settings.block_span;
         let bytes = blocks * tokens_per_block * HEADS / settings.tensor_ranks * HEAD_BYTES;
-        let file = |_| {
-            let file = tempfile::tempfile().unwrap();
+        let file = |rank: usize, group: usize| {
+            let file = match settings.master_port {
+                Some(port) => {
+                    let path = folder.join(format!("{port}-{rank}-{group}"));
+                    File::options()
+                        .read(true)
+                        .write(true)
+                        .create(true)
+                        .truncate(false)
+                        .open(path)
+                        .unwrap()
+                }
+                None => tempfile::tempfile().unwrap(),
+            };
             file.set_len(bytes as u64).unwrap();
             file
         };
         let groups = if settings.window.is_some() { 2 } else { 1 };
-        let files_of_rank = |_| (0..groups).map(file).collect();
+        let files_of_rank = |rank| (0..groups).map(|group| file(rank, group)).collect();
         Self {
             files: (0..settings.tensor_ranks).map(files_of_rank).collect(),
             blocks,

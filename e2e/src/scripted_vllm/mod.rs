@@ -97,13 +97,28 @@ pub async fn main() {
     let folder = PathBuf::from(std::env::var(FOLDER_VARIABLE).unwrap());
     let settings = Settings::parse(&arguments);
     let events = events::start(&settings).await;
-    let cache = Cache::new(Memory::new(&settings), events);
+    let cache = Cache::new(Memory::new(&settings, &folder), events);
     let link = Link::connect().await;
     link.introduce(&settings, &cache.memory);
+    meet_other_nodes(&settings, &folder).await;
     let scheduler = Arc::new(Mutex::new(Scheduler::new(settings.clone(), cache, link)));
     tokio::select! {
         () = http::serve(settings, scheduler.clone()) => {}
         () = run_steps(&scheduler, &folder) => {}
+    }
+}
+
+/// Returns on the first node, once all others have introduced their ranks.
+async fn meet_other_nodes(settings: &Settings, folder: &Path) {
+    let mark = |node| folder.join(format!("{:?}-{node}-is-up", settings.master_port));
+    if settings.node_rank > 0 {
+        // The link sends in the background.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        std::fs::write(mark(settings.node_rank), "").unwrap();
+        std::future::pending().await
+    }
+    while !(1..settings.nodes).all(|node| mark(node).exists()) {
+        tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }
 

@@ -13,6 +13,11 @@ pub struct Settings {
     pub tokens_per_step: usize,
     pub uses_priority: bool,
     pub tensor_ranks: usize,
+    /// The tensor ranks are divided among them.
+    pub nodes: usize,
+    pub node_rank: usize,
+    /// It tells one group's files from another's.
+    pub master_port: Option<u16>,
     /// `--scripted-window`: the tokens of a sliding-window group, beside the full one. A prefix
     /// that was loaded has its window only at its end, which the prefix cache does not know.
     pub window: Option<usize>,
@@ -38,6 +43,9 @@ impl Settings {
             tokens_per_step: flag(arguments, "--max-num-batched-tokens").unwrap_or(256),
             uses_priority: policy.as_deref() == Some("priority"),
             tensor_ranks: flag(arguments, "--tensor-parallel-size").unwrap_or(1),
+            nodes: flag(arguments, "--nnodes").unwrap_or(1),
+            node_rank: flag(arguments, "--node-rank").unwrap_or(0),
+            master_port: flag(arguments, "--master-port"),
             window: flag(arguments, "--scripted-window"),
             longest_window_prefix: flag(arguments, "--scripted-longest-window-prefix")
                 .unwrap_or(usize::MAX),

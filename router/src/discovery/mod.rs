@@ -32,3 +32,23 @@ pub struct Endpoint {
     pub node: String,
     pub zone: String,
 }
+
+impl Endpoint {
+    /// Another data-parallel rank of this worker. `None` if its address is malformed.
+    pub fn of_rank(&self, rank: &OtherRank) -> Option<Self> {
+        let host = match rank.host.as_str() {
+            "" => self.address.ip(),
+            host => host.parse().ok()?,
+        };
+        Some(Self {
+            id: format!("{}{RANK_SEPARATOR}{}", self.id, rank.rank),
+            address: SocketAddr::new(host, rank.port.try_into().ok()?),
+            ..self.clone()
+        })
+    }
+
+    /// If not, a worker has named it.
+    pub fn is_from_discovery(&self) -> bool {
+        !self.id.contains(RANK_SEPARATOR)
+    }
+}

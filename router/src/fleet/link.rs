@@ -8,7 +8,9 @@ use anyhow::{Context, Result};
 use baton_protocol::MAX_MESSAGE_BYTES;
 use baton_protocol::wire::worker_client::WorkerClient;
 use baton_protocol::wire::{TextFiles, TextFilesRequest};
+use futures::future::BoxFuture;
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
 
 use super::front_end::FrontEnd;
@@ -77,6 +79,11 @@ async fn follow(fleet: &Arc<Fleet>, endpoint: &Endpoint) -> Result<Infallible> {
         Session::open(client.clone(), &endpoint.id, &hello),
     )
     .await??;
+    let other_ranks = hello.other_ranks.iter();
+    let _other_ranks: Vec<RankLink> = other_ranks
+        .filter(|_| endpoint.is_from_discovery())
+        .filter_map(|rank| Some(RankLink::open(fleet.clone(), endpoint.of_rank(rank)?)))
+        .collect();
     let worker = ConnectedWorker::new(
         endpoint.clone(),
         hello,
@@ -88,6 +95,37 @@ async fn follow(fleet: &Arc<Fleet>, endpoint: &Endpoint) -> Result<Infallible> {
     tokio::select! {
         ended = member.mirror(client, subscription) => ended,
         ended = session.relay(outputs) => ended,
+    }
+}
+
+/// The link to another data-parallel rank of a worker. It lasts as long as that to rank 0.
+struct RankLink {
+    fleet: Arc<Fleet>,
+    endpoint: Endpoint,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl RankLink {
+    fn open(fleet: Arc<Fleet>, endpoint: Endpoint) -> Self {
+        let status = LinkStatus::Untried;
+        fleet
+            .registry
+            .lock()
+            .endpoints
+            .insert(endpoint.clone(), status);
+        // With the box, the type of `maintain` need not contain itself.
+        let link: BoxFuture<()> = Box::pin(maintain(fleet.clone(), endpoint.clone()));
+        Self {
+            _task: AbortOnDropHandle::new(tokio::spawn(link)),
+            fleet,
+            endpoint,
+        }
+    }
+}
+
+impl Drop for RankLink {
+    fn drop(&mut self) {
+        self.fleet.registry.lock().endpoints.remove(&self.endpoint);
     }
 }
 

@@ -15,7 +15,7 @@ use crate::discovery::{Endpoint, Pool};
 #[derive(Default)]
 pub(super) struct Registry {
     pub pools: Vec<Pool>,
-    /// Every endpoint that discovery names.
+    /// Every endpoint that discovery names, and their other data-parallel ranks.
     pub endpoints: HashMap<Endpoint, LinkStatus>,
     pub revisions: Revisions,
     pub picker: Picker,

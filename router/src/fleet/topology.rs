@@ -144,6 +144,8 @@ fn describe_worker(snapshot: &WorkerSnapshot) -> topology::Worker {
         node: place.node,
         zone: place.zone,
         devices: place.devices,
+        followers: worker.hello.followers.iter().map(Into::into).collect(),
+        data_parallel_rank: worker.hello.data_parallel_rank,
         cache_groups: worker.cache_groups().iter().map(Into::into).collect(),
         routed_by,
         block_problem: (!load.block_problem.is_empty()).then(|| load.block_problem.clone()),

@@ -122,9 +122,8 @@ impl ConnectedWorker {
     /// Where `decode` pulls the blocks of this worker's prefill from.
     pub fn prefill_source(&self, lease: Ticket, decode: &Self) -> Source {
         let mut source = Source {
-            address: self.transfer_address(),
             lease: lease.0,
-            ..Source::default()
+            ..self.source()
         };
         if self.profile.identity != decode.profile.identity
             && let Some(cache) = &self.hello.cache_identity
@@ -135,10 +134,18 @@ impl ConnectedWorker {
         source
     }
 
-    /// The host comes from discovery, so no worker can send another to a host of its choice.
-    pub fn transfer_address(&self) -> String {
+    /// Where others pull its blocks from.
+    pub fn source(&self) -> Source {
         let port = self.hello.transfer_port as u16;
-        SocketAddr::new(self.endpoint.address.ip(), port).to_string()
+        let followers = self.hello.followers.iter();
+        Source {
+            address: SocketAddr::new(self.endpoint.address.ip(), port).to_string(),
+            follower_addresses: followers
+                .map(|follower| follower.transfer_address.clone())
+                .filter(|address| !address.is_empty())
+                .collect(),
+            ..Source::default()
+        }
     }
 }
 

@@ -29,7 +29,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._config = vllm_config
-        self._link = Link.connect()
+        self._link = Link.connect(getattr(vllm_config.parallel_config, "data_parallel_index", 0))
         self._ended_loads = EndedLoads()
         if role == KVConnectorRole.SCHEDULER:
             engine = describe.engine(vllm_config, kv_cache_config)

@@ -15,9 +15,9 @@ class Link:
         self._partial_line = b""
 
     @classmethod
-    def connect(cls) -> "Link":
+    def connect(cls, data_parallel_rank: int) -> "Link":
         connection = socket.socket(socket.AF_UNIX)
-        connection.connect(os.environ["BATON_CONNECTOR_SOCKET"])
+        connection.connect(f"{os.environ['BATON_CONNECTOR_SOCKETS']}/connector-{data_parallel_rank}")
         return cls(connection)
 
     def send(self, kind: str, **fields: Any) -> None:

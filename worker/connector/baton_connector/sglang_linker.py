@@ -1,7 +1,7 @@
 """The class that SGLang loads as its external linker, once in the scheduler of each rank.
 
-Only the first rank relays calls. All ranks have their pages at the same places, SGLang waits for the slowest, and the
-Baton worker copies for all at once.
+Only a cache's first rank relays calls. All ranks have their pages at the same places, SGLang waits for the slowest,
+and the Baton worker copies for all at once.
 """
 
 import os
@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import sglang
+from sglang.srt.disaggregation.kv_events import select_kv_publisher_dp_rank
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
@@ -50,7 +51,10 @@ class BatonLinker(UnifiedCacheLinker):  # type: ignore[misc]
         self._tree: Any = None
         self._room = RoomQueue(self._count_free_pages)
 
-        link = Link.connect()
+        # With data-parallel attention, the tensor-parallel ranks are divided among several caches.
+        link = Link.connect(select_kv_publisher_dp_rank(parallel.attn_dp_size, parallel.attn_dp_rank, parallel.dp_rank))
+        ranks = parallel.tp_size // parallel.attn_dp_size
+        rank = parallel.tp_rank % ranks
         obstacle = find_obstacle(server_args, params, components, cache)
         self.publishes_inserted_kv = obstacle is None
         self._relay = None
@@ -59,7 +63,7 @@ class BatonLinker(UnifiedCacheLinker):  # type: ignore[misc]
             self._relay = PageRelay(link, params.page_size)
         if obstacle is None:
             try:
-                link.send("tensors", **describe_tensors(server_args, cache, parallel.tp_rank))
+                link.send("tensors", **describe_tensors(server_args, cache, rank))
             except Exception as error:
                 link.send("unshared", cause=error)
 

@@ -20,6 +20,12 @@ impl GpuShare {
         (first_gpu..self.of).step_by(gpu_count).len().max(1)
     }
 
+    /// This worker's, which asks for `gpus`. None if CUDA cannot be used.
+    pub(crate) fn devices(self, gpus: u16) -> Vec<Device> {
+        let facts = (0..gpus.into()).filter_map(|gpu| self.facts(gpu));
+        facts.map(describe).collect()
+    }
+
     /// Of this worker's GPU number `gpu`, if CUDA can be used.
     pub(super) fn facts(self, gpu: usize) -> Option<Facts> {
         let gpu_count = Gpu::count().ok()?;

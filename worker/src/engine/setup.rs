@@ -1,4 +1,4 @@
-//! What every engine is started with, and what it gives back.
+//! What every engine is started with, and how it describes itself.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -12,11 +12,11 @@ use baton_cuda::Gpu;
 use baton_protocol::wire::{CacheGroup, CacheIdentity, Device, EngineVersion};
 use baton_protocol::{BlockSize, FleetToken, Identity};
 use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
 
 use super::gpus::GpuShare;
 use crate::command::{Command, Commands};
 use crate::front_end::FrontEnd;
+use crate::group::Group;
 use crate::outputs::Outputs;
 use crate::reporter::Reporter;
 use crate::store::Store;
@@ -34,9 +34,18 @@ pub struct Setup<'a> {
     pub gpu_share: GpuShare,
     pub shared_pool_password: Option<&'a str>,
     pub token: &'a FleetToken,
-    pub reporter: &'a Reporter,
-    pub outputs: &'a Outputs,
-    pub commands: &'a Commands,
+    pub group: &'a Group,
+}
+
+/// What each data-parallel rank on this node has for itself. Most engines are one rank.
+pub struct RankSetup {
+    /// Its share of the pod's tiers.
+    pub kv_cache: KvCache,
+    /// For an external engine: its share of the pod's GPUs.
+    pub devices: Vec<Device>,
+    pub reporter: Reporter,
+    pub outputs: Outputs,
+    pub commands: Commands,
     pub inbox: mpsc::Receiver<Command>,
 }
 
@@ -63,11 +72,31 @@ pub struct Description {
     pub version: Option<EngineVersion>,
 }
 
-pub struct Running {
-    pub description: Description,
-    pub store: Store,
-    /// It ends only if the engine fails.
-    pub handle: JoinHandle<Result<()>>,
+impl Description {
+    pub fn identity(&self) -> Identity {
+        Identity::new(&self.weights_digest, &self.cache_identity)
+    }
+}
+
+impl RankSetup {
+    /// For the one with this `index` among the `count` on this node.
+    pub fn new(spec: &WorkerPoolSpec, gpus: &[Device], index: usize, count: usize) -> Self {
+        let mut kv_cache = spec.kv_cache.clone();
+        let disk = kv_cache.disk.as_mut().map(|disk| &mut disk.size);
+        for size in kv_cache.host.iter_mut().chain(disk) {
+            size.0 /= count as u64;
+        }
+        let own_gpus = gpus.len() / count;
+        let (commands, inbox) = Commands::channel();
+        Self {
+            kv_cache,
+            devices: gpus[index * own_gpus..][..own_gpus].to_vec(),
+            reporter: Reporter::default(),
+            outputs: Outputs::default(),
+            commands,
+            inbox,
+        }
+    }
 }
 
 impl Setup<'_> {
@@ -75,26 +104,27 @@ impl Setup<'_> {
     /// gets none.
     pub(super) fn open_store(
         &self,
-        description: &Description,
+        rank: &RankSetup,
+        identity: Identity,
+        block_size: BlockSize,
         device: BlockCache,
         gpu: Option<Arc<Gpu>>,
         block_bytes: Option<BlockBytes>,
     ) -> Result<Store> {
-        let identity = Identity::new(&description.weights_digest, &description.cache_identity);
         let mut lower_tiers = Tiers::default();
         if let Some(bytes) = block_bytes {
             let password = self.shared_pool_password;
-            let mut config = tiers::config(&self.spec.kv_cache, password, identity, bytes)?;
+            let mut config = tiers::config(&rank.kv_cache, password, identity, bytes)?;
             config.gpu = gpu.clone();
-            lower_tiers = tiers::start(config, self.reporter.clone(), self.commands.clone())?;
+            lower_tiers = tiers::start(config, rank.reporter.clone(), rank.commands.clone())?;
         }
         let store = Store::new(
             device,
             lower_tiers,
-            description.block_size,
+            block_size,
             identity,
             self.token.clone(),
-            self.reporter.clone(),
+            rank.reporter.clone(),
         );
         match gpu {
             Some(gpu) => Ok(store.with_gpu(gpu)),

@@ -19,7 +19,7 @@ struct TierInventory {
 }
 
 /// How many blocks each tier holds.
-#[derive(Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct CachedBlocks {
     pub device: Blocks,
     pub host: Blocks,

@@ -6,7 +6,9 @@
 //! nothing.
 
 mod inventory;
+mod parts;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_blocks::tiers::{self, Level, Tiers};
@@ -20,6 +22,7 @@ use tokio_stream::wrappers::BroadcastStream;
 
 pub use self::inventory::CachedBlocks;
 use self::inventory::Inventory;
+use self::parts::Parts;
 use crate::reporter::{Report, Reporter};
 use crate::stall_detector::StallDetector;
 
@@ -62,10 +65,12 @@ struct PublisherTask {
 }
 
 impl Publisher {
+    /// `followers` counts those that hold a part of each block.
     pub fn start(
         reporter: Reporter,
         tiers: Tiers,
         block_size: BlockSize,
+        followers: usize,
         stall_detector: StallDetector,
     ) -> Self {
         let (queries, inbox) = mpsc::channel(MAX_QUEUED_QUERIES);
@@ -75,6 +80,8 @@ impl Publisher {
             tiers,
             block_size,
             stall_detector,
+            adapters: None,
+            parts: Parts::new(followers),
             inventory: Inventory::default(),
             sequence: 0,
             updates: updates.clone(),
@@ -163,8 +170,16 @@ impl PublisherTask {
         let report = self.reporter.collect();
         let mut load = combined_load(&report, self.tiers.statuses(), self.block_size);
         load.stalled = self.stall_detector.is_stalled();
+        let mut block_changes = self.parts.apply(0, report.block_changes);
+        for (member, follower) in report.followers {
+            block_changes.extend(self.parts.apply(member, follower.block_changes));
+        }
+        let is_known =
+            report.adapters.as_ref().map(Arc::as_ptr) == self.adapters.as_ref().map(Arc::as_ptr);
+        self.adapters = report.adapters;
         let changes = Changes {
-            blocks: self.inventory.apply(report.block_changes),
+            adapters: self.adapters.as_deref().filter(|_| !is_known).cloned(),
+            blocks: self.inventory.apply(block_changes),
             accepted: report.accepted.iter().map(|ticket| ticket.0).collect(),
             load: Some(load),
             inventory_digests: self.inventory.digests(),
@@ -187,6 +202,9 @@ fn combined_load(report: &Report, tiers: Vec<tiers::Status>, block_size: BlockSi
     totals.received_blocks = report.block_totals.received;
     totals.offloaded_blocks = report.block_totals.offloaded;
     totals.rejected_blocks = report.block_totals.rejected;
+    for follower in report.followers.values() {
+        totals.rejected_blocks += follower.rejected_blocks;
+    }
 
     let rates = load.rates.get_or_insert_default();
     rates.transfer_token_seconds = report.transfer_token_seconds;
@@ -197,10 +215,14 @@ fn combined_load(report: &Report, tiers: Vec<tiers::Status>, block_size: BlockSi
             Level::Disk => rates.disk_token_seconds = token_seconds,
             Level::SharedPool => {}
         }
+        let on_a_follower = report.followers.iter().find_map(|(member, follower)| {
+            let problem = follower.tier_problems.get(tier.level.name())?;
+            Some(format!("on follower {member}: {problem}"))
+        });
         load.tiers.push(TierStatus {
             name: tier.level.name().into(),
             capacity_blocks: tier.capacity as u64,
-            problem: tier.problem.unwrap_or_default(),
+            problem: tier.problem.or(on_a_follower).unwrap_or_default(),
         });
     }
     load

@@ -6,11 +6,13 @@ use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 
+use crate::engine::FollowerBlocks;
 use crate::publisher::Publisher;
 use crate::store::Store;
 
 pub struct PrefixMigration {
     store: Store,
+    followers: FollowerBlocks,
     publisher: Publisher,
     /// A router keeps its call open until the peers have pulled the prefixes.
     open_offers: TaskTracker,
@@ -21,9 +23,10 @@ pub struct PrefixMigration {
 }
 
 impl PrefixMigration {
-    pub fn new(store: Store, publisher: Publisher) -> Self {
+    pub fn new(store: Store, followers: FollowerBlocks, publisher: Publisher) -> Self {
         Self {
             store,
+            followers,
             publisher,
             open_offers: TaskTracker::new(),
             has_offered: watch::Sender::new(false),
@@ -58,15 +61,17 @@ impl PrefixMigration {
     pub async fn adopt(&self, source: &wire::Source, packed_prefixes: &[Vec<u8>]) {
         let mut interrupted = self.interruptions.subscribe();
         let _turn = self.adopting.lock().await;
-        let prefixes = packed_prefixes
+        let prefixes: Vec<Vec<BlockHash>> = packed_prefixes
             .iter()
             .map(|packed| BlockHash::unpack(packed).collect())
             .collect();
         let cached = self.publisher.cached_blocks().await;
+        let own = self.store.adopt(source, &prefixes, cached);
+        let others = self.followers.adopt(source, &prefixes, cached);
         tokio::select! {
             biased;
             _ = interrupted.changed() => {}
-            () = self.store.adopt(source, prefixes, cached) => {}
+            _ = futures::future::join(own, others) => {}
         }
     }
 

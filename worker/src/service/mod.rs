@@ -24,13 +24,15 @@ use self::migration::PrefixMigration;
 use self::session::Sessions;
 use self::work::SharedSettings;
 use crate::command::{Command, Commands};
-use crate::engine::Description;
+use crate::engine::{FollowerBlocks, RunningRank};
 use crate::front_end::{FrontEnd, RenderError};
+use crate::lora::Library;
 use crate::outputs::{Outbox, Outputs};
 use crate::publisher::Publisher;
 use crate::reporter::Reporter;
 use crate::schema::SchemaCompiler;
 use crate::store::Store;
+use crate::store::tiers::levels_of;
 
 /// A router that stops answering pings for this long loses its requests.
 const ROUTER_SILENCE_LIMIT: Duration = Duration::from_secs(10);
@@ -47,6 +49,7 @@ pub struct Service {
     publisher: Publisher,
     reporter: Reporter,
     store: Store,
+    followers: FollowerBlocks,
     outputs: Outputs,
     commands: Commands,
     sessions: Arc<Sessions>,
@@ -57,18 +60,23 @@ impl Service {
     /// Starts the publisher, for an engine that is ready.
     pub fn new(
         hello: wire::Hello,
-        text_files: wire::TextFiles,
-        engine: Description,
-        store: Store,
+        text_files: Arc<wire::TextFiles>,
+        rank: RunningRank,
+        loras: Option<Arc<Library>>,
         reporter: Reporter,
         outputs: Outputs,
         commands: Commands,
     ) -> Self {
-        let text_files = Arc::new(text_files);
+        let RunningRank {
+            description: engine,
+            store,
+            followers,
+        } = rank;
         let publisher = Publisher::start(
             reporter.clone(),
             store.tiers().clone(),
             engine.block_size,
+            followers.len(),
             commands.stall_detector.clone(),
         );
         let to_wake = commands.clone();
@@ -88,11 +96,16 @@ impl Service {
             hello: Arc::new(hello),
             text_files,
             front_end,
-            migration: Arc::new(PrefixMigration::new(store.clone(), publisher.clone())),
+            migration: Arc::new(PrefixMigration::new(
+                store.clone(),
+                followers.clone(),
+                publisher.clone(),
+            )),
             sessions: Arc::new(sessions),
             publisher,
             reporter,
             store,
+            followers,
             outputs,
             commands,
         }
@@ -137,12 +150,7 @@ impl Service {
     }
 
     async fn clear_tiers(&self, request: wire::ClearRequest) -> Result<()> {
-        let mut levels = Vec::from(Level::ALL);
-        levels.retain(|level| match level {
-            Level::Host => request.host,
-            Level::Disk => request.disk,
-            Level::SharedPool => request.pool,
-        });
+        let levels = levels_of(request);
         let _no_adoptions = self.migration.pause_adoptions().await;
         let clearing = self.store.tiers().begin_clear();
         let (done, engine_is_done) = oneshot::channel();
@@ -152,8 +160,9 @@ impl Service {
             anyhow::bail!("the engine has stopped");
         };
         // The lower tiers are cleared even if the device could not be.
-        let tiers_outcome = clearing.clear(&levels).await;
-        device_outcome.and(tiers_outcome)
+        let (here, on_followers) =
+            tokio::join!(clearing.clear(&levels), self.followers.clear(request));
+        device_outcome.and(here).and(on_followers)
     }
 }
 

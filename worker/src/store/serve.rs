@@ -64,7 +64,7 @@ impl Store {
         // Either way the engine wakes, and sees that the blocks just sent are no longer held.
         let is_whole_pull = !pull.awaits_start && pull.stripe.is_none();
         let command = match pull.lease {
-            Some(ticket) if sent.is_ok() && is_whole_pull => Command::Cancel(ticket),
+            Some(ticket) if sent.is_ok() && is_whole_pull => Command::Pulled(ticket),
             _ => Command::Wake,
         };
         engine.send(command).await;

@@ -157,7 +157,7 @@ async fn a_large_hand_over_follows_its_prefill_in_stripes_and_then_ends_the_leas
     written.sort_unstable();
     assert_eq!(written, Vec::from_iter(1..BLOCKS));
     assert!(sink.copies.load(SeqCst) <= 4, "it copies in batches");
-    while !matches!(commands.recv().await.unwrap(), Command::Cancel(TICKET)) {}
+    while !matches!(commands.recv().await.unwrap(), Command::Pulled(TICKET)) {}
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use baton_blocks::tiers::{self, Config, DiskConfig, Event, Level, Server, Tiers};
 use baton_crds::{ByteSize, KvCache};
-use baton_protocol::wire::Tier;
+use baton_protocol::wire::{ClearRequest, Tier};
 use baton_protocol::{Blocks, Identity};
 
 use crate::command::Commands;
@@ -83,4 +83,14 @@ pub fn start(config: Config, reporter: Reporter, engine: Commands) -> Result<Tie
         Event::Rejected => reporter.count_rejected_block(),
         Event::Released => engine.wake(),
     })
+}
+
+pub fn levels_of(request: ClearRequest) -> Vec<Level> {
+    let mut levels = Vec::from(Level::ALL);
+    levels.retain(|level| match level {
+        Level::Host => request.host,
+        Level::Disk => request.disk,
+        Level::SharedPool => request.pool,
+    });
+    levels
 }

@@ -15,7 +15,10 @@ use super::connector::{Connector, Instructions};
 use super::events::Endpoints;
 use super::metrics::Metrics;
 use super::shares::QueueOrder;
+use super::split::Split;
 use crate::front_end::FrontEnd;
+use crate::group::Rendezvous;
+use crate::lora::LoadedLora;
 use crate::request::Decode;
 
 #[tonic::async_trait]
@@ -31,6 +34,9 @@ pub trait Adapter: Send + Sync {
 
     /// The engine's program, with its arguments and the variables that only it reads.
     fn command(&self, launch: &Launch) -> Result<Command>;
+
+    /// The same engine, as one of its data-parallel ranks.
+    fn for_rank(&self, rank: usize) -> Box<dyn Adapter>;
 
     /// What the engine's Python calls. It is asked for once.
     fn connector(&self) -> Arc<Connector> {
@@ -103,6 +109,23 @@ pub struct Launch<'a> {
     pub events: &'a Endpoints,
     /// Where other workers reach this one.
     pub host: IpAddr,
+    pub split: Split,
+    /// `None` for a worker on one node.
+    pub member: Option<Member<'a>>,
+}
+
+/// One of the nodes that an engine spans.
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    /// The leader is 0, and has the engine's HTTP server.
+    pub number: usize,
+    pub rendezvous: &'a Rendezvous,
+}
+
+impl Launch<'_> {
+    pub fn is_follower(&self) -> bool {
+        self.member.is_some_and(|member| member.number > 0)
+    }
 }
 
 /// One request, as it is sent to the engine.

@@ -1,6 +1,7 @@
 //! Carries out the worker's commands, with one task per request.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use baton_protocol::Ticket;
@@ -50,7 +51,9 @@ impl Dispatcher {
     fn run(&mut self, command: Command) {
         match command {
             Command::Submit(request) => self.submit(*request),
-            Command::Cancel(ticket) => {
+            // Followers may still be sending their parts. The router cancels at the first token.
+            Command::Pulled(_) if !self.engine.followers.is_empty() => {}
+            Command::Cancel(ticket) | Command::Pulled(ticket) => {
                 if let Some(request) = self.requests.remove(&ticket) {
                     request.task.abort();
                 }
@@ -81,7 +84,7 @@ impl Dispatcher {
             request.task.abort();
         }
         self.engine.mirror.lock().start_over();
-        self.engine.store.tiers().release_device_blocks();
+        self.engine.give_up_copies(Duration::ZERO);
         let engine = self.engine.clone();
         self.tasks.spawn(async move {
             let _ = done.send(engine.reset_cache().await);

@@ -1,9 +1,10 @@
-//! A running external engine: what its requests and its background tasks share.
+//! A running external engine, or one of its data-parallel ranks: what its requests and its
+//! background tasks share.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use baton_protocol::wire::Finish;
@@ -14,10 +15,12 @@ use tokio::sync::{Notify, watch};
 
 use super::adapter::{Adapter, Generation};
 use super::admission::Admission;
-use super::cache::EngineCache;
+use super::cache::{EngineCache, FollowerBlocks, NodeBlocks};
 use super::connector::{Connector, SchedulerFacts};
+use super::embedding;
 use super::events::Mirror;
 use super::load::LoadTracker;
+use crate::group::Group;
 use crate::outputs::Outputs;
 use crate::request::Decode;
 use crate::store::Store;
@@ -29,13 +32,17 @@ const PROBE_SALT: &str = "warm-up";
 
 pub struct ExternalEngine {
     pub adapter: Box<dyn Adapter>,
-    /// Of the process that the worker started, which serves HTTP.
+    /// Of the process that the worker started. On a leader it serves HTTP.
     pub pid: u32,
+    pub group: Group,
+    pub embeds: bool,
     pub connector: Arc<Connector>,
     /// `None` if the engine has not loaded the connector.
     pub scheduler: Option<SchedulerFacts>,
     /// `None` if its blocks cannot be copied.
     pub cache: Option<Arc<EngineCache>>,
+    /// Those that hold a part of each block in `cache`.
+    pub followers: FollowerBlocks,
     pub block_size: BlockSize,
     pub mirror: Arc<Mutex<Mirror>>,
     pub load: Arc<LoadTracker>,
@@ -60,6 +67,21 @@ pub struct Traffic {
 }
 
 impl ExternalEngine {
+    /// `None` if its blocks cannot be copied.
+    pub fn own_blocks(&self) -> Option<NodeBlocks<'_>> {
+        Some(NodeBlocks {
+            cache: self.cache.as_ref()?,
+            store: &self.store,
+        })
+    }
+
+    /// Gives up the copies to lower tiers that have held the engine's blocks for this long.
+    pub fn give_up_copies(&self, age: Duration) {
+        let tiers = self.store.tiers();
+        tiers.release_old_device_blocks(age, Instant::now());
+        self.followers.give_up_copies(age);
+    }
+
     /// Runs a request of the worker's own.
     pub async fn probe(&self, prompt_length: Tokens, max_tokens: u32) -> Result<()> {
         let generation = Generation {

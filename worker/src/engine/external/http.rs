@@ -1,21 +1,35 @@
-//! A client for an engine's HTTP server, on loopback.
+//! A client for an engine's HTTP server.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Result;
+use baton_protocol::FleetToken;
 use futures::{Stream, stream};
+use reqwest::header::HeaderMap;
 use reqwest::{Method, RequestBuilder, Response};
+
+use super::split::Split;
+use crate::group::Rendezvous;
 
 /// For calls other than generation.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Uvicorn closes a connection that has been idle for five seconds.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Where an engine serves HTTP.
+#[derive(Clone)]
+pub struct Server {
+    pub address: SocketAddr,
+    /// Every request has it as its bearer token.
+    pub key: String,
+}
+
 #[derive(Clone)]
 pub struct HttpClient {
     client: reqwest::Client,
-    port: u16,
-    key: Option<String>,
+    pub server: Server,
+    headers: HeaderMap,
 }
 
 pub fn free_port() -> Result<u16> {
@@ -23,33 +37,38 @@ pub fn free_port() -> Result<u16> {
     Ok(listener.local_addr()?.port())
 }
 
+impl Server {
+    /// On loopback, unless data-parallel ranks on other nodes must reach it.
+    pub fn choose(split: Split, rendezvous: Option<&Rendezvous>) -> Result<Self> {
+        Ok(match rendezvous {
+            Some(rendezvous) if split.data > 1 => Self {
+                address: rendezvous.server_address(),
+                key: rendezvous.key.clone(),
+            },
+            _ => Self {
+                address: (Ipv4Addr::LOCALHOST, free_port()?).into(),
+                key: FleetToken::generate()?,
+            },
+        })
+    }
+}
+
 impl HttpClient {
-    /// Chooses a port for the engine to listen on.
-    pub fn new() -> Result<Self> {
+    pub fn new(server: Server) -> Result<Self> {
         let client = crate::tls::local_http_client()
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()?;
         Ok(Self {
             client,
-            port: free_port()?,
-            key: None,
+            server,
+            headers: HeaderMap::new(),
         })
     }
 
-    /// Every request then has it as its bearer token.
-    pub fn with_key(self, key: String) -> Self {
-        Self {
-            key: Some(key),
-            ..self
-        }
-    }
-
-    pub fn key(&self) -> Option<&str> {
-        self.key.as_deref()
-    }
-
-    pub fn port(&self) -> u16 {
-        self.port
+    /// Every request then has this header.
+    pub fn with_header(mut self, name: &'static str, value: usize) -> Self {
+        self.headers.insert(name, value.into());
+        self
     }
 
     pub async fn get(&self, path: &str) -> Result<String> {
@@ -62,12 +81,11 @@ impl HttpClient {
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let url = format!("http://127.0.0.1:{}{path}", self.port);
+        let url = format!("http://{}{path}", self.server.address);
         let request = self.client.request(method, url);
-        match &self.key {
-            Some(key) => request.bearer_auth(key),
-            None => request,
-        }
+        request
+            .headers(self.headers.clone())
+            .bearer_auth(&self.server.key)
     }
 }
 

@@ -94,6 +94,11 @@ impl<'a> Sample<'a> {
         })
     }
 
+    /// Without a data-parallel `rank`, every sample is.
+    pub fn is_of_rank(&self, label: &str, rank: Option<usize>) -> bool {
+        rank.is_none() || self.label(label).and_then(|text| text.parse().ok()) == rank
+    }
+
     pub fn label(&self, name: &str) -> Option<&'a str> {
         self.labels.split(',').find_map(|pair| {
             let quoted = pair.strip_prefix(name)?.strip_prefix("=\"")?;

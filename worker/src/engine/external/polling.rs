@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::engine::ExternalEngine;
 use super::load::Activity;
@@ -39,10 +39,7 @@ async fn read_metrics(engine: &ExternalEngine) {
             engine.traffic.server_answers.fetch_add(1, Relaxed);
             engine.load.record_metrics(metrics);
             if metrics.held_share > CROWDED_SHARE {
-                engine
-                    .store
-                    .tiers()
-                    .release_old_device_blocks(INTERVAL, Instant::now());
+                engine.give_up_copies(INTERVAL);
             }
         }
         Err(error) => tracing::debug!(%error, "cannot read the engine's metrics"),

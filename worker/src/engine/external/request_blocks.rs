@@ -1,17 +1,16 @@
 //! One request's blocks: those that are loaded into the engine for it, and those copied out.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
-use baton_protocol::wire::{Reuse, Source};
-use baton_protocol::{BlockHash, Blocks, Tokens};
+use baton_protocol::wire::Reuse;
+use baton_protocol::{Blocks, Tokens};
 use tokio::sync::watch;
 
-use super::cache::{EngineCache, EngineLoad, EnginePrefix};
+use super::cache::{EngineCache, LoadOrder, SaveOrder};
 use super::connector::{Instructions, PendingLoad, PinnedBlocks};
 use super::engine::ExternalEngine;
-use crate::fetch::Fetch;
+use crate::group::Call;
 use crate::request::Request;
 
 pub struct RequestBlocks {
@@ -32,6 +31,8 @@ pub struct RequestBlocks {
     lacks_window: bool,
     /// Whether the engine has begun to compute the request.
     has_started: bool,
+    /// For a prefill. Dropping them ends its lease on each follower.
+    _follower_leases: Vec<Call>,
 }
 
 impl RequestBlocks {
@@ -47,6 +48,10 @@ impl RequestBlocks {
             saved: Blocks(0),
             lacks_window: false,
             has_started: false,
+            _follower_leases: match request.lease {
+                Some(_) => engine.followers.open_lease(request.ticket),
+                None => Vec::new(),
+            },
             engine: engine.clone(),
         }
     }
@@ -112,39 +117,25 @@ impl RequestBlocks {
 
     /// The length of the prefix that the worker expects to be able to load.
     pub async fn loadable(&self, request: &Request) -> Blocks {
-        let Some(cache) = &self.engine.cache else {
+        let Some(own) = self.engine.own_blocks() else {
             return Blocks(0);
         };
         if request.work.prefill_source().is_some() {
-            return cache.groups.checkpoint(self.reusable);
+            return own.cache.groups.checkpoint(self.reusable);
         }
         let hashes = &request.hashes[..self.reusable.0];
-        if cache.groups.has_windows() {
-            return self.last_stored_checkpoint(cache, hashes).await;
+        let on_device = self.on_device(request);
+        let (here, on_followers) = tokio::join!(
+            own.loadable(hashes, on_device),
+            self.engine.followers.loadable(hashes, on_device),
+        );
+        let in_tiers = here.min(on_followers);
+        match &request.peer {
+            Some(peer) if !own.cache.groups.has_windows() => {
+                in_tiers.max(Blocks(peer.blocks as usize).min(self.reusable))
+            }
+            _ => in_tiers,
         }
-        let in_tiers = self
-            .engine
-            .store
-            .reach(hashes, self.on_device(request))
-            .await;
-        let on_peer = Blocks(request.peer.as_ref().map_or(0, |peer| peer.blocks as usize));
-        in_tiers.max(on_peer.min(self.reusable))
-    }
-
-    /// The longest start of `hashes` that the tiers have together with its window.
-    async fn last_stored_checkpoint(&self, cache: &EngineCache, hashes: &[BlockHash]) -> Blocks {
-        let store = &self.engine.store;
-        let end = cache
-            .groups
-            .checkpoint(store.reach(hashes, Blocks(0)).await);
-        let prefix = &hashes[..end.0];
-        // Usually an earlier prompt ended here. Only for that is the shared pool asked.
-        let chain = cache.groups.chain(prefix, Blocks(0)).hashes;
-        if store.reach(&chain, end).await == Blocks(chain.len()) {
-            return end;
-        }
-        let is_local = |hash| store.tiers().count_prefix(&[hash]) == 1;
-        cache.groups.longest_with_window(prefix, is_local)
     }
 
     /// What the connector is to do for the request.
@@ -231,74 +222,73 @@ impl RequestBlocks {
         found: Blocks,
         pending: PendingLoad,
     ) -> Result<Reuse> {
-        let cache = self.engine.cache.clone().context("nothing was promised")?;
-        let has_windows = cache.groups.has_windows();
-        let load = EngineLoad::new(cache, &request.hashes, found, pending)?;
-        let mut fetch = Fetch::with_sink(load.hashes().to_vec(), found, load.sink());
-        fetch.peer = request.peer.take().filter(|_| !has_windows);
-        fetch.prefill = request.work.take_prefill_source();
-        let mut clears = self.clears.clone();
-        tokio::select! {
-            biased;
-            _ = clears.changed() => {}
-            () = self.fetch(&load, &mut fetch) => {}
+        let engine = &self.engine;
+        let own = engine.own_blocks().context("nothing was promised")?;
+        let order = LoadOrder {
+            hashes: request.hashes.clone(),
+            found,
+            table: pending.table.clone(),
+            peer: request.peer.take(),
+            prefill: request.work.take_prefill_source(),
+        };
+        let pending = Arc::new(pending);
+        let token_seconds = engine.load.time_to_compute(Tokens(1)).as_secs_f64();
+        let on_followers = engine
+            .followers
+            .load(&order, token_seconds, pending.clone());
+        let loaded = own
+            .load(order, pending.clone(), self.until_cleared())
+            .await?;
+        let mut filled = Blocks(0);
+        // Without this member's part, the others' are of no use.
+        if loaded.filled > Blocks(0) {
+            filled = tokio::select! {
+                biased;
+                everywhere = on_followers => loaded.filled.min(everywhere?),
+                () = self.until_cleared() => Blocks(0),
+            };
         }
-        let filled = self
-            .engine
-            .block_size
-            .tokens_in(load.finish(fetch.present()));
+        pending.set_filled(filled);
+        let filled = engine.block_size.tokens_in(filled);
         self.present = Tokens(self.present.0 + filled.0);
-        Ok(at_most(fetch.reuse, filled))
+        Ok(at_most(loaded.reuse, filled))
     }
 
-    async fn fetch(&self, load: &EngineLoad, fetch: &mut Fetch) {
-        let store = &self.engine.store;
-        let has_other_layout = |prefill: &mut Source| !prefill.identity.is_empty();
-        let other_layout = fetch.prefill.take_if(has_other_layout);
-        store.fill(fetch).await;
-        let Some(prefill) = other_layout else {
-            return;
-        };
-        let sink = match load.regrouping_sink(prefill.tensor_ranks as usize) {
-            Ok(sink) => sink,
-            Err(error) => {
-                tracing::warn!(%error, "computing a prompt whose blocks cannot be regrouped");
-                return;
-            }
-        };
-        let reuse = fetch.reuse;
-        *fetch = Fetch::with_sink(load.hashes().to_vec(), fetch.present(), sink);
-        fetch.reuse = reuse;
-        fetch.prefill = Some(prefill);
-        store.pull_from_prefill(fetch).await;
+    async fn until_cleared(&self) {
+        let _ = self.clears.clone().changed().await;
     }
 
     /// Offloads those of the `pinned` blocks that are new, and lends them all to a decode worker.
     pub fn save(&mut self, request: &Request, pinned: PinnedBlocks) {
-        let Some(cache) = self.engine.cache.clone() else {
+        let Some(own) = self.engine.own_blocks() else {
             return;
         };
         let computed = Blocks(pinned.table.blocks.len());
         if self.was_cleared() || computed <= self.saved {
             return;
         }
-        let is_last = computed == cache.groups.checkpoint(self.reusable);
         // After a preemption the engine takes the answer so far for part of the prompt.
-        let Some(prefix) = EnginePrefix::new(cache, &request.hashes, pinned) else {
+        let Some(hashes) = request.hashes.get(..computed.0) else {
             return;
         };
-        self.lacks_window = is_last && !prefix.is_whole;
-        let prefix = Arc::new(prefix);
-        let tiers = self.engine.store.tiers();
-        tiers.offload(&prefix.hashes, prefix.clone(), self.saved.0, Instant::now());
-        self.saved = computed;
+        let order = SaveOrder {
+            hashes: hashes.to_vec(),
+            table: pinned.table.clone(),
+            saved: self.saved,
+            eviction_hint: request.eviction_hint.clone(),
+        };
         // The blocks may be reported before the start is.
         self.announce_start(request);
-        if let Some(lease) = &request.lease
-            && self.are_lent(request)
-        {
-            lease.lend(&prefix.hashes, prefix.clone());
-        }
+        let lease = request.lease.as_ref().filter(|_| self.are_lent(request));
+        let pinned = Arc::new(pinned);
+        let Some(saved) = own.save(&order, pinned.clone(), lease) else {
+            return;
+        };
+        let ticket = lease.map(|_| request.ticket);
+        self.engine.followers.save(order, ticket, pinned);
+        let is_last = computed == own.cache.groups.checkpoint(self.reusable);
+        self.lacks_window = is_last && !saved.is_whole;
+        self.saved = computed;
     }
 }
 

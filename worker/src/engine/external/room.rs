@@ -1,7 +1,7 @@
 //! Makes room in the engine for requests that wait, when the engine cannot do so by itself.
 
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::engine::ExternalEngine;
 
@@ -20,12 +20,8 @@ pub async fn make_room(engine: &ExternalEngine) -> Infallible {
         engine.admission.preempt_for_waiting_tenants();
         let blocked_since = heartbeats.borrow_and_update().blocked_since;
         if let Some(since) = blocked_since {
-            let now = Instant::now();
-            engine
-                .store
-                .tiers()
-                .release_old_device_blocks(MAX_OFFLOAD_DELAY, now);
-            if now - since >= MAX_STANDSTILL {
+            engine.give_up_copies(MAX_OFFLOAD_DELAY);
+            if since.elapsed() >= MAX_STANDSTILL {
                 engine.standstill.notify_waiters();
             }
         }

@@ -1,6 +1,5 @@
 //! Starts an engine, learns what it is like, and warms it up.
 
-use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,33 +7,37 @@ use anyhow::{Context, Result, anyhow, ensure};
 use baton_blocks::BlockCache;
 use baton_crds::FrontEnd;
 use baton_cuda::Gpu;
-use baton_protocol::wire::{CacheGroup, CacheScope, Device, EngineVersion, Tier, routing_group};
-use baton_protocol::{BlockHash, BlockSize, Tokens};
-use futures::future::BoxFuture;
+use baton_protocol::wire::{CacheGroup, CacheScope, EngineVersion, Tier, routing_group};
+use baton_protocol::{BlockHash, BlockSize, Identity, Tokens};
+use futures::future::{BoxFuture, select_all, try_join_all};
 use parking_lot::Mutex;
-use tokio::net::UnixListener;
-use tokio::process::Child;
+use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-use super::adapter::{Adapter, Launch, SecondTry};
+use super::adapter::{Adapter, SecondTry};
 use super::admission::Admission;
-use super::cache::{BlockAccess, EngineCache, Probe};
+use super::cache::{BlockAccess, EngineCache, FollowerBlocks, Probe};
 use super::commands::run_commands;
-use super::connector::{self, Connector};
+use super::embedding;
 use super::engine::ExternalEngine;
 use super::events::{self, Endpoints, Mirror};
-use super::kernel_cache::avoid_unwritable_folders;
+use super::follower::{self, PartKeeper};
+use super::launch::{Exit, Launched, LaunchedRank, launch};
 use super::load::LoadTracker;
+use super::lora_host::EngineLoras;
 use super::metrics::Metrics;
 use super::polling::poll_metrics;
 use super::room::make_room;
-use super::supervisor::Supervisor;
+use super::split::Split;
+use super::started::{RunningRank, Started};
 use super::watchdog;
-use crate::engine::gpus::describe;
-use crate::engine::model_config::ModelConfig;
+use crate::command::Command;
 use crate::engine::setup::{
-    Description, Running, Setup, block_size_of, guess_transfer_token_seconds,
+    Description, RankSetup, Setup, block_size_of, guess_transfer_token_seconds,
 };
+use crate::group::{Follower, Group};
+use crate::model_config::ModelConfig;
+use crate::stall_detector::StallDetector;
 use crate::store::Store;
 use crate::store::tiers::BlockBytes;
 use crate::weights_digest;
@@ -44,64 +47,75 @@ const MAX_METRICS_LAG: Duration = Duration::from_secs(1);
 /// Long enough for its time to be mostly that of its tokens.
 const WARM_UP_TOKENS: usize = 256;
 
-/// How a Python program exits when it cannot read its command line.
-const USAGE_EXIT_CODE: i32 = 2;
-
-#[derive(Debug, thiserror::Error)]
-enum Exit {
-    #[error("{0} does not accept its arguments; its log is above")]
-    UnknownFlag(&'static str),
-    #[error("{0} has ended ({1}); its log is above")]
-    Other(&'static str, ExitStatus),
-}
-
-/// An engine that is ready, and that nothing watches yet.
-struct Started {
+/// A rank that is ready, and that nothing watches yet.
+struct Prepared {
     engine: Arc<ExternalEngine>,
     description: Description,
-    supervisor: Supervisor,
-    endpoints: Endpoints,
-    failure: BoxFuture<'static, anyhow::Error>,
+    events: Endpoints,
 }
 
-/// Returns when the engine can serve.
-pub async fn start(setup: Setup<'_>, adapter: Box<dyn Adapter>) -> Result<Running> {
-    let second_try = adapter.second_try();
-    let started = match (launch(&setup, adapter).await, second_try) {
+/// Returns when the ranks on this node can serve.
+pub async fn start(
+    setup: &Setup<'_>,
+    ranks: Vec<RankSetup>,
+    adapter: Box<dyn Adapter>,
+    split: Split,
+) -> Result<Started> {
+    if let Group::Follower(follower) = setup.group
+        && split.data == 1
+    {
+        return follow(setup, &ranks[0], follower, launch(setup, adapter, split)?).await;
+    }
+    // One member cannot start again by itself.
+    let second_try = adapter.second_try().filter(|_| split.nodes == 1);
+    let (prepared, failure) = match (
+        try_to_start(setup, &ranks, adapter, split).await,
+        second_try,
+    ) {
         (Err(error), Some(second_try)) if may_help(&second_try, &error) => {
             tracing::warn!("starting the engine again, without {}", second_try.without);
-            launch(&setup, second_try.adapter).await?
+            try_to_start(setup, &ranks, second_try.adapter, split).await?
         }
         (outcome, _) => outcome?,
     };
-    let Started {
-        engine,
-        description,
-        supervisor,
-        endpoints,
-        failure,
-    } = started;
-
-    let store = engine.store.clone();
-    let stall_detector = setup.commands.stall_detector.clone();
-    let inbox = setup.inbox;
-    let handle = tokio::spawn(async move {
-        // The engine lives for as long as this task.
-        let _supervisor = supervisor;
-        tokio::select! {
-            error = failure => Err(error),
-            never = events::follow(&endpoints, &engine.mirror) => match never {},
-            never = poll_metrics(&engine) => match never {},
-            never = make_room(&engine) => match never {},
-            never = watchdog::watch(engine.clone(), stall_detector) => match never {},
-            () = run_commands(engine.clone(), inbox) => Err(anyhow!("nothing can command it")),
-        }
-    });
-    Ok(Running {
-        description,
-        store,
-        handle,
+    let weights_digest = Some(prepared[0].description.weights_digest);
+    let lora_host = EngineLoras {
+        ranks: prepared.iter().map(|rank| rank.engine.clone()).collect(),
+    };
+    let mut running = Vec::new();
+    let mut tasks = vec![failure];
+    for (rank, prepared) in ranks.into_iter().zip(prepared) {
+        running.push(RunningRank {
+            description: prepared.description,
+            store: prepared.engine.store.clone(),
+            followers: prepared.engine.followers.clone(),
+        });
+        let stall_detector = rank.commands.stall_detector.clone();
+        let task = run(prepared.engine, prepared.events, rank.inbox, stall_detector);
+        tasks.push(Box::pin(task));
+    }
+    Ok(Started {
+        ranks: running,
+        part_store: None,
+        lora_host: Some(Box::new(lora_host)),
+        weights_digest,
+        handle: tokio::spawn(async { Err(select_all(tasks).await.0) }),
     })
+}
+
+async fn run(
+    engine: Arc<ExternalEngine>,
+    endpoints: Endpoints,
+    inbox: mpsc::Receiver<Command>,
+    stall_detector: StallDetector,
+) -> anyhow::Error {
+    tokio::select! {
+        never = events::follow(&endpoints, &engine.mirror) => match never {},
+        never = poll_metrics(&engine) => match never {},
+        never = make_room(&engine) => match never {},
+        never = watchdog::watch(engine.clone(), stall_detector) => match never {},
+        () = run_commands(engine.clone(), inbox) => anyhow!("nothing can command it"),
+    }
 }
 
 fn may_help(second_try: &SecondTry, error: &anyhow::Error) -> bool {
@@ -112,80 +126,97 @@ fn may_help(second_try: &SecondTry, error: &anyhow::Error) -> bool {
     }
 }
 
-async fn launch(setup: &Setup<'_>, adapter: Box<dyn Adapter>) -> Result<Started> {
-    let supervisor = Supervisor::new()?;
-    let endpoints = Endpoints::in_folder(supervisor.folder());
-    let mut command = adapter.command(&Launch {
-        model_folder: setup.folder,
-        events: &endpoints,
-        host: setup.host,
-    })?;
-    avoid_unwritable_folders(setup.spec.engine.kind, &mut command, std::env::var_os);
-    let devices = own_devices(setup);
-    let sees_others_gpus = setup.gpu_share.of > usize::from(setup.spec.gpus);
-    if setup.spec.gpus > 0 && sees_others_gpus {
-        let uuids: Vec<&str> = devices.iter().map(|device| device.uuid.as_str()).collect();
-        command.env("CUDA_VISIBLE_DEVICES", uuids.join(","));
-    }
-    let listener = connector::install(supervisor.folder(), &mut command)?;
-    let child = supervisor.spawn(command)?;
-    let pid = child.id().context("the engine has ended")?;
-
-    let connector = adapter.connector();
-    let mut failure = Box::pin(await_failure(
-        adapter.name(),
-        child,
-        connector.clone(),
-        listener,
-    ));
-    let (engine, description) = tokio::select! {
-        error = &mut failure => return Err(error),
-        prepared = prepare(setup, adapter, pid, connector, devices) => prepared?,
+/// Also gives [`Launched::failure`].
+async fn try_to_start(
+    setup: &Setup<'_>,
+    ranks: &[RankSetup],
+    adapter: Box<dyn Adapter>,
+    split: Split,
+) -> Result<(Vec<Prepared>, BoxFuture<'static, anyhow::Error>)> {
+    let mut launched = launch(setup, adapter, split)?;
+    // A data-parallel rank has all of its blocks on its own node.
+    let followers = match split.data {
+        1 => FollowerBlocks::new(setup.group.followers()),
+        _ => FollowerBlocks::default(),
     };
+    let prepare_all = async {
+        let weights_digest = digest_weights(setup).await?;
+        let pairs = ranks.iter().zip(launched.ranks);
+        let each = pairs.map(|(rank, launched)| {
+            prepare(setup, rank, launched, followers.clone(), weights_digest)
+        });
+        try_join_all(each).await
+    };
+    tokio::select! {
+        error = &mut launched.failure => Err(error),
+        prepared = prepare_all => Ok((prepared?, launched.failure)),
+    }
+}
+
+/// For a follower whose ranks hold a part of each block.
+async fn follow(
+    setup: &Setup<'_>,
+    rank: &RankSetup,
+    follower: &Arc<Follower>,
+    launched: Launched,
+) -> Result<Started> {
+    let Launched { ranks, mut failure } = launched;
+    let nodes = setup.spec.pods_per_worker();
+    let preparing = async {
+        let opening = follower::prepare(follower, &ranks[0].connector, setup.group.member(), nodes);
+        tokio::try_join!(opening, digest_weights(setup))
+    };
+    let (opening, weights_digest) = tokio::select! {
+        error = &mut failure => return Err(error),
+        prepared = preparing => prepared?,
+    };
+    let mut part_store = None;
+    let mut keeper = None;
+    if let Some(opening) = opening {
+        let block_size = opening.cache.groups.block_size();
+        let cache = Some(opening.cache.as_ref());
+        let store = open_store(setup, rank, opening.identity, block_size, cache)?;
+        opening.call.answer(Ok(()));
+        part_store = Some(store.clone());
+        keeper = Some(PartKeeper::new(opening.cache, store, rank.reporter.clone()));
+    }
+    let follower = follower.clone();
+    let handle = tokio::spawn(async move {
+        let serving = async { Some(keeper?.serve(follower).await) };
+        tokio::select! {
+            error = failure => Err(error),
+            Some(Err(error)) = serving => Err(error),
+        }
+    });
     Ok(Started {
-        engine,
-        description,
-        supervisor,
-        endpoints,
-        failure,
+        ranks: Vec::new(),
+        part_store,
+        lora_host: None,
+        weights_digest: Some(weights_digest),
+        handle,
     })
 }
 
-fn own_devices(setup: &Setup) -> Vec<Device> {
-    let gpus = 0..usize::from(setup.spec.gpus);
-    gpus.filter_map(|gpu| setup.gpu_share.facts(gpu))
-        .map(describe)
-        .collect()
-}
-
-/// Serves the connector until the engine exits or can no longer be understood.
-async fn await_failure(
-    name: &'static str,
-    mut child: Child,
-    connector: Arc<Connector>,
-    listener: UnixListener,
-) -> anyhow::Error {
-    tokio::select! {
-        error = connector.serve(listener) => error,
-        exit = child.wait() => match exit {
-            Ok(status) if status.code() == Some(USAGE_EXIT_CODE) => Exit::UnknownFlag(name).into(),
-            Ok(status) => Exit::Other(name, status).into(),
-            Err(error) => error.into(),
-        },
-    }
+async fn digest_weights(setup: &Setup<'_>) -> Result<[u8; 32]> {
+    let folder = setup.folder.to_owned();
+    let digest = spawn_blocking(move || weights_digest::of_files(&folder)).await?;
+    digest.context("cannot read the weights")
 }
 
 async fn prepare(
     setup: &Setup<'_>,
-    adapter: Box<dyn Adapter>,
-    pid: u32,
-    connector: Arc<Connector>,
-    devices: Vec<Device>,
-) -> Result<(Arc<ExternalEngine>, Description)> {
+    rank: &RankSetup,
+    launched: LaunchedRank,
+    followers: FollowerBlocks,
+    weights_digest: [u8; 32],
+) -> Result<Prepared> {
+    let LaunchedRank {
+        adapter,
+        connector,
+        events,
+        pid,
+    } = launched;
     let vocab_size = ModelConfig::read(setup.folder)?.size("vocab_size")?;
-    let folder = setup.folder.to_owned();
-    let weights_digest = spawn_blocking(move || weights_digest::of_files(&folder)).await?;
-    let weights_digest = weights_digest.context("cannot read the weights")?;
     let context_length = await_ready(adapter.as_ref()).await;
 
     let front_end = adapter.open_front_end().await?;
@@ -203,6 +234,7 @@ async fn prepare(
     let probe = Probe {
         adapter: adapter.as_ref(),
         connector: &connector,
+        followers: &followers,
         context_length,
         vocab_size,
     };
@@ -220,7 +252,7 @@ async fn prepare(
         lends_blocks: access.cache.as_deref().is_some_and(can_lend) && has_local_tier,
         follows_schemas: true,
         follows_grammars: adapter.follows_grammars(setup.folder),
-        devices,
+        devices: rank.devices.clone(),
         front_end,
         version: Some(EngineVersion {
             name: adapter.name().into(),
@@ -229,15 +261,21 @@ async fn prepare(
         }),
     };
 
-    let mirror = Arc::new(Mutex::new(open_mirror(setup, &description)));
+    let mirror = Arc::new(Mutex::new(open_mirror(rank, &description)));
     let load = LoadTracker::new(
         adapter.name(),
         access.problem,
         mirror.clone(),
-        setup.reporter.clone(),
+        rank.reporter.clone(),
     );
+    let identity = description.identity();
+    let cache = access.cache.as_deref();
+    followers.open_store(cache.map(|_| identity)).await?;
     let engine = ExternalEngine {
-        store: open_store(setup, &description, access.cache.as_deref())?,
+        store: open_store(setup, rank, identity, description.block_size, cache)?,
+        followers: cache.map(|_| followers).unwrap_or_default(),
+        group: setup.group.clone(),
+        embeds,
         admission: Arc::new(Admission::new(adapter.queue_order())),
         adapter,
         pid,
@@ -247,14 +285,18 @@ async fn prepare(
         block_size: description.block_size,
         mirror,
         load: Arc::new(load),
-        outputs: setup.outputs.clone(),
+        outputs: rank.outputs.clone(),
         clears: Default::default(),
         standstill: Default::default(),
         traffic: Default::default(),
     };
     let warmed_up = warm_up(&engine, context_length).await;
     warmed_up.with_context(|| format!("{} failed its first request", engine.adapter.name()))?;
-    Ok((Arc::new(engine), description))
+    Ok(Prepared {
+        engine: Arc::new(engine),
+        description,
+        events,
+    })
 }
 
 /// Returns the engine's context length.
@@ -271,29 +313,32 @@ fn routing_block_size(groups: &[CacheGroup]) -> Option<BlockSize> {
     BlockSize::new(groups[routing_group(groups)?].block_size as usize)
 }
 
-fn open_mirror(setup: &Setup, description: &Description) -> Mirror {
+fn open_mirror(rank: &RankSetup, description: &Description) -> Mirror {
     let plain_root = BlockHash::root(&description.weights_digest, &CacheScope::default());
-    let reporter = setup.reporter.clone();
+    let reporter = rank.reporter.clone();
     let listener = move |change| reporter.record(Tier::Device, change);
     Mirror::new(description.cache_groups.clone(), plain_root, listener)
 }
 
 fn open_store(
     setup: &Setup,
-    description: &Description,
+    rank: &RankSetup,
+    identity: Identity,
+    block_size: BlockSize,
     cache: Option<&EngineCache>,
 ) -> Result<Store> {
     let block_bytes = cache.map(EngineCache::block_bytes);
     // The engine's blocks cannot be held from here, so the store's device cache has none.
     let device = BlockCache::new(0, block_bytes.unwrap_or(0), |_| {})?;
     // Memory that is page-locked for one GPU is page-locked for all.
-    let gpu = match description.devices.first() {
+    let gpu = match rank.devices.first() {
         Some(first) if cache.is_some() => Some(Gpu::with_uuid(&first.uuid)?),
         _ => None,
     };
-    let seconds = guess_transfer_token_seconds(block_bytes.unwrap_or(0), description.block_size);
-    setup.reporter.set_transfer_token_seconds(seconds);
-    setup.open_store(description, device, gpu, block_bytes.map(BlockBytes::real))
+    let seconds = guess_transfer_token_seconds(block_bytes.unwrap_or(0), block_size);
+    rank.reporter.set_transfer_token_seconds(seconds);
+    let block_bytes = block_bytes.map(BlockBytes::real);
+    setup.open_store(rank, identity, block_size, device, gpu, block_bytes)
 }
 
 /// Gives routers rates from the start, and shows whether events come.

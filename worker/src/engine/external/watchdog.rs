@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 
 use super::engine::ExternalEngine;
 use super::liveness::{Liveness, Observation, Signs, Verdict};
-use super::processes::ProcessTree;
+use crate::process_tree::ProcessTree;
 use crate::stall_detector::StallDetector;
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -27,7 +27,7 @@ struct Reading {
     server_answers: u64,
     token_chunks: u64,
     scheduler: ProcessTree,
-    /// The scheduler's processes are among these.
+    /// On all nodes. The scheduler's processes are among these.
     engine: ProcessTree,
 }
 
@@ -65,7 +65,7 @@ impl Reading {
             server_answers: engine.traffic.server_answers.load(Relaxed),
             token_chunks: engine.traffic.token_chunks.load(Relaxed),
             scheduler: ProcessTree::read(scheduler_pid(engine)),
-            engine: ProcessTree::read(engine.pid),
+            engine: ProcessTree::read(engine.pid).with_other_node(engine.group.other_processes()),
         }
     }
 }

@@ -11,7 +11,7 @@ use baton_protocol::{Blocks, Ticket};
 use hashbrown::HashMap;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -19,7 +19,7 @@ use super::executor::{Executor, LoadedModel};
 use super::picking::Pick;
 use crate::command::{Command, Commands};
 use crate::engine::gpus::GpuShare;
-use crate::engine::setup::{Description, Running, Setup, block_size_of};
+use crate::engine::setup::{Description, RankSetup, Setup, block_size_of};
 use crate::fetch::Fetch;
 use crate::outputs::Outputs;
 use crate::reporter::Reporter;
@@ -46,9 +46,17 @@ pub struct StepLoop {
     accepted: Vec<Ticket>,
 }
 
+pub struct Running {
+    pub description: Description,
+    pub store: Store,
+    /// It ends only if the engine fails.
+    pub handle: JoinHandle<Result<()>>,
+}
+
 /// Loads the model, and runs it on a thread of its own.
 pub async fn start(
-    setup: Setup<'_>,
+    setup: &Setup<'_>,
+    rank: RankSetup,
     load: fn(&WorkerPoolSpec, &Path, GpuShare) -> Result<LoadedModel>,
 ) -> Result<Running> {
     let spec = setup.spec.clone();
@@ -57,7 +65,7 @@ pub async fn start(
     let mut model = spawn_blocking(move || load(&spec, &folder, gpu_share)).await??;
 
     let block_size = block_size_of(setup.spec)?;
-    let cache = allocate_cache(&setup, &model)?;
+    let cache = allocate_cache(setup, &rank, &model)?;
     let cache_tokens = block_size.tokens_in(Blocks(cache.capacity()));
     let description = Description {
         weights_digest: model.weights_digest,
@@ -78,7 +86,9 @@ pub async fn start(
         version: None,
     };
     let store = setup.open_store(
-        &description,
+        &rank,
+        description.identity(),
+        block_size,
         cache.clone(),
         model.gpu,
         Some(model.block_bytes),
@@ -89,20 +99,19 @@ pub async fn start(
         step_time: model.executor.prepare(&cache)?,
     };
     let scheduler = Scheduler::new(cache, store.tiers().clone(), settings);
-    setup.reporter.set_engine_load(scheduler.load(), &[]);
-    setup
-        .reporter
+    rank.reporter.set_engine_load(scheduler.load(), &[]);
+    rank.reporter
         .set_transfer_token_seconds(model.transfer_token_seconds);
 
     let step_loop = StepLoop::new(
         scheduler,
         model.executor,
         store.clone(),
-        setup.reporter.clone(),
-        setup.outputs.clone(),
-        setup.commands.clone(),
+        rank.reporter.clone(),
+        rank.outputs.clone(),
+        rank.commands.clone(),
     );
-    let inbox = setup.inbox;
+    let inbox = rank.inbox;
     Ok(Running {
         description,
         store,
@@ -110,11 +119,11 @@ pub async fn start(
     })
 }
 
-fn allocate_cache(setup: &Setup<'_>, model: &LoadedModel) -> Result<BlockCache> {
+fn allocate_cache(setup: &Setup<'_>, rank: &RankSetup, model: &LoadedModel) -> Result<BlockCache> {
     let size = setup.spec.kv_cache.device.unwrap_or(model.default_cache);
     let capacity = model.block_bytes.capacity("kvCache.device", size)?;
     let place = model.gpu.as_ref().map_or(Place::Host, Place::Gpu);
-    let reporter = setup.reporter.clone();
+    let reporter = rank.reporter.clone();
     let listener = move |change| reporter.record(Tier::Device, change);
     BlockCache::at(place, capacity.0, model.block_bytes.stored, listener)
         .with_context(|| format!("cannot allocate {size} for kvCache.device"))
@@ -189,7 +198,7 @@ impl StepLoop {
                 self.prefill_waits.remove(&ticket);
                 self.scheduler.settle_prefill(ticket, has_started);
             }
-            Command::Cancel(ticket) => {
+            Command::Cancel(ticket) | Command::Pulled(ticket) => {
                 self.prefill_waits.remove(&ticket);
                 self.fetches.remove(&ticket);
                 self.scheduler.cancel(ticket);

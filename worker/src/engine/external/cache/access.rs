@@ -75,14 +75,20 @@ impl BlockAccess {
 }
 
 async fn map_and_check(introduction: &Introduction, probe: &Probe<'_>) -> Result<CheckedCache> {
-    let mapped = tensors::map(introduction)?;
-    let cache = Arc::new(mapped.cache);
-    probe.check(&cache).await?;
-    Ok(CheckedCache {
-        cache,
+    let mapped = tensors::map(introduction, 1 + probe.followers.len())?;
+    let mut checked = CheckedCache {
+        cache: Arc::new(mapped.cache),
         fingerprint: mapped.fingerprint,
         family: mapped.family,
-    })
+    };
+    // Members exchange parts with their likes, so two workers must agree on every part.
+    for part in probe.followers.map_tensors(introduction).await? {
+        checked.fingerprint += &format!(" | {}", part.fingerprint);
+        let families = checked.family.zip(part.family);
+        checked.family = families.map(|(so_far, next)| format!("{so_far} | {next}"));
+    }
+    probe.check(&checked.cache).await?;
+    Ok(checked)
 }
 
 fn report(error: &anyhow::Error) -> String {

@@ -10,7 +10,8 @@ use baton_protocol::{BlockHash, Blocks};
 
 use super::groups::{Chain, GroupBlock, Groups};
 use super::heads::{HeadLayout, Regrouping};
-use crate::engine::external::connector::{BlockTable, PendingLoad, PinnedBlocks};
+use crate::engine::external::connector::BlockTable;
+use crate::group::Hold;
 
 pub struct EngineCache {
     pub groups: Groups,
@@ -72,32 +73,33 @@ pub struct EnginePrefix {
     pub is_whole: bool,
     blocks: Vec<Vec<EngineBlock>>,
     cache: Arc<EngineCache>,
-    _pinned: PinnedBlocks,
+    _hold: Hold,
 }
 
 impl EnginePrefix {
-    /// `None` if the pinned blocks are not those of a start of the `prompt`.
+    /// `None` if the `table`'s blocks are not those of a start of the `prompt`.
     pub fn new(
         cache: Arc<EngineCache>,
         prompt: &[BlockHash],
-        pinned: PinnedBlocks,
+        table: &BlockTable,
+        hold: Hold,
     ) -> Option<Self> {
-        let prefix = prompt.get(..pinned.table.blocks.len())?;
+        let prefix = prompt.get(..table.blocks.len())?;
         let is_checkpoint = cache.groups.checkpoint(Blocks(prefix.len())).0 == prefix.len();
         let mut chain = cache.groups.chain(prefix, Blocks(0));
-        let mut blocks = cache.locate(&chain, 0, &pinned.table);
+        let mut blocks = cache.locate(&chain, 0, table);
         // The window is pinned only with the last blocks.
         let is_whole = blocks.is_some() && is_checkpoint;
         if !is_whole {
             chain = cache.groups.chain_without_window(prefix);
-            blocks = cache.locate(&chain, 0, &pinned.table);
+            blocks = cache.locate(&chain, 0, table);
         }
         Some(Self {
             hashes: chain.hashes,
             is_whole,
             blocks: blocks?,
             cache,
-            _pinned: pinned,
+            _hold: hold,
         })
     }
 }
@@ -130,8 +132,8 @@ impl BlockSource for EnginePrefix {
     }
 }
 
-/// The blocks that the engine has set aside for a load. Their request goes on once all clones of
-/// this have dropped.
+/// The blocks that the engine has set aside for a load. They are held until all clones of this,
+/// and all of its sinks, have dropped.
 #[derive(Clone)]
 pub struct EngineLoad(Arc<LoadTargets>);
 
@@ -142,7 +144,9 @@ struct LoadTargets {
     /// For the stored blocks after the `found` ones.
     blocks: Vec<Vec<EngineBlock>>,
     cache: Arc<EngineCache>,
-    pending: PendingLoad,
+    /// Of the prompt's blocks.
+    asked_for: usize,
+    _hold: Hold,
 }
 
 impl EngineLoad {
@@ -151,16 +155,17 @@ impl EngineLoad {
         cache: Arc<EngineCache>,
         prompt: &[BlockHash],
         found: Blocks,
-        pending: PendingLoad,
+        table: &BlockTable,
+        hold: Hold,
     ) -> Result<Self> {
-        let prefix = prompt.get(..found.0 + pending.table.blocks.len());
+        let prefix = prompt.get(..found.0 + table.blocks.len());
         let prefix = prefix.context("more was asked for than promised")?;
         let chain = cache.groups.chain(prefix, found);
-        let blocks = cache.locate(&chain, found.0, &pending.table);
+        let blocks = cache.locate(&chain, found.0, table);
         let blocks = blocks.context("the engine has set too few blocks aside")?;
         // A block that was left unfilled would pass for loaded.
         ensure!(
-            blocks.iter().flatten().count() == pending.table.count(),
+            blocks.iter().flatten().count() == table.count(),
             "the engine waits for blocks that are not stored"
         );
         Ok(Self(Arc::new(LoadTargets {
@@ -168,7 +173,8 @@ impl EngineLoad {
             found,
             blocks,
             cache,
-            pending,
+            asked_for: table.blocks.len(),
+            _hold: hold,
         })))
     }
 
@@ -193,16 +199,14 @@ impl EngineLoad {
     /// of the prompt's blocks the engine has by that.
     pub fn finish(self, present: Blocks) -> Blocks {
         let targets = &self.0;
-        let asked_for = targets.pending.table.blocks.len();
         let filled = if present.0 == targets.hashes.len() {
-            asked_for
+            targets.asked_for
         } else if targets.cache.tensors.len() == 1 {
             present.0 - targets.found.0
         } else {
             // With several groups, an engine takes a load whole or not at all.
             0
         };
-        targets.pending.set_filled(Blocks(filled));
         Blocks(filled)
     }
 }

@@ -9,17 +9,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use baton_blocks::BlockSource;
 use baton_protocol::wire::{Logprobs, Output};
-use baton_protocol::{BlockHash, Blocks, Tokens};
+use baton_protocol::{BlockHash, Tokens};
 use futures::TryStreamExt;
-use hashbrown::HashMap;
-use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::copies::{EngineCache, EngineLoad, EnginePrefix};
+use super::copies::EngineCache;
+use super::followers::FollowerBlocks;
+use super::probe_store::{ProbeStore, ProbedBlocks};
 use crate::engine::external::adapter::{Adapter, Generation, Invalid};
-use crate::engine::external::connector::{Connector, Instructions, Notice, Notices, PendingLoad};
+use crate::engine::external::connector::{
+    Connector, Instructions, Notice, Notices, PendingLoad, PinnedBlocks,
+};
 use crate::request::Decode;
 
 /// In the shortest prefixes that can be stored. With fewer, a block that held twice its tokens
@@ -40,6 +41,7 @@ const TOLERANCE_BESIDE_A_MISS: f32 = 0.3;
 pub struct Probe<'a> {
     pub adapter: &'a dyn Adapter,
     pub connector: &'a Arc<Connector>,
+    pub followers: &'a FollowerBlocks,
     pub context_length: Tokens,
     pub vocab_size: usize,
 }
@@ -76,9 +78,9 @@ struct Session<'a> {
     probe: &'a Probe<'a>,
     cache: &'a Arc<EngineCache>,
     logprobs: Option<u32>,
-    stored: HashMap<BlockHash, Vec<u8>>,
+    stored: ProbeStore,
     /// While they are held, a load cannot get the very blocks that have its KV already.
-    last_stored: Option<Arc<EnginePrefix>>,
+    last_stored: Option<Arc<PinnedBlocks>>,
 }
 
 impl Probe<'_> {
@@ -88,7 +90,7 @@ impl Probe<'_> {
             probe: self,
             cache,
             logprobs,
-            stored: HashMap::new(),
+            stored: ProbeStore::default(),
             last_stored: None,
         };
         let ask_all = async {
@@ -208,43 +210,42 @@ impl Session<'_> {
                     None => reused = has_loaded.unwrap_or(found),
                 },
                 Notice::Started { reused: present } => reused = present,
-                Notice::Computed(pinned) => {
-                    let prefix = EnginePrefix::new(self.cache.clone(), &prompt.hashes, pinned);
-                    self.store(prefix.context("the engine reported other blocks")?)
-                        .await?;
-                }
+                Notice::Computed(pinned) => self.store(prompt, pinned).await?,
                 Notice::Finished => return Ok(reused),
             }
         }
     }
 
-    async fn store(&mut self, prefix: EnginePrefix) -> Result<()> {
-        let prefix = Arc::new(prefix);
-        let source = prefix.clone();
-        let copy = move || {
-            let mut blocks = vec![vec![0; source.block_bytes()]; source.count()];
-            let targets = blocks.iter_mut().map(Vec::as_mut_slice).enumerate();
-            source.copy_all(targets.collect()).map(|()| blocks)
+    async fn store(&mut self, prompt: &Prompt, pinned: PinnedBlocks) -> Result<()> {
+        let pinned = Arc::new(pinned);
+        let blocks = ProbedBlocks {
+            hashes: prompt.hashes.clone(),
+            table: pinned.table.clone(),
         };
-        let blocks = spawn_blocking(copy).await??;
-        for (hash, block) in prefix.hashes.iter().zip(blocks) {
-            // As in a tier, the first block of a name stays.
-            self.stored.entry(*hash).or_insert(block);
-        }
-        self.last_stored = Some(prefix);
+        tokio::try_join!(
+            self.probe
+                .followers
+                .store_for_probe(&blocks, pinned.clone()),
+            self.stored.store(self.cache, &blocks, pinned.clone()),
+        )?;
+        self.last_stored = Some(pinned);
         Ok(())
     }
 
     async fn load(&mut self, prompt: &Prompt, pending: PendingLoad) -> Result<Tokens> {
-        let load = EngineLoad::new(self.cache.clone(), &prompt.hashes, Blocks(0), pending)?;
-        let blocks = load.hashes().iter().map(|hash| self.stored.remove(hash));
-        let blocks: Option<Vec<Vec<u8>>> = blocks.collect();
-        let blocks = blocks.context("the engine did not report all of the prompt's blocks")?;
-        let count = Blocks(blocks.len());
-        let sink = load.sink();
-        let write = move || sink.write_all(blocks.iter().map(Vec::as_slice).enumerate().collect());
-        spawn_blocking(write).await??;
-        Ok(self.cache.groups.block_size().tokens_in(load.finish(count)))
+        let pending = Arc::new(pending);
+        let blocks = ProbedBlocks {
+            hashes: prompt.hashes.clone(),
+            table: pending.table.clone(),
+        };
+        let ((), filled) = tokio::try_join!(
+            self.probe
+                .followers
+                .load_for_probe(&blocks, pending.clone()),
+            self.stored.load(self.cache, &blocks, pending.clone()),
+        )?;
+        pending.set_filled(filled);
+        Ok(self.cache.groups.block_size().tokens_in(filled))
     }
 }
 

@@ -31,14 +31,16 @@ struct StoredRank<'a> {
     replicas: Vec<&'a RankTensors>,
 }
 
-/// An error says why the blocks cannot be copied.
-pub fn map(introduction: &Introduction) -> Result<MappedTensors> {
+/// Maps the ranks on this node, which is one of `nodes`. An error says why the blocks cannot be
+/// copied.
+pub fn map(introduction: &Introduction, nodes: usize) -> Result<MappedTensors> {
     let Some(scheduler) = &introduction.scheduler else {
         let cause = introduction.why_no_connector.as_deref();
         bail!("{}", cause.unwrap_or("it did not load the connector"));
     };
     let groups = Groups::new(&scheduler.groups)?;
-    check_shared(scheduler, introduction)?;
+    let own_ranks = scheduler.ranks / nodes;
+    check_shared(scheduler, introduction, own_ranks)?;
     let ranks = stored_ranks(&introduction.ranks)?;
 
     let mut fingerprint = scheduler_fingerprint(scheduler);
@@ -68,7 +70,7 @@ pub fn map(introduction: &Introduction) -> Result<MappedTensors> {
         tensors.push(OutsideCache::new(shards, scheduler.blocks)?);
     }
 
-    let heads = head_layouts(scheduler, &ranks);
+    let heads = head_layouts(scheduler, &ranks, own_ranks);
     Ok(MappedTensors {
         fingerprint,
         family: heads
@@ -83,7 +85,11 @@ pub fn map(introduction: &Introduction) -> Result<MappedTensors> {
     })
 }
 
-fn check_shared(scheduler: &SchedulerFacts, introduction: &Introduction) -> Result<()> {
+fn check_shared(
+    scheduler: &SchedulerFacts,
+    introduction: &Introduction,
+    own_ranks: usize,
+) -> Result<()> {
     if let Some(obstacle) = &scheduler.obstacle {
         bail!("{obstacle}");
     }
@@ -91,10 +97,9 @@ fn check_shared(scheduler: &SchedulerFacts, introduction: &Introduction) -> Resu
         bail!("its tensors cannot be shared: {cause}");
     }
     ensure!(
-        introduction.ranks.len() == scheduler.ranks,
-        "{} of its {} ranks shared their tensors",
+        introduction.ranks.len() == own_ranks,
+        "{} of its {own_ranks} ranks shared their tensors",
         introduction.ranks.len(),
-        scheduler.ranks
     );
     Ok(())
 }
@@ -104,7 +109,8 @@ fn stored_ranks(ranks: &[RankTensors]) -> Result<Vec<StoredRank<'_>>> {
     ranks.sort_by_key(|rank| rank.rank);
     let mut stored: Vec<StoredRank> = Vec::new();
     for tensors in ranks {
-        if !tensors.is_replica {
+        // Each node stores its own copy.
+        if !tensors.is_replica || stored.is_empty() {
             stored.push(StoredRank {
                 tensors,
                 replicas: Vec::new(),
@@ -148,10 +154,14 @@ fn map_memory(memory: &Memory) -> Result<Arc<Region>> {
     Ok(Arc::new(region))
 }
 
-/// By group. `None` unless every layer is split over the ranks by KV head.
-fn head_layouts(scheduler: &SchedulerFacts, ranks: &[StoredRank]) -> Option<Vec<HeadLayout>> {
+/// By group. `None` unless every layer is split by KV head, over ranks that are all on this node.
+fn head_layouts(
+    scheduler: &SchedulerFacts,
+    ranks: &[StoredRank],
+    own_ranks: usize,
+) -> Option<Vec<HeadLayout>> {
     // Without its replicas, a block is already the same for any number of ranks.
-    if ranks.len() != scheduler.ranks || scheduler.tensor_ranks == 0 {
+    if ranks.len() != own_ranks || !own_ranks.is_multiple_of(scheduler.tensor_ranks) {
         return None;
     }
     let mut layouts = vec![HeadLayout::default(); scheduler.groups.len()];
@@ -275,7 +285,7 @@ mod tests {
             files.push(file);
         }
         Engine {
-            mapped: map(&introduction).unwrap(),
+            mapped: map(&introduction, 1).unwrap(),
             files,
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use baton_blocks::outside::Layer;
 use baton_protocol::wire::CacheGroup;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 #[derive(Clone, Default)]
@@ -20,10 +20,11 @@ pub struct Introduction {
     pub is_unasked: bool,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct SchedulerFacts {
     pub groups: Vec<CacheGroup>,
     pub blocks: usize,
+    /// Those that have a part of its cache, on all nodes.
     pub ranks: usize,
     /// How many consecutive ranks share each layer.
     pub tensor_ranks: usize,

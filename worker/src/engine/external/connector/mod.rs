@@ -12,6 +12,6 @@ pub use self::following::FollowedRequest;
 pub use self::introduction::{Introduction, Memory, PlacedLayer, RankTensors, SchedulerFacts};
 pub use self::link::{Connector, Instructions, Notices};
 pub use self::notice::{Notice, PendingLoad, PinnedBlocks};
-pub use self::package::install;
+pub use self::package::{install, listen};
 pub use self::pages::{PageKey, PromptPages};
 pub use self::table::BlockTable;

@@ -33,8 +33,8 @@ const SOURCE_FILES: &[SourceFile] = &[
     source_file!("share.py"),
 ];
 
-/// Writes the package into `folder` and lets `command` import it. Returns the socket that it calls.
-pub fn install(folder: &Path, command: &mut Command) -> Result<UnixListener> {
+/// Writes the package into `folder` and lets `command` import it.
+pub fn install(folder: &Path, command: &mut Command) -> Result<()> {
     let modules = folder.join("python");
     let package = modules.join("baton_connector");
     std::fs::create_dir_all(&package)?;
@@ -50,7 +50,12 @@ pub fn install(folder: &Path, command: &mut Command) -> Result<UnixListener> {
     }
     command.env("PYTHONPATH", std::env::join_paths(python_path)?);
 
-    let socket = folder.join("connector");
-    command.env("BATON_CONNECTOR_SOCKET", &socket);
+    command.env("BATON_CONNECTOR_SOCKETS", folder);
+    Ok(())
+}
+
+/// The socket that the package calls from one data-parallel rank.
+pub fn listen(folder: &Path, rank: usize) -> Result<UnixListener> {
+    let socket = folder.join(format!("connector-{rank}"));
     UnixListener::bind(socket).context("cannot open the connector's socket")
 }

@@ -1,8 +1,9 @@
 //! Where the engine has a request's blocks.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// Blocks by the numbers that the engine gives them.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct BlockTable {
     /// Consecutive blocks of the group that requests are routed by.
     pub blocks: Vec<usize>,
@@ -10,7 +11,7 @@ pub struct BlockTable {
 }
 
 /// Consecutive blocks of one group, from the request's block number `first` on.
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Run {
     group: usize,
     first: usize,

@@ -25,10 +25,23 @@ pub struct Endpoints {
 }
 
 impl Endpoints {
+    /// vLLM gives each data-parallel rank a socket of its own only if the name has `inproc` in it.
     pub fn in_folder(folder: &Path) -> Self {
         Self {
-            live: format!("ipc://{}/events", folder.display()),
-            replay: format!("ipc://{}/replay", folder.display()),
+            live: format!("ipc://{}/inproc-events", folder.display()),
+            replay: format!("ipc://{}/inproc-replay", folder.display()),
+        }
+    }
+
+    /// As both engines name them.
+    pub fn of_rank(&self, rank: usize) -> Self {
+        let suffix = match rank {
+            0 => String::new(),
+            _ => format!("_dp{rank}"),
+        };
+        Self {
+            live: format!("{}{suffix}", self.live),
+            replay: format!("{}{suffix}", self.replay),
         }
     }
 }

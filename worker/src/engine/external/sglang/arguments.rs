@@ -1,13 +1,16 @@
 //! SGLang's command line.
 
-use anyhow::Result;
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
 use baton_crds::WorkerPoolSpec;
 use serde_json::json;
 
 use crate::engine::external::adapter::Launch;
 use crate::engine::external::shares::QueueOrder;
-use crate::engine::model_config::ModelConfig;
-use crate::engine_args::{Reserved, find_flag, value_of};
+use crate::engine::external::split::{AskedSplit, Split};
+use crate::engine_args::{Reserved, count_of, find_flag, value_of};
+use crate::model_config::ModelConfig;
 
 pub const RESERVED: &[Reserved] = &[
     Reserved {
@@ -40,8 +43,8 @@ pub const RESERVED: &[Reserved] = &[
         advice: "the worker needs SGLang's events",
     },
     Reserved {
-        flags: &["--dp", "--dp-size", "--data-parallel-size", "--nnodes"],
-        advice: "set replicas",
+        flags: &["--nnodes", "--node-rank", "--dist-init-addr"],
+        advice: "set nodes",
     },
     Reserved {
         flags: &["--grammar-backend", "--skip-tokenizer-init"],
@@ -63,6 +66,9 @@ pub const RESERVED: &[Reserved] = &[
 
 const TENSOR_FLAGS: &[&str] = &["--tp", "--tp-size", "--tensor-parallel-size"];
 const PIPELINE_FLAGS: &[&str] = &["--pp", "--pp-size", "--pipeline-parallel-size"];
+const DATA_FLAGS: &[&str] = &["--dp", "--dp-size", "--data-parallel-size"];
+const ATTENTION_DATA_FLAGS: &[&str] = &["--attn-dp-size", "--attention-data-parallel-size"];
+
 /// SGLang refuses to start with a linker beside any of these.
 const CACHE_FLAGS: &[&str] = &[
     "--disable-radix-cache",
@@ -80,7 +86,7 @@ const SCHEDULING_FLAGS: &[&str] = &[
 ];
 
 /// Whether SGLang is given Baton's external linker, through which blocks are moved.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Linker {
     Used,
     Unneeded,
@@ -89,22 +95,17 @@ pub enum Linker {
 }
 
 impl Linker {
-    pub fn of(spec: &WorkerPoolSpec) -> Self {
-        let stages = number_of(spec, PIPELINE_FLAGS).unwrap_or(1);
+    pub fn of(spec: &WorkerPoolSpec, split: Split) -> Self {
         if !spec.moves_blocks() {
             Self::Unneeded
         } else if let Some(flag) = find_flag(spec, CACHE_FLAGS) {
             Self::Unusable(format!("SGLang takes no external linker beside {flag}"))
-        } else if stages > 1 {
+        } else if split.pipeline > 1 {
             Self::Unusable("SGLang's linker does not prefetch under pipeline parallelism".into())
         } else {
             Self::Used
         }
     }
-}
-
-fn number_of(spec: &WorkerPoolSpec, flags: &[&'static str]) -> Option<usize> {
-    value_of(spec, find_flag(spec, flags)?)?.parse().ok()
 }
 
 pub fn queue_order(spec: &WorkerPoolSpec) -> QueueOrder {
@@ -114,22 +115,41 @@ pub fn queue_order(spec: &WorkerPoolSpec) -> QueueOrder {
     }
 }
 
-/// Unless the user gives their number, they take the GPUs that a pipeline stage has.
-fn tensor_ranks(spec: &WorkerPoolSpec) -> usize {
-    let stages = number_of(spec, PIPELINE_FLAGS).unwrap_or(1).max(1);
-    let per_stage = usize::from(spec.gpus) / stages;
-    number_of(spec, TENSOR_FLAGS).unwrap_or(per_stage).max(1)
+/// Into how many caches SGLang divides the ranks of `--tp-size`.
+fn attention_ranks(spec: &WorkerPoolSpec) -> Result<usize> {
+    Ok(count_of(spec, ATTENTION_DATA_FLAGS)?.unwrap_or(1))
+}
+
+pub fn split(spec: &WorkerPoolSpec) -> Result<Split> {
+    let attention = attention_ranks(spec)?;
+    let copies = count_of(spec, DATA_FLAGS)?.unwrap_or(1);
+    ensure!(
+        copies == 1 || spec.pods_per_worker() == 1,
+        "engine.args: SGLang's --dp-size cannot span nodes; use --attn-dp-size, or set replicas"
+    );
+    let tensor = count_of(spec, TENSOR_FLAGS)?;
+    ensure!(
+        tensor.is_none_or(|tensor| tensor.is_multiple_of(attention)),
+        "engine.args: --tp-size must be a multiple of the {attention} data-parallel ranks"
+    );
+    let asked = AskedSplit {
+        tensor: tensor.map(|tensor| tensor / attention),
+        pipeline: count_of(spec, PIPELINE_FLAGS)?,
+        context: None,
+        data: Some(copies * attention),
+    };
+    Split::plan(asked, spec.gpus.into(), spec.pods_per_worker())
 }
 
 /// SGLang takes its cache's size only in tokens.
-fn tokens_in(bytes: u64, spec: &WorkerPoolSpec, config: &ModelConfig) -> Result<u64> {
+fn tokens_in(bytes: u64, spec: &WorkerPoolSpec, split: Split, config: &ModelConfig) -> Result<u64> {
     let cache_dtype = value_of(spec, "--kv-cache-dtype").filter(|dtype| *dtype != "auto");
     let value_bytes = match cache_dtype.or(value_of(spec, "--dtype")) {
         Some("float" | "float32") => 4,
         Some(dtype) if dtype.contains("fp8") || dtype.contains("fp4") => 1,
         _ => 2,
     };
-    let values = config.kv_values_per_token(tensor_ranks(spec))?;
+    let values = config.kv_values_per_token(split.tensor)?;
     Ok(bytes / (values as u64 * value_bytes))
 }
 
@@ -137,8 +157,9 @@ pub fn build(
     spec: &WorkerPoolSpec,
     linker: &Linker,
     launch: &Launch,
-    port: u16,
+    server: SocketAddr,
 ) -> Result<Vec<String>> {
+    let split = launch.split;
     let mut switches = vec![
         "serve",
         "--incremental-streaming-output",
@@ -170,8 +191,8 @@ pub fn build(
         "replay_endpoint": launch.events.replay,
     });
     set("--model-path", &launch.model_folder.display());
-    set("--host", &"127.0.0.1");
-    set("--port", &port);
+    set("--host", &server.ip());
+    set("--port", &server.port());
     set("--log-level-http", &"warning");
     set("--page-size", &spec.kv_cache.block_size_or_default());
     set("--kv-events-config", &events);
@@ -190,10 +211,19 @@ pub fn build(
     }
     if let Some(size) = spec.kv_cache.device {
         let config = ModelConfig::read(launch.model_folder)?;
-        set("--max-total-tokens", &tokens_in(size.0, spec, &config)?);
+        set(
+            "--max-total-tokens",
+            &tokens_in(size.0, spec, split, &config)?,
+        );
     }
     if find_flag(spec, TENSOR_FLAGS).is_none() {
-        set("--tp-size", &tensor_ranks(spec));
+        set("--tp-size", &(split.tensor * attention_ranks(spec)?));
+    }
+    if let Some(member) = launch.member {
+        set("--pp-size", &split.pipeline);
+        set("--nnodes", &split.nodes);
+        set("--node-rank", &member.number);
+        set("--dist-init-addr", &member.rendezvous.address());
     }
     Ok(arguments)
 }
@@ -222,13 +252,18 @@ mod tests {
             "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32, "num_hidden_layers": 2,
         });
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let spec = spec(gpus, args, json!({"device": "1Mi"}));
         let launch = Launch {
             model_folder: folder.path(),
             events: &Endpoints::in_folder(folder.path()),
             host: Ipv4Addr::LOCALHOST.into(),
+            split: split(&spec).unwrap(),
+            member: None,
         };
-        let spec = spec(gpus, args, json!({"device": "1Mi"}));
-        build(&spec, &Linker::Used, &launch, 1).unwrap().join(" ")
+        let server = (Ipv4Addr::LOCALHOST, 1).into();
+        build(&spec, &Linker::Used, &launch, server)
+            .unwrap()
+            .join(" ")
     }
 
     #[test]
@@ -242,9 +277,16 @@ mod tests {
     }
 
     #[test]
+    fn data_parallel_attention_divides_the_tensor_ranks_and_whole_copies_divide_the_gpus() {
+        assert!(command_line(8, &["--attn-dp-size", "4"]).ends_with("tokens 2048 --tp-size 8"));
+        assert!(command_line(8, &["--dp-size", "4"]).ends_with("tokens 2048 --tp-size 2"));
+    }
+
+    #[test]
     fn the_linker_is_used_where_the_pool_needs_it_and_sglang_allows_it() {
-        let with_a_tier = |args| Linker::of(&spec(1, args, json!({"host": "1Gi"})));
-        assert_eq!(Linker::of(&spec(1, &[], json!({}))), Linker::Unneeded);
+        let linker = |spec| Linker::of(&spec, split(&spec).unwrap());
+        let with_a_tier = |args| linker(spec(1, args, json!({"host": "1Gi"})));
+        assert_eq!(linker(spec(1, &[], json!({}))), Linker::Unneeded);
         assert_eq!(with_a_tier(&["--pp-size", "1"]), Linker::Used);
         for args in [&["--pp-size", "2"][..], &["--enable-hierarchical-cache"]] {
             assert!(matches!(with_a_tier(args), Linker::Unusable(_)));

@@ -55,6 +55,7 @@ struct Unfinished {
 
 pub async fn send(
     http: &HttpClient,
+    rank: Option<usize>,
     connector: &Arc<Connector>,
     page_size: BlockSize,
     generation: Generation<'_>,

@@ -58,7 +58,13 @@ impl Snapshot {
         })
     }
 
-    pub fn metrics(&self, prometheus_page: &str, page_size: BlockSize) -> Metrics {
+    /// All but `generated_tokens`, which SGLang does not count by data-parallel `rank`.
+    pub fn metrics(
+        &self,
+        prometheus_page: &str,
+        rank: Option<usize>,
+        page_size: BlockSize,
+    ) -> Metrics {
         let token_gaps = match self.decode_moments.as_deref() {
             Some(&[count, _, micros, ..]) => timings(count, micros),
             _ => Timings::default(),
@@ -67,9 +73,9 @@ impl Snapshot {
             waiting_requests: self.num_waiting_reqs,
             capacity_blocks: (self.max_total_num_tokens / page_size.get() as f64).floor(),
             held_share: self.num_used_tokens / self.max_total_num_tokens.max(1.0),
-            preemptions: sum_of("sglang:num_retracted_requests_total", prometheus_page),
+            preemptions: sum_of("sglang:num_retracted_requests_total", rank, prometheus_page),
             prefilled_tokens: self.total_prefill_uncached_tokens,
-            generated_tokens: sum_of("sglang:generation_tokens_total", prometheus_page),
+            generated_tokens: 0.0,
             token_gaps,
             prefills: timings(self.total_prefill_steps, self.total_prefill_busy_us),
             timed_prefill_tokens: self.total_prefill_uncached_tokens,
@@ -84,10 +90,11 @@ fn timings(count: f64, micros: f64) -> Timings {
     }
 }
 
-fn sum_of(name: &str, page: &str) -> f64 {
+fn sum_of(name: &str, rank: Option<usize>, page: &str) -> f64 {
     let lines = page.lines().filter(|line| line.starts_with(name));
     lines
         .filter_map(Sample::parse)
+        .filter(|sample| sample.is_of_rank("dp_rank", rank))
         .map(|sample| sample.value)
         .sum()
 }

@@ -4,25 +4,32 @@ mod arguments;
 mod generate;
 mod keys;
 mod load;
+mod lora;
 
+use std::net::Ipv4Addr;
 use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use baton_crds::WorkerPoolSpec;
 use baton_protocol::wire::CacheIdentity;
-use baton_protocol::{BlockSize, FleetToken, Tokens};
+use baton_protocol::{BlockSize, Tokens};
+use futures::TryStreamExt;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
 use self::arguments::Linker;
+pub use self::arguments::split;
 use self::load::Snapshot;
-use super::adapter::{Adapter, Chunks, Generation, Invalid, Launch, SecondTry};
+use super::adapter::{Adapter, Chunks, EmbeddingInput, Generation, Invalid, Launch, SecondTry};
 use super::connector::Connector;
-use super::http::{CALL_TIMEOUT, HttpClient};
+use super::http::{CALL_TIMEOUT, HttpClient, Server, free_port};
+use super::lora_host::MAX_LOADED;
 use super::metrics::Metrics;
 use super::schema_check::SchemaCheck;
 use super::shares::QueueOrder;
@@ -38,13 +45,16 @@ pub struct Sglang {
     spec: WorkerPoolSpec,
     linker: Linker,
     http: HttpClient,
+    /// `None` without data parallelism.
+    rank: Option<usize>,
     connector: Arc<Connector>,
     schemas: SchemaCheck,
     /// It is known once the engine is ready, since a kernel may need another than was asked for.
     page_size: OnceLock<BlockSize>,
     last_snapshot: Mutex<Snapshot>,
-    /// One flush must not end the pause of another.
-    flushing: tokio::sync::Mutex<()>,
+    generated_tokens: Arc<AtomicUsize>,
+    /// One flush must not end the pause of another, not even another rank's.
+    flushing: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Deserialize)]
@@ -61,28 +71,29 @@ pub fn check_arguments(spec: &WorkerPoolSpec) -> Result<()> {
 }
 
 impl Sglang {
-    pub fn new(spec: &WorkerPoolSpec) -> Result<Self> {
-        Self::with_linker(spec, Linker::of(spec))
+    pub fn new(spec: &WorkerPoolSpec, server: Server) -> Result<Self> {
+        let linker = Linker::of(spec, split(spec)?);
+        Ok(Self::with_linker(spec, HttpClient::new(server)?, linker))
     }
 
-    fn with_linker(spec: &WorkerPoolSpec, linker: Linker) -> Result<Self> {
+    fn with_linker(spec: &WorkerPoolSpec, http: HttpClient, linker: Linker) -> Self {
         let connector = match &linker {
             Linker::Used => Connector::default(),
             Linker::Unneeded => Connector::absent(None),
             Linker::Unusable(cause) => Connector::absent(Some(cause.clone())),
         };
-        // Without one, SGLang refuses to pause.
-        let admin_key = FleetToken::generate()?;
-        Ok(Self {
+        Self {
             spec: spec.clone(),
             linker,
-            http: HttpClient::new()?.with_key(admin_key),
+            http,
+            rank: None,
             connector: Arc::new(connector),
             schemas: SchemaCheck::new(NAME),
             page_size: OnceLock::new(),
             last_snapshot: Mutex::default(),
-            flushing: tokio::sync::Mutex::default(),
-        })
+            generated_tokens: Arc::default(),
+            flushing: Arc::default(),
+        }
     }
 
     async fn server_info(&self) -> Result<ServerInfo> {
@@ -128,14 +139,35 @@ impl Adapter for Sglang {
         let program = find_program("sglang")
             .context("engine.kind is SGLang, but there is no `sglang` on PATH")?;
         let mut command = Command::new(program);
-        let port = self.http.port();
-        command.args(arguments::build(&self.spec, &self.linker, launch, port)?);
-        command.env("SGLANG_ADMIN_API_KEY", self.http.key().unwrap_or_default());
-        // Its processes talk only to each other.
-        command.env("SGLANG_HOST_IP", "127.0.0.1");
+        let mut address = self.http.server.address;
+        if launch.is_follower() {
+            // There it serves only a health check, which nothing reads.
+            address = (Ipv4Addr::LOCALHOST, free_port()?).into();
+        }
+        command.args(arguments::build(&self.spec, &self.linker, launch, address)?);
+        if self.spec.model.adapters.is_some() {
+            lora::enable(&self.spec, &mut command);
+        }
+        embeddings::enable(&self.spec, launch.model_folder, &mut command);
+        // Without one, SGLang refuses to pause, and to load LoRAs.
+        command.env("SGLANG_ADMIN_API_KEY", &self.http.server.key);
+        let host = match launch.member {
+            Some(_) => launch.host,
+            // Its processes talk only to each other.
+            None => Ipv4Addr::LOCALHOST.into(),
+        };
+        command.env("SGLANG_HOST_IP", host.to_string());
         // Otherwise they would depend on the temperature.
         command.env("SGLANG_RETURN_ORIGINAL_LOGPROB", "1");
         Ok(command)
+    }
+
+    fn for_rank(&self, rank: usize) -> Box<dyn Adapter> {
+        Box::new(Self {
+            rank: Some(rank),
+            flushing: self.flushing.clone(),
+            ..Self::with_linker(&self.spec, self.http.clone(), self.linker.clone())
+        })
     }
 
     fn connector(&self) -> Arc<Connector> {
@@ -147,9 +179,9 @@ impl Adapter for Sglang {
             return None;
         }
         let cause = "it does not start with an external linker; its log has the cause";
-        let adapter = Self::with_linker(&self.spec, Linker::Unusable(cause.into()));
+        let linker = Linker::Unusable(cause.into());
         Some(SecondTry {
-            adapter: Box::new(adapter.ok()?),
+            adapter: Box::new(Self::with_linker(&self.spec, self.http.clone(), linker)),
             without: "Baton's linker",
             is_for_unknown_flags: false,
         })
@@ -187,11 +219,31 @@ impl Adapter for Sglang {
 
     async fn generate(&self, generation: Generation<'_>) -> Result<Chunks> {
         let page_size = *self.page_size.get().context("SGLang is not ready")?;
-        generate::send(&self.http, &self.connector, page_size, generation).await
+        let sending = generate::send(
+            &self.http,
+            self.rank,
+            &self.connector,
+            page_size,
+            generation,
+        );
+        let generated_tokens = self.generated_tokens.clone();
+        let chunks = sending.await?.inspect_ok(move |chunk| {
+            generated_tokens.fetch_add(chunk.output.tokens.len(), Relaxed);
+        });
+        Ok(Box::pin(chunks))
+    }
+
+    async fn embeds(&self, model_folder: &Path) -> Result<bool> {
+        embeddings::is_all_it_does(&self.http, model_folder).await
+    }
+
+    async fn embed(&self, input: EmbeddingInput<'_>) -> Result<Vec<f32>> {
+        embeddings::send(&self.http, input).await
     }
 
     async fn metrics(&self) -> Result<Metrics> {
-        let snapshot = Snapshot::parse(&self.http.get("/v1/loads").await?)?;
+        let route = format!("/v1/loads?dp_rank={}", self.rank.unwrap_or(0));
+        let snapshot = Snapshot::parse(&self.http.get(&route).await?)?;
         let page = self.http.get("/metrics").await?;
         let before = std::mem::replace(&mut *self.last_snapshot.lock(), snapshot.clone());
         if let Some(round) = snapshot.round_since(&before) {
@@ -199,7 +251,10 @@ impl Adapter for Sglang {
                 .note_round(round.admits_none, round.is_blocked);
         }
         let page_size = *self.page_size.get().context("SGLang is not ready")?;
-        Ok(snapshot.metrics(&page, page_size))
+        Ok(Metrics {
+            generated_tokens: self.generated_tokens.load(Relaxed) as f64,
+            ..snapshot.metrics(&page, self.rank, page_size)
+        })
     }
 
     async fn reset_cache(&self, preempts: bool) -> Result<()> {

@@ -1,11 +1,15 @@
 //! vLLM's command line.
 
+use std::net::SocketAddr;
+
+use anyhow::Result;
 use baton_crds::{Role, Transfer, WorkerPoolSpec};
 use serde_json::{Value, json};
 
 use crate::engine::external::adapter::Launch;
 use crate::engine::external::shares::QueueOrder;
-use crate::engine_args::{Reserved, find_flag};
+use crate::engine::external::split::{AskedSplit, Split};
+use crate::engine_args::{self, Reserved, count_of, find_flag};
 
 /// What vLLM calls the model. Clients never see it.
 pub const SERVED_NAME: &str = "baton";
@@ -40,20 +44,41 @@ pub const RESERVED: &[Reserved] = &[
         flags: &["--kv-events-config", "--disable-log-stats"],
         advice: "the worker needs vLLM's events and metrics",
     },
+];
+
+/// The same, for an engine that spans nodes or has data-parallel ranks.
+const RESERVED_WHEN_SPREAD: &[Reserved] = &[
     Reserved {
-        flags: &["--data-parallel-size", "-dp"],
-        advice: "set replicas",
+        flags: &[
+            "--nnodes",
+            "-n",
+            "--node-rank",
+            "-r",
+            "--master-addr",
+            "--master-port",
+        ],
+        advice: "set nodes",
+    },
+    Reserved {
+        flags: &[
+            "--data-parallel-address",
+            "--data-parallel-backend",
+            "--data-parallel-external-lb",
+            "--data-parallel-hybrid-lb",
+            "--data-parallel-multi-port-external-lb",
+            "--data-parallel-rank",
+            "--data-parallel-rpc-port",
+            "--data-parallel-size-local",
+            "--data-parallel-start-rank",
+        ],
+        advice: "give only --data-parallel-size, and the worker places the ranks",
     },
 ];
 
-const SPLITTING_FLAGS: &[&str] = &[
-    "--tensor-parallel-size",
-    "-tp",
-    "--pipeline-parallel-size",
-    "-pp",
-    "--prefill-context-parallel-size",
-    "-pcp",
-];
+const TENSOR_FLAGS: &[&str] = &["--tensor-parallel-size", "-tp"];
+const PIPELINE_FLAGS: &[&str] = &["--pipeline-parallel-size", "-pp"];
+const CONTEXT_FLAGS: &[&str] = &["--prefill-context-parallel-size", "-pcp"];
+const DATA_FLAGS: &[&str] = &["--data-parallel-size", "-dp"];
 
 /// With any of these, the order of vLLM's queue is the user's choice.
 const SCHEDULING_FLAGS: &[&str] = &[
@@ -74,7 +99,21 @@ pub fn queue_order(spec: &WorkerPoolSpec) -> QueueOrder {
     }
 }
 
-pub fn build(spec: &WorkerPoolSpec, launch: &Launch, port: u16) -> Vec<String> {
+pub fn split(spec: &WorkerPoolSpec) -> Result<Split> {
+    let asked = AskedSplit {
+        tensor: count_of(spec, TENSOR_FLAGS)?,
+        pipeline: count_of(spec, PIPELINE_FLAGS)?,
+        context: count_of(spec, CONTEXT_FLAGS)?,
+        data: count_of(spec, DATA_FLAGS)?,
+    };
+    let split = Split::plan(asked, spec.gpus.into(), spec.pods_per_worker())?;
+    if split.is_spread() {
+        engine_args::refuse(spec, RESERVED_WHEN_SPREAD)?;
+    }
+    Ok(split)
+}
+
+pub fn build(spec: &WorkerPoolSpec, launch: &Launch, server: SocketAddr) -> Vec<String> {
     let mut arguments = vec![
         "serve".to_owned(),
         launch.model_folder.display().to_string(),
@@ -92,8 +131,8 @@ pub fn build(spec: &WorkerPoolSpec, launch: &Launch, port: u16) -> Vec<String> {
         "endpoint": launch.events.live,
         "replay_endpoint": launch.events.replay,
     });
-    set("--host", &"127.0.0.1");
-    set("--port", &port);
+    set("--host", &server.ip());
+    set("--port", &server.port());
     set("--served-model-name", &SERVED_NAME);
     // The router has applied the model's defaults already.
     set("--generation-config", &"vllm");
@@ -109,8 +148,25 @@ pub fn build(spec: &WorkerPoolSpec, launch: &Launch, port: u16) -> Vec<String> {
     if let Some(size) = spec.kv_cache.device {
         set("--kv-cache-memory-bytes", &size.0);
     }
-    if spec.gpus > 1 && find_flag(spec, SPLITTING_FLAGS).is_none() {
+    let splitting_flags = [TENSOR_FLAGS, PIPELINE_FLAGS, CONTEXT_FLAGS].concat();
+    if launch.split.is_spread() {
+        set("--tensor-parallel-size", &launch.split.tensor);
+        set("--pipeline-parallel-size", &launch.split.pipeline);
+    } else if spec.gpus > 1 && find_flag(spec, &splitting_flags).is_none() {
         set("--tensor-parallel-size", &spec.gpus);
+    }
+    if let Some(member) = launch.member {
+        set("--distributed-executor-backend", &"mp");
+        set("--nnodes", &launch.split.nodes);
+        set("--node-rank", &member.number);
+        set("--master-addr", &member.rendezvous.host);
+        set("--master-port", &member.rendezvous.port);
+        set("--data-parallel-rpc-port", &(member.rendezvous.port + 1));
+    }
+    if launch.is_follower() {
+        // A user's count is for the leader, and vLLM refuses it here.
+        set("--api-server-count", &0);
+        arguments.push("--headless".to_owned());
     }
     arguments
 }
@@ -177,8 +233,10 @@ mod tests {
             model_folder: Path::new("/model"),
             events: &Endpoints::in_folder(Path::new("/sockets")),
             host: Ipv4Addr::LOCALHOST.into(),
+            split: split(spec).unwrap(),
+            member: None,
         };
-        build(spec, &launch, 1).join(" ")
+        build(spec, &launch, (Ipv4Addr::LOCALHOST, 1).into()).join(" ")
     }
 
     #[test]
@@ -224,6 +282,13 @@ mod tests {
     }
 
     #[test]
+    fn the_flags_that_place_ranks_are_refused_only_where_the_worker_sets_them() {
+        split(&spec(0, &["--master-port", "1"])).unwrap();
+        let error = split(&spec(0, &["-dp", "2", "--master-port", "1"])).unwrap_err();
+        assert!(error.to_string().contains("set nodes"), "{error}");
+    }
+
+    #[test]
     fn our_flags_follow_the_users() {
         assert!(command_line(1, &["--x"]).contains(" --x --host 127.0.0.1 "));
     }
@@ -235,7 +300,6 @@ mod tests {
             "--host=0.0.0.0",
             "--kv_events_config",
             "--kv-transfer-config.kv_role",
-            "-dp",
         ] {
             assert!(
                 refuse(&spec(0, &[argument]), RESERVED).is_err(),

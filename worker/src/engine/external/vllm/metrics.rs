@@ -2,10 +2,14 @@
 
 use crate::engine::external::metrics::{Metrics, Sample};
 
-pub fn parse(page: &str) -> Metrics {
+/// With a data-parallel `rank`, only that rank's figures count.
+pub fn parse(page: &str, rank: Option<usize>) -> Metrics {
     let mut metrics = Metrics::default();
     let own_lines = page.lines().filter_map(|line| line.strip_prefix("vllm:"));
     for sample in own_lines.filter_map(Sample::parse) {
+        if !sample.is_of_rank("engine", rank) {
+            continue;
+        }
         if sample.name == "cache_config_info" {
             let blocks = sample
                 .label("num_gpu_blocks")
@@ -45,7 +49,7 @@ mod tests {
 
     #[test]
     fn a_real_page_gives_the_load_and_the_rates() {
-        let metrics = parse(include_str!("captures/metrics.txt"));
+        let metrics = parse(include_str!("captures/metrics.txt"), None);
         assert_eq!(metrics.waiting_requests, 0.0);
         assert_eq!(metrics.capacity_blocks, 136.0);
         assert_eq!(metrics.prefilled_tokens, 2634.0);

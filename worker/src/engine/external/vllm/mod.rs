@@ -20,9 +20,12 @@ use reqwest::StatusCode;
 use serde_json::Value;
 use tokio::process::Command;
 
+pub use self::arguments::split;
 use self::front_end::VllmFrontEnd;
-use super::adapter::{Adapter, Chunks, Generation, Invalid, Launch, LoadedImages, Note, SecondTry};
-use super::http::{CALL_TIMEOUT, HttpClient, free_port};
+use super::adapter::{
+    Adapter, Chunks, EmbeddingInput, Generation, Invalid, Launch, LoadedImages, Note, SecondTry,
+};
+use super::http::{CALL_TIMEOUT, HttpClient, Server, free_port};
 use super::metrics::Metrics;
 use super::schema_check::SchemaCheck;
 use super::shares::QueueOrder;
@@ -37,6 +40,8 @@ const MAX_QUOTED_CHARACTERS: usize = 300;
 pub struct Vllm {
     spec: WorkerPoolSpec,
     http: HttpClient,
+    /// `None` without data parallelism.
+    rank: Option<usize>,
     schemas: SchemaCheck,
     /// Older versions refuse to start with the flag that opens the front end.
     asks_for_front_end: bool,
@@ -49,14 +54,19 @@ pub fn check_arguments(spec: &WorkerPoolSpec) -> Result<()> {
 }
 
 impl Vllm {
-    pub fn new(spec: &WorkerPoolSpec) -> Result<Self> {
-        Ok(Self {
+    pub fn new(spec: &WorkerPoolSpec, server: Server) -> Result<Self> {
+        Ok(Self::with_client(spec, HttpClient::new(server)?))
+    }
+
+    fn with_client(spec: &WorkerPoolSpec, http: HttpClient) -> Self {
+        Self {
             spec: spec.clone(),
-            http: HttpClient::new()?,
+            http,
+            rank: None,
             schemas: SchemaCheck::new("vLLM"),
             asks_for_front_end: true,
             front_end: OnceLock::new(),
-        })
+        }
     }
 
     fn opened_front_end(&self) -> Result<&VllmFrontEnd> {
@@ -85,27 +95,40 @@ impl Adapter for Vllm {
         let program =
             find_program("vllm").context("engine.kind is VLLM, but there is no `vllm` on PATH")?;
         let mut command = Command::new(program);
-        command.args(arguments::build(&self.spec, launch, self.http.port()));
+        let server = &self.http.server;
+        command.args(arguments::build(&self.spec, launch, server.address));
         if self.asks_for_front_end {
             front_end::flags::enable(&self.spec, &mut command);
         }
         // For /reset_prefix_cache.
         command.env("VLLM_SERVER_DEV_MODE", "1");
-        command.env_remove("VLLM_API_KEY");
+        command.env("VLLM_API_KEY", &server.key);
         if self.hands_over_itself() {
             command.env("VLLM_NIXL_SIDE_CHANNEL_HOST", launch.host.to_string());
             command.env("VLLM_NIXL_SIDE_CHANNEL_PORT", free_port()?.to_string());
-        } else {
+        }
+        if launch.member.is_some() {
+            command.env("VLLM_HOST_IP", launch.host.to_string());
+        } else if !self.hands_over_itself() {
             // Its processes talk only to each other.
             command.env("VLLM_HOST_IP", "127.0.0.1");
         }
         Ok(command)
     }
 
+    fn for_rank(&self, rank: usize) -> Box<dyn Adapter> {
+        let http = self.http.clone().with_header("x-data-parallel-rank", rank);
+        Box::new(Self {
+            rank: Some(rank),
+            asks_for_front_end: self.asks_for_front_end,
+            ..Self::with_client(&self.spec, http)
+        })
+    }
+
     fn second_try(&self) -> Option<SecondTry> {
         let older = Self {
             asks_for_front_end: false,
-            ..Self::new(&self.spec).ok()?
+            ..Self::with_client(&self.spec, self.http.clone())
         };
         Some(SecondTry {
             adapter: Box::new(older),

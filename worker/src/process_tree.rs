@@ -1,6 +1,8 @@
 //! What `/proc` says of a process and its descendants.
 
-#[derive(Clone, Copy, Default)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct ProcessTree {
     /// In hundredths of a second, since the processes started.
     pub cpu_ticks: u64,
@@ -32,6 +34,16 @@ impl ProcessTree {
             tree.latest_start = tree.latest_start.max(below.latest_start);
         }
         tree
+    }
+
+    /// Nodes count from different boots. So their start times are added up, which still gives a
+    /// number that grows when either starts a process.
+    pub fn with_other_node(self, other: Self) -> Self {
+        Self {
+            cpu_ticks: self.cpu_ticks + other.cpu_ticks,
+            is_stopped: self.is_stopped || other.is_stopped,
+            latest_start: self.latest_start + other.latest_start,
+        }
     }
 
     fn parse_stat(stat: &str) -> Option<Self> {
