@@ -6,7 +6,11 @@ use crate::EngineKind;
 pub const ROUTER_LABEL: &str = "serving.baton.dev/router";
 /// On a pool's pods and Service: the WorkerPool's name.
 pub const POOL_LABEL: &str = "serving.baton.dev/pool";
-/// On a pool's Service, and so on its EndpointSlices: the Router that it serves.
+/// On a follower, this ends the value of [`POOL_LABEL`]. So it counts as some pool's pod, but its
+/// pool's Deployment and Service select only leaders. No pool's name has a dot.
+pub const FOLLOWERS_SUFFIX: &str = ".group";
+/// On a pool's Service, and so on its EndpointSlices: the Router that it serves. A Router with
+/// tenants or targets has it on its own Service too, since its pods watch those.
 pub const SERVES_LABEL: &str = "serving.baton.dev/serves";
 pub const MODEL_ANNOTATION: &str = "serving.baton.dev/model";
 pub const ROLE_ANNOTATION: &str = "serving.baton.dev/role";
@@ -26,6 +30,8 @@ pub const ADMIN_PORT: u16 = 9000;
 pub const WORKER_PORT: u16 = 7000;
 pub const TRANSFER_PORT: u16 = 7001;
 pub const HEALTH_PORT: u16 = 7002;
+/// Where the leader of a worker that spans nodes waits for its followers.
+pub const GROUP_PORT: u16 = 7003;
 
 /// On a router's admin port and a worker's health port.
 pub const LIVENESS_PATH: &str = "/healthz";
@@ -47,6 +53,17 @@ pub const HOST_VARIABLE: &str = "BATON_HOST";
 /// Tells a worker that the block size in its spec is only there for older releases.
 pub const ENGINE_CHOOSES_BLOCK_SIZE_VARIABLE: &str = "BATON_ENGINE_CHOOSES_BLOCK_SIZE";
 
+/// These three make a worker a follower: its number from 1, its leader's name, and a file in which
+/// it will find its leader's address.
+pub const MEMBER_VARIABLE: &str = "BATON_MEMBER";
+pub const LEADER_VARIABLE: &str = "BATON_LEADER";
+pub const LEADER_FILE_VARIABLE: &str = "BATON_LEADER_FILE";
+/// Names a file in which a worker finds its pool's `model.adapters`, as JSON.
+pub const ADAPTERS_FILE_VARIABLE: &str = "BATON_ADAPTERS_FILE";
+/// Names a folder in which a worker keeps copies of the adapters that its engine has loaded.
+pub const ADAPTER_COPIES_VARIABLE: &str = "BATON_ADAPTER_COPIES";
+/// Tells a worker how many CPUs its pod has requested, if it has no limit.
+pub const CPU_REQUEST_VARIABLE: &str = "BATON_CPU_REQUEST";
 /// Gives a worker the password of its shared pool.
 pub const POOL_PASSWORD_VARIABLE: &str = "BATON_POOL_PASSWORD";
 

@@ -10,6 +10,9 @@ use crate::common::{MAX_NAME_LENGTH, NAME_PATTERN, one};
 use crate::{ByteSize, PodTemplate, SecretKeyRef, Status, reply_formats};
 
 pub(crate) const MAX_BLOCK_SIZE: u32 = 4096;
+pub const MAX_NODES: u16 = 64;
+pub(crate) const MAX_ADAPTERS: usize = 1000;
+pub(crate) const MAX_ADAPTER_NAME_LENGTH: usize = 128;
 const DEFAULT_BLOCK_SIZE: u32 = 16;
 const COMMIT_LENGTH: usize = 40;
 
@@ -215,7 +218,7 @@ pub struct KvCache {
     /// a request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<ByteSize>,
-    /// The size per worker of a tier in host memory.
+    /// The size per pod of a tier in host memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<ByteSize>,
     /// A tier on disk.
@@ -236,7 +239,7 @@ impl KvCache {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DiskTier {
-    /// The tier's size per worker.
+    /// The tier's size per pod.
     pub size: ByteSize,
     /// A folder on the node, which workers may share. Without it, each pod uses an emptyDir.
     #[serde(skip_serializing_if = "Option::is_none")]

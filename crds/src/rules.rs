@@ -76,6 +76,36 @@ pub(crate) const POOL_RULES: &[Rule] = &[
         holds: |spec| (1..=MAX_BLOCK_SIZE).contains(&spec.kv_cache.block_size_or_default()),
     },
     Rule {
+        field: "spec.nodes",
+        problem: "must be from 1 to 64",
+        cel: None,
+        holds: |spec| (1..=MAX_NODES).contains(&spec.nodes.unwrap_or(1)),
+    },
+    Rule {
+        field: "spec.nodes",
+        problem: "must be 1 for the Native engine; VLLM and SGLang can span nodes",
+        cel: Some("self.engine.kind != 'Native' || !has(self.nodes) || self.nodes == 1"),
+        holds: |spec| spec.engine.kind != EngineKind::Native || spec.pods_per_worker() == 1,
+    },
+    Rule {
+        field: "spec.canary.percent",
+        problem: "must be from 0 to 100",
+        cel: None,
+        holds: |spec| spec.canary.is_none_or(|canary| canary.percent <= 100),
+    },
+    Rule {
+        field: "spec.autoscaling",
+        problem: "maxReplicas must be at least 1, and at least minReplicas",
+        cel: Some(
+            "!has(self.autoscaling) || !has(self.autoscaling.minReplicas) \
+             || self.autoscaling.minReplicas <= self.autoscaling.maxReplicas",
+        ),
+        holds: |spec| {
+            spec.autoscaling
+                .is_none_or(|limits| limits.max_replicas >= limits.fewest().max(1))
+        },
+    },
+    Rule {
         field: "spec.rollout",
         problem: "maxSurge and maxUnavailable cannot both be 0",
         cel: Some("self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0"),

@@ -1,8 +1,10 @@
 //! Before a pool loses pods, ranks them so that Kubernetes removes those whose caches are least
 //! used.
 
+use std::collections::BTreeMap;
+
 use baton_crds::names::ROUTER_LABEL;
-use baton_protocol::topology::{Topology, Worker};
+use baton_protocol::topology::Topology;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{ListParams, Patch, PatchParams};
@@ -23,22 +25,31 @@ pub async fn rank(
     let of_router = ListParams::default().labels(&format!("{ROUTER_LABEL}={router}"));
     let routers = pods.list(&of_router).await?;
     let topology = observer.topology(&routers.items).await?;
-    for (cost, worker) in (1..).zip(coldest_first(&topology, pool)) {
+    for (cost, pod) in (1..).zip(coldest_first(&topology, pool)) {
         let patch = json!({"metadata": {"annotations": {DELETION_COST: cost.to_string()}}});
-        pods.patch_metadata(&worker.id, &PatchParams::default(), &Patch::Merge(patch))
+        pods.patch_metadata(pod, &PatchParams::default(), &Patch::Merge(patch))
             .await?;
     }
     Ok(())
 }
 
-fn coldest_first<'a>(topology: &'a Topology, pool: &str) -> Vec<&'a Worker> {
-    let mut workers: Vec<_> = topology.workers.iter().collect();
-    workers.retain(|worker| worker.pool == pool);
-    workers.sort_by(|a, b| {
-        let by_blocks = a.cached_blocks.device.cmp(&b.cached_blocks.device);
-        a.heat.total_cmp(&b.heat).then(by_blocks)
-    });
-    workers
+/// A pod's data-parallel ranks count together.
+fn coldest_first<'a>(topology: &'a Topology, pool: &str) -> Vec<&'a str> {
+    let mut by_pod = BTreeMap::<&str, Usage>::new();
+    for worker in topology.workers.iter().filter(|worker| worker.pool == pool) {
+        let usage = by_pod.entry(worker.pod()).or_default();
+        usage.heat += worker.heat;
+        usage.blocks += worker.cached_blocks.device;
+    }
+    let mut pods = Vec::from_iter(by_pod);
+    pods.sort_by(|(_, a), (_, b)| a.heat.total_cmp(&b.heat).then(a.blocks.cmp(&b.blocks)));
+    pods.into_iter().map(|(pod, _)| pod).collect()
+}
+
+#[derive(Default)]
+struct Usage {
+    heat: f64,
+    blocks: usize,
 }
 
 #[cfg(test)]
@@ -48,14 +59,13 @@ mod tests {
     #[test]
     fn reuse_ranks_workers_and_then_what_they_hold() {
         let topology = json!({"workers": [
-            {"id": "hot", "pool": "p", "heat": 90.0, "cached_blocks": {"device": 1}},
+            {"id": "hot", "pool": "p", "heat": 0.0, "cached_blocks": {"device": 0}},
+            {"id": "hot/1", "pool": "p", "heat": 90.0, "cached_blocks": {"device": 1}},
             {"id": "full", "pool": "p", "heat": 0.0, "cached_blocks": {"device": 9}},
             {"id": "other", "pool": "q", "heat": 0.0, "cached_blocks": {"device": 0}},
             {"id": "empty", "pool": "p", "heat": 0.0, "cached_blocks": {"device": 0}},
         ]});
         let topology = serde_json::from_value(topology).unwrap();
-        let ranked = coldest_first(&topology, "p");
-        let ids: Vec<_> = ranked.iter().map(|worker| &worker.id).collect();
-        assert_eq!(ids, ["empty", "full", "hot"]);
+        assert_eq!(coldest_first(&topology, "p"), ["empty", "full", "hot"]);
     }
 }

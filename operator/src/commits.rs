@@ -40,7 +40,9 @@ pub async fn settle<K: Owner>(
     if resolves || !recorded.is_empty() {
         let api = Api::<Pod>::namespaced(client.clone(), &namespace);
         // The API server's cache will do, since a pod's next change brings another reconcile.
-        let selector = ListParams::default().match_any().labels(&pool.selector());
+        let selector = ListParams::default()
+            .match_any()
+            .labels(&pool.selector_with_followers());
         let pods = api.list(&selector).await?.items;
         let commits = decide(&recorded, &pods);
         if commits != recorded {

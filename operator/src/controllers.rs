@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_crds::names::FLEET_TOKEN_SECRET;
+use baton_crds::names::{FLEET_TOKEN_SECRET, FOLLOWERS_SUFFIX};
 use baton_crds::{Router, WorkerPool};
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
@@ -113,7 +113,10 @@ impl Scope {
             .concurrency(CONCURRENCY)
             .debounce(DEBOUNCE);
         let owner_of = |pod: Meta<Pod>| {
-            let name = pod.labels().get(K::LABEL)?;
+            let name = pod
+                .labels()
+                .get(K::LABEL)?
+                .trim_end_matches(FOLLOWERS_SUFFIX);
             Some(ObjectRef::new(name).within(&pod.namespace()?))
         };
         Controller::new(self.api(), watcher::Config::default())

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{
 use kube::ResourceExt;
 
 use crate::children::wanted_replicas;
+use crate::groups::Group;
 use crate::problem::{Problem, Reason};
 
 /// 128, plus the number of SIGKILL.
@@ -45,8 +46,13 @@ pub fn why_not_rolled_out(
             return Problem::new(Reason::PodsRefused, message);
         }
     }
+    // What a group lacks explains whatever else is wrong with its pods.
+    let groups = Group::all_in(pods);
+    if let Some(problem) = groups.iter().find_map(why_incomplete) {
+        return explain_a_missing_spare_gpu(problem, &status);
+    }
     for pod in pods {
-        if pod.metadata.deletion_timestamp.is_none()
+        if is_living(pod)
             && let Some(problem) = pod.status.as_ref().and_then(why_stuck)
         {
             let problem = Problem::of_pod(&pod.name_any(), problem.reason, &problem.message);
@@ -64,7 +70,16 @@ pub fn why_not_rolled_out(
     let wanted = wanted_replicas(deployment);
     let updated = status.updated_replicas.unwrap_or(0);
     let available = status.available_replicas.unwrap_or(0);
-    let message = format!("{wanted} pods wanted, {updated} up to date, {available} available");
+    let unit = if groups.is_empty() { "pods" } else { "groups" };
+    let mut message =
+        format!("{wanted} {unit} wanted, {updated} up to date, {available} available");
+    let waiting = groups
+        .iter()
+        .filter(|group| group.waits_for_its_turn())
+        .count();
+    if waiting > 0 {
+        message += &format!(", {waiting} waiting until another group has been placed");
+    }
     Problem::new(Reason::Progressing, message)
 }
 
@@ -85,11 +100,8 @@ fn explain_a_missing_spare_gpu(problem: Problem, status: &DeploymentStatus) -> P
 }
 
 fn why_stuck(pod: &PodStatus) -> Option<Problem> {
-    for condition in pod.conditions.iter().flatten() {
-        if condition.reason.as_deref() == Some("Unschedulable") {
-            let message = condition.message.as_ref()?;
-            return Some(Problem::new(Reason::Unschedulable, message));
-        }
+    if let Some(problem) = why_unschedulable(pod) {
+        return Some(problem);
     }
     let init_containers = pod.init_container_statuses.iter().flatten();
     init_containers

@@ -188,7 +188,7 @@ async fn examine<K: Owner>(
     // The API server's cache will do, since a pod's next change brings another reconcile.
     let from_cache = ListParams::default().match_any();
     let pods = Api::<Pod>::namespaced(client.clone(), &namespace)
-        .list(&from_cache.labels(&resource.selector()))
+        .list(&from_cache.labels(&resource.selector_with_followers()))
         .await?
         .items;
     let mut failed_mounts = Vec::new();

@@ -180,7 +180,7 @@ spec:
                 type: integer
               replicas:
                 default: 0
-                description: The number of pods that exist.
+                description: The number of pods that exist. A worker that spans nodes counts as one.
                 format: int32
                 type: integer
               replyFormat:

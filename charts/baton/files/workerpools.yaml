@@ -103,7 +103,7 @@ spec:
                 type: object
               gpus:
                 default: 0
-                description: GPUs per worker. With 0, workers run on the CPU.
+                description: GPUs per pod. With 0, workers run on the CPU.
                 maximum: 65535.0
                 minimum: 0.0
                 type: integer
@@ -143,7 +143,7 @@ spec:
                         nullable: true
                         type: string
                       size:
-                        description: The tier's size per worker.
+                        description: The tier's size per pod.
                         minimum: 0.0
                         pattern: ^[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)?$
                         x-kubernetes-int-or-string: true
@@ -151,7 +151,7 @@ spec:
                     - size
                     type: object
                   host:
-                    description: The size per worker of a tier in host memory.
+                    description: The size per pod of a tier in host memory.
                     minimum: 0.0
                     nullable: true
                     pattern: ^[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)?$
@@ -280,6 +280,12 @@ spec:
                 required:
                 - name
                 type: object
+              nodes:
+                description: Pods per worker, for a model that does not fit on one node. By default, 1.
+                maximum: 64.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               podTemplate:
                 description: |-
                   A partial pod template, which is merged over the generated one. The container is named
@@ -332,7 +338,13 @@ spec:
             - router
             type: object
             x-kubernetes-validations:
-            - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
+            - rule: self.engine.kind != 'Native' || !has(self.nodes) || self.nodes == 1
+              message: must be 1 for the Native engine; VLLM and SGLang can span nodes
+              fieldPath: .nodes
+            - rule: '!has(self.autoscaling) || !has(self.autoscaling.minReplicas) || self.autoscaling.minReplicas <= self.autoscaling.maxReplicas'
+              message: maxReplicas must be at least 1, and at least minReplicas
+              fieldPath: .autoscaling
+            - rule: '![self.rollout.maxSurge, self.rollout.maxUnavailable].all(amount, type(amount) == int ? amount == 0 : amount == ''0%'')'
               message: maxSurge and maxUnavailable cannot both be 0
               fieldPath: .rollout
             - rule: self.engine.kind != 'Native' || self.gpus <= 1
@@ -439,7 +451,7 @@ spec:
                 type: integer
               replicas:
                 default: 0
-                description: The number of pods that exist.
+                description: The number of pods that exist. A worker that spans nodes counts as one.
                 format: int32
                 type: integer
               replyFormat:

@@ -32,10 +32,13 @@ rules:
     resources: [{{ $resources }}]
     verbs: [get, list, watch, create, patch, delete]
   {{- end }}
-  # It patches a pod only to say which should go first, and which commit it serves.
+  # It annotates pods, and makes the followers of a worker that spans nodes from its leader's template.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
   - apiGroups: [""]
     resources: [events]
     verbs: [list]

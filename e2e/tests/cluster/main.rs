@@ -15,6 +15,7 @@
 mod commits;
 mod frozen;
 mod gitops;
+mod groups;
 mod kubectl;
 mod outage;
 mod quickstart;
@@ -37,7 +38,15 @@ async fn baton_installs_serves_changes_and_leaves_nothing_behind() {
 
     // Together, because they mostly wait.
     let troubles = async {
-        tokio::join!(refusals::test(), frozen::test(), commits::test());
+        tokio::join!(
+            refusals::test(),
+            frozen::test(),
+            commits::test(),
+            groups::test(),
+            adapters::test(),
+            autoscaling::test(),
+            sharing::test()
+        );
     };
     match released::image() {
         Some(image) => released::its_pods_serve_during(troubles, &image).await,

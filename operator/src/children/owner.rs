@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use baton_crds::{Rollout, Spec, Status};
+use baton_crds::names::FOLLOWERS_SUFFIX;
+use baton_crds::{Adapter, Autoscaling, DisruptionBudget, Rollout, Spec, Status};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ServicePort;
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
@@ -71,6 +72,12 @@ pub trait Owner:
     /// Selects its pods, in the notation of `kubectl --selector`.
     fn selector(&self) -> String {
         format!("{}={}", Self::LABEL, self.name_any())
+    }
+
+    /// As [`Self::selector`], with the followers of a pool's workers.
+    fn selector_with_followers(&self) -> String {
+        let name = self.name_any();
+        format!("{} in ({name},{name}{FOLLOWERS_SUFFIX})", Self::LABEL)
     }
 }
 

@@ -73,7 +73,7 @@ impl Owner for WorkerPool {
         vec![
             Child::new(headless_service(self)),
             Child::new(network_policy(self)),
-            Child::new(disruption_budget(self)),
+            Child::new(disruption_budget_in_groups(self)),
         ]
     }
 
@@ -130,11 +130,11 @@ fn network_policy(pool: &WorkerPool) -> NetworkPolicy {
     NetworkPolicy {
         metadata: child_metadata(pool, pool.child_name()),
         spec: Some(NetworkPolicySpec {
-            pod_selector: Some(pod_selector(pool)),
+            pod_selector: Some(all_members(pool)),
             policy_types: Some(vec!["Ingress".into()]),
             ingress: Some(vec![NetworkPolicyIngressRule {
                 from: Some(peers.into()),
-                // Any port, since NIXL chooses its own.
+                // Any port, since NIXL and an engine that spans nodes choose their own.
                 ports: None,
             }]),
             egress: None,

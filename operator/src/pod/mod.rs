@@ -4,6 +4,7 @@
 //! merged over it.
 
 mod common;
+pub mod group;
 mod merge;
 mod probes;
 pub mod resolver;

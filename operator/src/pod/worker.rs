@@ -13,10 +13,9 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::Value;
 
-use super::common::{Image, PodBuilder, USER, locked_down};
-use super::{probes, resolver};
+use super::common::{Image, PodBuilder, USER, WORKER_CONTAINER, locked_down, set_label};
+use super::{group, probes, resolver, resources};
 
-const CONTAINER: &str = "worker";
 const MODEL_CACHE_FOLDER: &str = "/var/cache/baton/models";
 const DISK_FOLDER: &str = "/var/cache/baton/blocks";
 
@@ -51,6 +50,10 @@ pub fn template(spec: &WorkerPoolSpec, image: &Image, commits: &str) -> Value {
     builder.add_port("grpc", WORKER_PORT);
     builder.add_port("transfer", TRANSFER_PORT);
     builder.add_port("health", HEALTH_PORT);
+    let spans_nodes = spec.pods_per_worker() > 1;
+    if spans_nodes {
+        group::lead(&mut builder);
+    }
     // As PID 1 it would miss a SIGTERM that came before its handler, and use up its grace period.
     builder.delay_sigterm(1);
     if spec.gpus > 0 {
@@ -74,9 +77,10 @@ pub fn template(spec: &WorkerPoolSpec, image: &Image, commits: &str) -> Value {
     }
 
     let is_this_release = image.is_the_operators
-        && !builder.has_image_override(CONTAINER)
+        && !builder.has_image_override(WORKER_CONTAINER)
         && !builder.has_image_override(INSTALL_CONTAINER);
-    if is_this_release {
+    // Any release that knows `nodes` has the health port.
+    if is_this_release || spans_nodes {
         probes::add_over_http(&mut builder.main, "health");
     } else {
         probes::add_through_program(&mut builder.main, program);
