@@ -11,6 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_transport(false)
         .message_attribute("Totals", IN_TOPOLOGY)
         .message_attribute("Rates", IN_TOPOLOGY)
+        .message_attribute("Adapter", IN_TOPOLOGY)
         .message_attribute("Device", IN_TOPOLOGY)
         .field_attribute(".baton.v1.Rates", RATE)
         .type_attribute("CacheGroup", IN_A_GROUP)

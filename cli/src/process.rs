@@ -301,6 +301,8 @@ pub async fn run_worker(arguments: WorkerArguments) -> Result<()> {
         token: common.fleet_token()?,
         hub: baton_worker::download::Hub::from_env(),
         pool_password: shared_pool_password(),
+        adapters_file: arguments.adapters_file,
+        adapter_copies: arguments.adapter_copies.unwrap_or_else(std::env::temp_dir),
         node: arguments.node,
         zone: arguments.zone,
     };

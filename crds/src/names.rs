@@ -14,6 +14,14 @@ pub const FOLLOWERS_SUFFIX: &str = ".group";
 pub const SERVES_LABEL: &str = "serving.baton.dev/serves";
 pub const MODEL_ANNOTATION: &str = "serving.baton.dev/model";
 pub const ROLE_ANNOTATION: &str = "serving.baton.dev/role";
+/// On a pool's Service: the names of its adapters, as a JSON list.
+pub const ADAPTERS_ANNOTATION: &str = "serving.baton.dev/adapters";
+/// On a canary pool's Service: its percent.
+pub const CANARY_ANNOTATION: &str = "serving.baton.dev/canary-percent";
+/// On a Router's Service: its `tenants`, as JSON.
+pub const TENANTS_ANNOTATION: &str = "serving.baton.dev/tenants";
+/// On a Router's Service: its `targets`, as JSON.
+pub const TARGETS_ANNOTATION: &str = "serving.baton.dev/targets";
 /// On a worker's pod: the commit of the model that its rollout serves.
 pub const COMMIT_ANNOTATION: &str = "serving.baton.dev/commit";
 

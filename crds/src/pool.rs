@@ -135,6 +135,33 @@ pub struct Model {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(extend("enum" = reply_formats::allowed_values()))]
     pub reply_format: String,
+    /// LoRA adapters, for `VLLM` and `SGLang`. Changing the list restarts no worker. Giving a pool
+    /// this field does, once, so start with `[]` if adapters will come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(
+        length(max = MAX_ADAPTERS),
+        extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"])
+    )]
+    pub adapters: Option<Vec<Adapter>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Adapter {
+    /// What clients give as their `model`.
+    #[schemars(length(min = 1, max = MAX_ADAPTER_NAME_LENGTH))]
+    pub name: String,
+    /// A folder that holds the adapter, as PEFT saves it. Workers notice when its files change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub path: Option<PathBuf>,
+    /// A Hugging Face Hub id, instead of `path`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub repository: Option<String>,
+    /// A branch, tag or commit of the `repository`. By default, `main`. Each worker resolves it once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -257,6 +284,15 @@ pub struct PoolTier {
 }
 
 impl Model {
+    pub fn listed_adapters(&self) -> &[Adapter] {
+        self.adapters.as_deref().unwrap_or_default()
+    }
+
+    pub fn adapter_names(&self) -> Vec<String> {
+        let adapters = self.listed_adapters().iter();
+        adapters.map(|adapter| adapter.name.clone()).collect()
+    }
+
     pub fn revision_or_main(&self) -> &str {
         self.revision.as_deref().unwrap_or("main")
     }

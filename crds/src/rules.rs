@@ -1,6 +1,7 @@
 //! Refuses specs that have the right types and still make no sense. Each rule is stated for the API
 //! server and for `baton up` side by side, so that both refuse the same things.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use kube::ResourceExt;
@@ -216,7 +217,61 @@ pub(crate) const POOL_RULES: &[Rule] = &[
         cel: Some("!has(self.model.path) || size(self.model.path) > 0"),
         holds: |spec| spec.model.path != Some(PathBuf::new()),
     },
+    Rule {
+        field: "spec.model.adapters",
+        problem: "are not supported by the Native engine; VLLM and SGLang can serve them",
+        cel: Some(
+            "self.engine.kind != 'Native' || !has(self.model.adapters) \
+             || size(self.model.adapters) == 0",
+        ),
+        holds: |spec| {
+            spec.engine.kind != EngineKind::Native || spec.model.listed_adapters().is_empty()
+        },
+    },
+    Rule {
+        field: "spec.model.adapters",
+        problem: "must be at most 1000, each with a name of its own of 1 to 128 characters",
+        cel: None,
+        holds: |spec| have_valid_names(spec.model.listed_adapters()),
+    },
+    Rule {
+        field: "spec.model.adapters",
+        problem: "must not have the model's own name",
+        cel: Some(
+            "!has(self.model.adapters) || self.model.adapters.all(a, a.name != self.model.name)",
+        ),
+        holds: |spec| {
+            let mut adapters = spec.model.listed_adapters().iter();
+            adapters.all(|adapter| adapter.name != spec.model.name)
+        },
+    },
+    Rule {
+        field: "spec.model.adapters",
+        problem: "each needs either a path, or a repository and perhaps a revision",
+        cel: Some(
+            "!has(self.model.adapters) || self.model.adapters.all(a, \
+             has(a.path) != has(a.repository) && (has(a.repository) || !has(a.revision)))",
+        ),
+        holds: |spec| spec.model.listed_adapters().iter().all(has_one_source),
+    },
 ];
+
+fn have_valid_names(adapters: &[Adapter]) -> bool {
+    let mut names = HashSet::new();
+    let is_valid = |name: &str| (1..=MAX_ADAPTER_NAME_LENGTH).contains(&name.chars().count());
+    adapters.len() <= MAX_ADAPTERS
+        && adapters
+            .iter()
+            .all(|adapter| is_valid(&adapter.name) && names.insert(&adapter.name))
+}
+
+fn has_one_source(adapter: &Adapter) -> bool {
+    match (&adapter.path, &adapter.repository) {
+        (Some(path), None) => !path.as_os_str().is_empty() && adapter.revision.is_none(),
+        (None, Some(repository)) => !repository.is_empty(),
+        _ => false,
+    }
+}
 
 fn is_complete(reference: &Option<SecretKeyRef>) -> bool {
     match reference {

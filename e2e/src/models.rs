@@ -20,11 +20,11 @@ pub async fn smollm2_folder() -> PathBuf {
 }
 
 const VOCAB_SIZE: usize = 257;
-const HIDDEN_SIZE: usize = 64;
-const LAYERS: usize = 2;
+pub(crate) const HIDDEN_SIZE: usize = 64;
+pub(crate) const LAYERS: usize = 2;
 const HEADS: usize = 4;
 const KV_HEADS: usize = 2;
-const KV_SIZE: usize = HIDDEN_SIZE / HEADS * KV_HEADS;
+pub(crate) const KV_SIZE: usize = HIDDEN_SIZE / HEADS * KV_HEADS;
 const USUAL_CONTEXT: u32 = 8192;
 const LIGHT_INTERMEDIATE_SIZE: usize = 96;
 const HEAVY_INTERMEDIATE_SIZE: usize = 8192;
@@ -173,7 +173,7 @@ fn random_weights(seed: u64, intermediate_size: usize) -> Vec<Tensor> {
 
 /// As little-endian `f32`s. They are large enough that attention is sharp, so a wrong block changes
 /// the answer.
-fn random_values(random: &mut fastrand::Rng, shape: &[usize]) -> Vec<u8> {
+pub(crate) fn random_values(random: &mut fastrand::Rng, shape: &[usize]) -> Vec<u8> {
     let is_norm = shape.len() == 1;
     let centre = if is_norm { 1.0 } else { 0.0 };
     // A layer with many inputs gets smaller weights, or its output would outweigh attention's.

@@ -2,7 +2,9 @@
 //! template in one of them. It then [`apply`]s those that differ, and writes a [`status`] that says
 //! what the pods are doing.
 
+mod adapters;
 mod apply;
+mod autoscale;
 mod children;
 mod coldest;
 mod commits;

@@ -43,6 +43,9 @@ pub enum Reason {
     ReplyFormatUnknown,
     // Of `EngineVersionTested`.
     UntestedVersion,
+    // Of `AdaptersLoaded`.
+    AdapterFailed,
+    AdapterNameTaken,
     // Of `Paired`.
     NoDecodePool,
 }

@@ -17,6 +17,16 @@ pub struct PoolReport {
     pub pairing: Option<Check>,
     /// Only for a pool with an external engine.
     pub engine_version: Option<Check>,
+    /// Only for a pool whose workers have adapters.
+    pub adapters: Option<Check>,
+    /// The share that the router gives it.
+    pub canary_percent: Option<u8>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct RouterReport {
+    /// `None` without API keys, and from a router of the first release.
+    pub keys: Option<Check>,
 }
 
 /// The outcome of a check that applies to only some pools.
@@ -46,6 +56,7 @@ pub fn reports_by_pool(topology: &Topology) -> BTreeMap<String, PoolReport> {
             front_end: front_end(&workers),
             pairing: pairing(topology, &name, &workers),
             engine_version: engine_version(&workers),
+            adapters: adapters(topology, &name, &workers),
         };
         reports.insert(name, report);
     }
@@ -88,6 +99,34 @@ fn engine_version(workers: &[&Worker]) -> Option<Check> {
         let cause = worker.engine_problem.as_ref()?;
         Some(Problem::of_pod(&worker.id, Reason::UntestedVersion, cause))
     });
+    Some(Check { problem })
+}
+
+/// It names every adapter that fails, with one worker's cause for each.
+fn adapters(topology: &Topology, name: &str, workers: &[&Worker]) -> Option<Check> {
+    let mut adapters = workers
+        .iter()
+        .flat_map(|worker| &worker.adapters)
+        .peekable();
+    adapters.peek()?;
+    let failed = adapters.filter(|adapter| !adapter.problem.is_empty());
+    let causes: BTreeMap<&str, &str> = failed
+        .map(|adapter| (&*adapter.name, &*adapter.problem))
+        .collect();
+    let pool = topology.pools.iter().find(|pool| pool.name == name);
+    let clash = pool.and_then(|pool| pool.adapter_problem.as_ref());
+    let mut problem = clash.map(|clash| Problem::new(Reason::AdapterNameTaken, clash));
+    if !causes.is_empty() {
+        // The names come first, since a long message is cut.
+        let names = Vec::from_iter(causes.keys().copied()).join(", ");
+        let each = Vec::from_iter(
+            causes
+                .iter()
+                .map(|(name, cause)| format!("{name}: {cause}")),
+        );
+        let message = format!("cannot load {names} ({})", each.join("; "));
+        problem = Some(Problem::new(Reason::AdapterFailed, message));
+    }
     Some(Check { problem })
 }
 

@@ -47,8 +47,35 @@ const ENGINE_VERSION_TESTED: ConditionKind = ConditionKind {
     reason: "Tested",
     message: "Baton has been run with this version of the engine",
 };
-/// The condition that Flux and Helm read, as the kstatus convention has it.
+const ADAPTERS_LOADED: ConditionKind = ConditionKind {
+    name: "AdaptersLoaded",
+    reason: "Working",
+    message: "every worker's engine has accepted its adapters",
+};
+const CANARY_IN_FORCE: ConditionKind = ConditionKind {
+    name: "CanaryInForce",
+    reason: "Working",
+    message: "routers send it the share that spec.canary asks for",
+};
+const KEYS_VALID: ConditionKind = ConditionKind {
+    name: "KeysValid",
+    reason: "Working",
+    message: "the keys' Secret and the tenants are in force",
+};
+const IMAGE_CURRENT: ConditionKind = ConditionKind {
+    name: "ImageCurrent",
+    reason: "Current",
+    message: "its pods get the operator's image",
+};
+const AUTOSCALED: ConditionKind = ConditionKind {
+    name: "Autoscaled",
+    reason: "Working",
+    message: "its size follows its load",
+};
+/// Flux and Helm read these two, as the kstatus convention has it. They wait for the first, and give
+/// up on the second.
 const RECONCILING: &str = "Reconciling";
+const STALLED: &str = "Stalled";
 
 /// What a reconcile has learnt about a resource.
 pub struct Findings<'a> {
@@ -108,7 +135,12 @@ pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -
         if let Some(version) = report.engine_version {
             conditions.push(condition(ENGINE_VERSION_TESTED, version.problem));
         }
+        if let Some(adapters) = report.adapters {
+            conditions.push(condition(ADAPTERS_LOADED, adapters.problem));
+        }
         if let Some(front_end) = report.front_end {
+            // A router that names no front end is too old to pass this on.
+            conditions.push(condition(CACHES_FIT, report.memory));
             conditions.push(condition(REPLY_FORMAT_KNOWN, front_end.problem));
             status.front_end = Some(front_end.name);
             status.front_end_reason = front_end.reason;

@@ -49,6 +49,36 @@ pub struct Pool {
     /// For a Prefill pool: why no decode worker can pair with it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pairing_problem: Option<String>,
+    /// Says that the name of one of its adapters is taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter_problem: Option<String>,
+    /// `None` from a router of the first release.
+    pub traffic: Option<Traffic>,
+}
+
+/// What the replica that answered has seen of a pool. A request counts for its decode pool.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traffic {
+    /// The requests for its model that are under way or wait now.
+    pub demand: usize,
+    /// The rest count from the replica's start.
+    pub requests: u64,
+    /// Those that were held to the Router's targets, which batch requests are not.
+    pub checked_requests: u64,
+    pub late_first_tokens: u64,
+    pub slow_answers: u64,
+    pub recent: Recent,
+}
+
+/// Means over about the last hundred requests. Each is `None` before the first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recent {
+    /// The share of prompt tokens that were reused.
+    pub hit_rate: Option<f64>,
+    pub first_token_seconds: Option<f64>,
+    pub token_gap_seconds: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -78,6 +108,8 @@ pub struct Worker {
     pub reply_format: String,
     /// Why neither front end can read its tool calls.
     pub reply_format_problem: Option<String>,
+    /// Sorted by name.
+    pub adapters: Vec<wire::Adapter>,
     pub node: String,
     pub zone: String,
     pub devices: Vec<wire::Device>,

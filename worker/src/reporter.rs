@@ -134,6 +134,17 @@ impl Reporter {
         self.0.report.lock().transfer_token_seconds = seconds;
     }
 
+    pub fn set_adapters(&self, adapters: Arc<Adapters>) {
+        self.0.report.lock().adapters = Some(adapters);
+        self.0.has_news.notify_one();
+    }
+
+    /// Has one router's message repeated to all of them.
+    pub fn relay(&self, spending: Spending) {
+        self.0.report.lock().spendings.push(spending);
+        self.0.has_news.notify_one();
+    }
+
     pub fn begin_draining(&self) {
         self.0.report.lock().is_draining = true;
         self.0.has_news.notify_one();

@@ -8,6 +8,7 @@ use baton_protocol::wire::{EngineReading, Image, Source};
 use baton_protocol::{BlockHash, BlockSize, Ticket};
 
 use crate::lease::Lease;
+use crate::lora::LoadedLora;
 use crate::schema::SchemaConstraint;
 
 pub struct Request {
@@ -25,6 +26,8 @@ pub struct Request {
     pub peer: Option<Source>,
     /// For a prefill: how its decode worker follows it.
     pub lease: Option<Lease>,
+    /// The LoRA adapter that computes it.
+    pub lora: Option<Arc<LoadedLora>>,
     /// The compiled schema or grammar, unless the engine follows schemas by itself.
     pub constraint: Option<Box<SchemaConstraint>>,
 }
@@ -110,7 +113,7 @@ impl Default for Sampling {
 }
 
 impl Request {
-    /// A request with no tenant, peer, lease or schema.
+    /// A request with no tenant, peer, lease, adapter or schema.
     pub fn new(
         ticket: Ticket,
         prompt: Vec<u32>,
@@ -128,6 +131,7 @@ impl Request {
             work,
             peer: None,
             lease: None,
+            lora: None,
             constraint: None,
         }
     }

@@ -186,6 +186,40 @@ spec:
               model:
                 description: The model to serve.
                 properties:
+                  adapters:
+                    description: |-
+                      LoRA adapters, for `VLLM` and `SGLang`. Changing the list restarts no worker. Giving a pool
+                      this field does, once, so start with `[]` if adapters will come.
+                    items:
+                      properties:
+                        name:
+                          description: What clients give as their `model`.
+                          maxLength: 128
+                          minLength: 1
+                          type: string
+                        path:
+                          description: A folder that holds the adapter, as PEFT saves it. Workers notice when its files change.
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        repository:
+                          description: A Hugging Face Hub id, instead of `path`.
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        revision:
+                          description: A branch, tag or commit of the `repository`. By default, `main`. Each worker resolves it once.
+                          nullable: true
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 1000
+                    nullable: true
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                   cacheClaimName:
                     description: |-
                       A PersistentVolumeClaim that keeps downloads, and the kernels that an engine compiles. Without
@@ -380,6 +414,15 @@ spec:
             - rule: '!has(self.model.path) || size(self.model.path) > 0'
               message: must not be empty
               fieldPath: .model.path
+            - rule: self.engine.kind != 'Native' || !has(self.model.adapters) || size(self.model.adapters) == 0
+              message: are not supported by the Native engine; VLLM and SGLang can serve them
+              fieldPath: .model.adapters
+            - rule: '!has(self.model.adapters) || self.model.adapters.all(a, a.name != self.model.name)'
+              message: must not have the model's own name
+              fieldPath: .model.adapters
+            - rule: '!has(self.model.adapters) || self.model.adapters.all(a, has(a.path) != has(a.repository) && (has(a.repository) || !has(a.revision)))'
+              message: each needs either a path, or a repository and perhaps a revision
+              fieldPath: .model.adapters
           status:
             nullable: true
             properties:

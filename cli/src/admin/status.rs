@@ -5,8 +5,8 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_protocol::topology::{Pool, RoutedBy, TierState, Topology, Worker, WorkerState};
-use baton_protocol::wire::Device;
+use baton_protocol::topology::{Pool, RoutedBy, Tenant, TierState, Topology, Worker, WorkerState};
+use baton_protocol::wire::{Adapter, Device};
 
 use super::connection::NamedTarget;
 use crate::table;
@@ -201,10 +201,25 @@ fn problems(topology: &Topology) -> Vec<String> {
         if let RoutedBy::LoadAlone { .. } = worker.routed_by {
             lines.push(format!("{}: routed by {}", worker.id, worker.routed_by));
         }
-        if let Some(problem) = &worker.block_problem {
-            lines.push(format!("{}: {problem}", worker.id));
+        for adapter in worker
+            .adapters
+            .iter()
+            .filter(|adapter| !adapter.problem.is_empty())
+        {
+            let Adapter { name, problem, .. } = adapter;
+            lines.push(format!(
+                "{} cannot load the adapter {name}: {problem}",
+                worker.id
+            ));
         }
-        if let Some(problem) = &worker.engine_problem {
+        for problem in [
+            &worker.block_problem,
+            &worker.memory_problem,
+            &worker.engine_problem,
+        ]
+        .into_iter()
+        .flatten()
+        {
             lines.push(format!("{}: {problem}", worker.id));
         }
         if let Some(reason) = &worker.front_end_reason {

@@ -75,6 +75,8 @@ pub struct PoolSettings {
     pub name: String,
     pub spec: WorkerPoolSpec,
     pub shared_pool_password: Option<String>,
+    /// For adapters, which workers download themselves.
+    pub hub_token: Option<String>,
 }
 
 pub struct WorkerChild {
@@ -112,6 +114,9 @@ impl Supervised for WorkerChild {
             .env("BATON_FLEET_TOKEN_FILE", &self.token_file);
         if let Some(password) = &self.pool.shared_pool_password {
             command.env(POOL_PASSWORD_VARIABLE, password);
+        }
+        if let Some(token) = &self.pool.hub_token {
+            command.env("HF_TOKEN", token);
         }
     }
 

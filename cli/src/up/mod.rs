@@ -172,6 +172,7 @@ async fn prepare_pool(
     commits: &mut Commits,
 ) -> Result<PoolSettings> {
     let mut spec = pool.spec.for_process();
+    spec.model.adapters.clone_from(&pool.spec.model.adapters);
     baton_worker::check_settings(&spec)?;
     let mut shared_pool_password = None;
     if let Some(shared_pool) = &spec.kv_cache.pool
@@ -205,6 +206,7 @@ async fn prepare_pool(
         name: pool.name_any(),
         spec,
         shared_pool_password,
+        hub_token: hub.token,
     })
 }
 

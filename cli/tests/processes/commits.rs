@@ -9,7 +9,7 @@ use tokio::process::Command;
 
 use super::*;
 
-fn use_hub(command: &mut Command, hub: &MockHub, home: &Path) {
+pub fn use_hub(command: &mut Command, hub: &MockHub, home: &Path) {
     command.env("HF_ENDPOINT", &hub.url).env("HF_HOME", home);
     for inherited in [
         "HF_TOKEN",

@@ -1,5 +1,6 @@
 //! Real router and worker processes, with a tiny random model. These need nothing but Rust.
 
+mod adapters;
 mod api;
 mod burst;
 mod chaos;

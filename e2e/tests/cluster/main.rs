@@ -12,6 +12,8 @@
 //! It reaches pods through the API server's proxy, so it needs no route to them. But the nodes must
 //! run on this machine, where it freezes their processes.
 
+mod adapters;
+mod autoscaling;
 mod commits;
 mod frozen;
 mod gitops;

@@ -20,7 +20,62 @@ async fn nonsense_is_refused_as_baton_up_refuses_it() {
         )
     };
     let engine = |engine| pool(json!({"engine": engine}));
+    let adapters =
+        |kind, list| pool(json!({"engine": {"kind": kind}, "model": {"adapters": list}}));
+    let adapter = json!({"name": "a", "path": "/a"});
     for (manifest, cause) in [
+        (pool(json!({"nodes": 0})), "spec.nodes"),
+        (pool(json!({"nodes": 2})), "must be 1 for the Native engine"),
+        (
+            adapters("Native", json!([adapter])),
+            "not supported by the Native engine",
+        ),
+        (
+            adapters("VLLM", json!([adapter, adapter])),
+            "spec.model.adapters",
+        ),
+        (adapters("VLLM", json!([{"name": "a"}])), "either a path"),
+        (
+            adapters("VLLM", json!([{"name": "m", "path": "/a"}])),
+            "the model's own name",
+        ),
+        (
+            pool(json!({"autoscaling": {"minReplicas": 3, "maxReplicas": 2}})),
+            "at least minReplicas",
+        ),
+        (
+            resource("Router", "bad", json!({"targets": {"firstToken": "0s"}})),
+            "above zero",
+        ),
+        (
+            resource("Router", "bad", json!({"targets": {"tokenGap": "50"}})),
+            "spec.targets.tokenGap",
+        ),
+        (
+            pool(json!({"rollout": {"maxSurge": "0%"}})),
+            "cannot both be 0",
+        ),
+        (
+            pool(json!({"rollout": {"maxSurge": "101%"}})),
+            "from 0% to 100%",
+        ),
+        (
+            pool(json!({"disruptionBudget": {}})),
+            "either minAvailable or",
+        ),
+        (
+            resource(
+                "Router",
+                "bad",
+                json!({"disruptionBudget": {"minAvailable": 1, "maxUnavailable": 1}}),
+            ),
+            "either minAvailable or",
+        ),
+        (pool(json!({"gpuResource": "amd.com/gpu"})), "runs on CUDA"),
+        (
+            pool(json!({"gpuResource": "gpu", "engine": {"kind": "VLLM"}})),
+            "spec.gpuResource",
+        ),
         (pool(json!({"replicas": -1})), "spec.replicas"),
         (pool(json!({"replicsa": 1})), "replicsa"),
         (

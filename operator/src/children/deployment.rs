@@ -65,7 +65,7 @@ impl TemplateRecord {
             Some(_) => owner.pod_inputs(),
             None => owner.pod_inputs_of_the_first_release(),
         };
-        K::Spec::deserialize(&self.inputs).is_ok_and(|inputs| inputs == wanted)
+        K::Spec::deserialize(&self.inputs).is_ok_and(|inputs| K::pods_will_do(inputs, &wanted))
     }
 }
 

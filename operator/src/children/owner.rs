@@ -44,6 +44,11 @@ pub trait Owner:
     fn pod_inputs_of_the_first_release(&self) -> Self::Spec {
         self.pod_inputs()
     }
+    /// Whether pods that were made from the `recorded` inputs will do for the `wanted` ones.
+    fn pods_will_do(recorded: Self::Spec, wanted: &Self::Spec) -> bool {
+        recorded == *wanted
+    }
+
     /// `spec.image`, unless that is absent or empty.
     fn pinned_image(&self) -> Option<&str>;
     fn needs_cuda_image(&self) -> bool;
@@ -63,6 +68,30 @@ pub trait Owner:
     /// For a pool, the name of the ConfigMap with each rollout's commit.
     fn commits_name(&self) -> String {
         self.name_any() + "-commits"
+    }
+
+    /// For a pool, its `model.adapters`.
+    fn adapters(&self) -> Option<&[Adapter]> {
+        None
+    }
+
+    /// For a pool, the name of the ConfigMap that lists them.
+    fn adapters_name(&self) -> String {
+        self.name_any() + "-adapters"
+    }
+
+    /// For a Router, whether it lists any.
+    fn uses_tenants(&self) -> bool {
+        false
+    }
+
+    fn autoscaling(&self) -> Option<Autoscaling> {
+        None
+    }
+
+    /// For a pool that is a canary.
+    fn canary_percent(&self) -> Option<u8> {
+        None
     }
 
     fn is_pool(&self) -> bool {

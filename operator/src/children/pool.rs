@@ -49,6 +49,22 @@ impl Owner for WorkerPool {
         self.pod_inputs().with_a_block_size()
     }
 
+    /// Removing the last adapter restarts nothing, even if the field goes with it.
+    fn pods_will_do(mut recorded: WorkerPoolSpec, wanted: &WorkerPoolSpec) -> bool {
+        if wanted.model.adapters.is_none() {
+            recorded.model.adapters = None;
+        }
+        recorded == *wanted
+    }
+
+    fn adapters(&self) -> Option<&[Adapter]> {
+        self.spec.model.adapters.as_deref()
+    }
+
+    fn canary_percent(&self) -> Option<u8> {
+        Some(self.spec.canary?.percent)
+    }
+
     fn pinned_image(&self) -> Option<&str> {
         self.spec.image.as_deref().filter(|image| !image.is_empty())
     }
@@ -58,7 +74,11 @@ impl Owner for WorkerPool {
     }
 
     fn pod_template(&self, image: &pod::Image) -> Value {
-        pod::worker::template(&self.spec, image, &self.commits_name())
+        let config_maps = pod::worker::ConfigMaps {
+            commits: &self.commits_name(),
+            adapters: &self.adapters_name(),
+        };
+        pod::worker::template(&self.spec, image, config_maps)
     }
 
     fn scaling(&self) -> Scaling {

@@ -1,13 +1,14 @@
 //! A worker's pod.
 
 use baton_crds::names::{
-    ENGINE_CHOOSES_BLOCK_SIZE_VARIABLE, HEALTH_PORT, HEALTH_PORT_VARIABLE, POOL_PASSWORD_VARIABLE,
-    TRANSFER_PORT, WORKER_PORT, kernel_caches,
+    ADAPTER_COPIES_VARIABLE, ADAPTERS_FILE_VARIABLE, ENGINE_CHOOSES_BLOCK_SIZE_VARIABLE,
+    HEALTH_PORT, HEALTH_PORT_VARIABLE, POOL_PASSWORD_VARIABLE, TRANSFER_PORT, WORKER_PORT,
+    kernel_caches,
 };
-use baton_crds::{DiskTier, Engine, EngineKind, Model, SecretKeyRef, WorkerPoolSpec};
+use baton_crds::{ByteSize, DiskTier, Engine, EngineKind, Model, SecretKeyRef, WorkerPoolSpec};
 use k8s_openapi::api::core::v1::{
-    Capabilities, Container, EmptyDirVolumeSource, EnvVarSource, HostPathVolumeSource,
-    PersistentVolumeClaimVolumeSource, ResourceRequirements, SecretKeySelector, SecurityContext,
+    Capabilities, ConfigMapVolumeSource, Container, EmptyDirVolumeSource, EnvVarSource,
+    HostPathVolumeSource, PersistentVolumeClaimVolumeSource, SecretKeySelector, SecurityContext,
     Volume,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -24,8 +25,30 @@ const INSTALL_CONTAINER: &str = "install-baton";
 const INSTALL_FOLDER: &str = "/opt/baton";
 const INSTALLED_PROGRAM: &str = "/opt/baton/baton";
 
-/// `commits` names the ConfigMap that has each rollout's commit.
-pub fn template(spec: &WorkerPoolSpec, image: &Image, commits: &str) -> Value {
+const ADAPTERS_FOLDER: &str = "/etc/baton/adapters";
+pub const ADAPTERS_KEY: &str = "adapters.json";
+const ADAPTER_COPIES_FOLDER: &str = "/var/cache/baton/adapters";
+
+/// The names of those that a pool's workers may read.
+pub struct ConfigMaps<'a> {
+    /// It has each rollout's commit.
+    pub commits: &'a str,
+    pub adapters: &'a str,
+}
+
+pub fn template(spec: &WorkerPoolSpec, image: &Image, config_maps: ConfigMaps) -> Value {
+    let mut template = template_without_labels(spec, image, config_maps);
+    if spec.gpus > 0 {
+        resources::tolerate_gpu_nodes(&mut template, spec);
+    }
+    let nodes = spec.pods_per_worker();
+    if nodes > 1 {
+        set_label(&mut template, group::NODES_LABEL, &nodes.to_string());
+    }
+    template
+}
+
+fn template_without_labels(spec: &WorkerPoolSpec, image: &Image, config_maps: ConfigMaps) -> Value {
     // The image may hold the first release, which is given its spec exactly as it always was.
     let mut process_spec = spec.for_process().with_a_block_size();
     if let Some(disk) = &mut process_spec.kv_cache.disk {
@@ -65,7 +88,10 @@ pub fn template(spec: &WorkerPoolSpec, image: &Image, commits: &str) -> Value {
     }
     builder.mount(model_cache(&spec.model), MODEL_CACHE_FOLDER);
     if let Some(disk) = &spec.kv_cache.disk {
-        add_disk_tier(&mut builder, disk, image);
+        add_disk_tier(&mut builder, disk, resources::disk_tier_volume(spec), image);
+    }
+    if spec.model.adapters.is_some() {
+        add_adapters(&mut builder, config_maps.adapters);
     }
     let mut program = "baton";
     if let Some(engine_image) = engine_image(&spec.engine) {
@@ -90,9 +116,9 @@ pub fn template(spec: &WorkerPoolSpec, image: &Image, commits: &str) -> Value {
     if !spec.model.can_move() || builder.has_command_override() {
         return builder.finish();
     }
-    resolver::mount_commits(&mut builder, commits);
+    resolver::mount_commits(&mut builder, config_maps.commits);
     let mut template = builder.finish();
-    resolver::add_container(&mut template, CONTAINER);
+    resolver::add_container(&mut template, WORKER_CONTAINER);
     template
 }
 
@@ -111,7 +137,26 @@ fn model_cache(model: &Model) -> Volume {
     }
 }
 
-fn add_disk_tier(builder: &mut PodBuilder, disk: &DiskTier, image: &Image) {
+/// See [`crate::adapters`].
+fn add_adapters(builder: &mut PodBuilder, config_map: &str) {
+    let list = Volume {
+        name: "baton-adapters".into(),
+        config_map: Some(ConfigMapVolumeSource {
+            name: config_map.into(),
+            ..Default::default()
+        }),
+        ..Default::default()
+    };
+    builder.mount(list, ADAPTERS_FOLDER).read_only = Some(true);
+    builder.set_variable(
+        ADAPTERS_FILE_VARIABLE,
+        format!("{ADAPTERS_FOLDER}/{ADAPTERS_KEY}"),
+    );
+    builder.mount(empty_dir("baton-adapter-copies"), ADAPTER_COPIES_FOLDER);
+    builder.set_variable(ADAPTER_COPIES_VARIABLE, ADAPTER_COPIES_FOLDER);
+}
+
+fn add_disk_tier(builder: &mut PodBuilder, disk: &DiskTier, size: Option<ByteSize>, image: &Image) {
     const NAME: &str = "baton-disk-tier";
     let Some(path) = &disk.path else {
         builder.mount(empty_dir(NAME), DISK_FOLDER);

@@ -84,8 +84,10 @@ fn add_demand(registry: &mut Registry, services: &Services) {
         "demand_requests",
         "Requests that need a role now, those that wait included",
     );
-    for model in services.fleet.models().keys() {
-        services.metrics.declare(model);
+    // An adapter's requests count as its model's.
+    let mut models = services.fleet.models();
+    models.retain(|_, model| model.parent.is_none());
+    for model in models.keys() {
         let found = services.admission.queue(model).demand();
         queued
             .get_or_create(&labels([("model", model)]))

@@ -67,7 +67,13 @@ fn membership(services: &Store<Service>, slices: &Store<EndpointSlice>) -> Optio
 }
 
 fn pool(service: &Service) -> Option<Pool> {
+    let adapters = service.annotations().get(ADAPTERS_ANNOTATION);
+    let canary = service.annotations().get(CANARY_ANNOTATION);
     Some(Pool {
+        canary_percent: canary.and_then(|percent| percent.parse().ok()),
+        adapters: adapters
+            .and_then(|names| serde_json::from_str(names).ok())
+            .unwrap_or_default(),
         name: service.labels().get(POOL_LABEL)?.clone(),
         model: service.annotations().get(MODEL_ANNOTATION)?.clone(),
         role: serde_json::from_value(service.annotations().get(ROLE_ANNOTATION)?.as_str().into())

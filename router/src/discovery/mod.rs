@@ -19,6 +19,11 @@ pub struct Pool {
     pub name: String,
     pub model: String,
     pub role: Role,
+    /// Their names.
+    #[serde(default)]
+    pub adapters: Vec<String>,
+    #[serde(default)]
+    pub canary_percent: Option<u8>,
     /// Workers that must be routable for the router to be ready. It is 0 in a cluster, where
     /// neither side's readiness waits on the other.
     pub awaited: usize,

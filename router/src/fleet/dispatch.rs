@@ -7,10 +7,12 @@ use baton_crds::Disaggregation;
 use baton_protocol::wire::{Finish, Output, Source};
 use baton_protocol::{BlockHash, BlockSize, Blocks, Tokens};
 use baton_routing::{
-    Basis, Booking, Eligible, Fit, HashedPrompt, Job, Query, Slot, Tickets, Unpicked,
+    AdapterOffer, Basis, Booking, Eligible, Fit, HashedPrompt, Job, Query, Slot, Tickets, Unpicked,
+    adapter_costs,
 };
 
 use super::abilities;
+use super::adapters::PinnedAdapter;
 use super::order::{Order, SharedOrder, Task};
 use super::registry::Registry;
 use super::session::{Call, QueuedStart, Session, random_ticket};
@@ -151,6 +153,7 @@ impl Fleet {
                 job,
                 fit,
                 avoided: &avoided,
+                adapter_costs: adapter_costs.as_deref(),
                 hashed: &hashed,
                 rotation: fastrand::usize(..),
                 tickets,
@@ -241,6 +244,20 @@ fn unable_workers(registry: &Registry, order: &SharedOrder) -> Vec<Slot> {
         }
     }
     unable
+}
+
+/// By slot.
+fn costs_of(registry: &Registry, adapter: &PinnedAdapter) -> Vec<Option<f64>> {
+    let mut offers = Vec::new();
+    for (slot, worker) in registry.workers() {
+        offers.resize(slot.index(), None);
+        offers.push(worker.adapters.find(adapter).map(|offered| AdapterOffer {
+            is_loaded: offered.is_loaded,
+            load_seconds: offered.load_seconds,
+            occupancy: worker.adapters.occupancy,
+        }));
+    }
+    adapter_costs(&offers)
 }
 
 fn hash(order: &Order, block_size: BlockSize) -> HashedPrompt {

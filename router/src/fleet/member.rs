@@ -123,6 +123,7 @@ impl Member {
         }
         let load = Arc::new(changes.load.unwrap_or_default());
 
+        let adapters = changes.adapters.map(|offered| Arc::new(offered.into()));
         let mut registry = self.fleet.registry.lock();
         let digests = registry.picker.index.digests(self.slot);
         let agrees = Tier::ALL
@@ -130,7 +131,10 @@ impl Member {
             .zip(&changes.inventory_digests)
             .all(|(tier, reported)| digests[tier] == *reported);
         let worker = registry.worker_mut(self.slot);
-        let just_joined = (agrees && worker.mirrored.is_none()).then(|| worker.clone());
+        if let Some(adapters) = adapters {
+            worker.adapters = adapters;
+        }
+        let has_just_joined = agrees && worker.mirrored.is_none();
         if agrees {
             worker.mirrored = Some(sequence);
         }

@@ -37,7 +37,7 @@ pub use baton_routing::{Eligible, WorkerClass};
 pub use self::clear::{Cleared, Selection};
 pub use self::dispatch::{Assignment, Attempt, Dispatch, Unplaced};
 pub use self::order::{Order, SharedOrder};
-pub use self::pinning::{Absent, PinnedRevision};
+pub use self::pinning::{PinnedRevision, ServedModel};
 pub use self::rendering::Unrendered;
 pub use self::revision::Revision;
 pub use self::session::Session;

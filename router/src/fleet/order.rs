@@ -8,7 +8,9 @@ use baton_protocol::wire::{
 };
 use baton_routing::LEASE;
 
+use super::adapters::PinnedAdapter;
 use super::revision::Revision;
+use super::steering::Steering;
 
 /// What all of a request's choices have in common. Its biases and its schema can be large, so it
 /// is kept once, and copied only while a message is being sent.

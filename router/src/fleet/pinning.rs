@@ -15,6 +15,7 @@ use super::worker::ConnectedWorker;
 #[derive(Clone)]
 pub struct PinnedRevision {
     pub revision: Arc<Revision>,
+    pub adapter: Option<PinnedAdapter>,
     /// The longest that any of its workers takes.
     pub context: u32,
     /// Each is true if all of its decode workers can.
@@ -24,24 +25,74 @@ pub struct PinnedRevision {
     pub engine: Option<Arc<EngineFrontEnd>>,
 }
 
-/// Why a model cannot be served.
-pub enum Absent {
-    UnknownModel,
-    NoWorker(String),
+/// A name that clients can ask for.
+#[derive(Clone, Default)]
+pub struct ServedModel {
+    /// The longest of any worker, while one is up.
+    pub context: Option<u32>,
+    /// For an adapter: its model.
+    pub parent: Option<String>,
+}
+
+impl PinnedRevision {
+    fn new(revision: Arc<Revision>, context: u32) -> Self {
+        Self {
+            revision,
+            adapter: None,
+            context,
+            follows_grammars: true,
+            reads_min_tokens: true,
+            scores_prompts: true,
+            engine: None,
+            steering: Steering::default(),
+        }
+    }
+
+    /// Looks at what its workers can do.
+    fn with_abilities(mut self, registry: &Registry) -> Self {
+        if !registry.has_unusual_workers() {
+            return self;
+        }
+        let mut workers: Vec<_> = decode_workers(registry, self.revision.id).collect();
+        workers.retain(|worker| self.steering.prefers(&worker.endpoint.pool));
+        if let Some(adapter) = &self.adapter {
+            workers.retain(|worker| worker.adapters.find(adapter).is_some());
+        }
+        // Its pools may differ in their front ends, as they do while one is being changed.
+        let drawn = fastrand::choice(&workers);
+        self.engine = drawn.and_then(|worker| worker.front_end.for_text().cloned());
+        for worker in workers {
+            self.follows_grammars &= worker.hello.follows_grammars;
+            self.reads_min_tokens &= worker.hello.reads_min_tokens;
+            self.scores_prompts &= worker.hello.scores_prompts;
+        }
+        self
+    }
 }
 
 impl Fleet {
-    /// Every model of the pools, with its longest context while a worker is up.
-    pub fn models(&self) -> BTreeMap<String, Option<u32>> {
+    /// Every model and adapter of the pools.
+    pub fn models(&self) -> BTreeMap<String, ServedModel> {
         let registry = self.registry.lock();
         let mut models = BTreeMap::new();
         for pool in &registry.pools {
-            models.insert(pool.model.clone(), None);
+            models.insert(pool.model.clone(), ServedModel::default());
         }
         for (_, worker) in registry.workers() {
             if !worker.is_prefill() {
-                let longest = models.entry(worker.revision.model.clone()).or_default();
-                *longest = Some(worker.profile.context).max(*longest);
+                let model = models.entry(worker.revision.model.clone()).or_default();
+                model.context = Some(worker.profile.context).max(model.context);
+            }
+        }
+        for pool in &registry.pools {
+            let adapter = ServedModel {
+                context: models[&pool.model].context,
+                parent: Some(pool.model.clone()),
+            };
+            for name in &pool.adapters {
+                models
+                    .entry(name.clone())
+                    .or_insert_with(|| adapter.clone());
             }
         }
         models
@@ -98,11 +149,23 @@ impl Fleet {
         workers.any(|worker| worker.front_end.is_like(engine))
     }
 
-    /// Whether the revision's model is now served by other revisions alone.
-    pub fn has_replaced(&self, revision: &Revision) -> bool {
-        let served = self.registry.lock().picker.served_revisions();
-        let is_served = served.iter().any(|served| served.id == revision.id);
-        !is_served && self.pin(&revision.model).is_ok()
+    /// Whether the order's model is now served by other revisions alone, or its adapter has been
+    /// changed or removed.
+    pub fn has_replaced(&self, order: &SharedOrder) -> bool {
+        let registry = self.registry.lock();
+        let workers = decode_workers(&registry, order.revision.id);
+        let mut workers = workers
+            .filter(|worker| order.steering.allows(&worker.endpoint.pool))
+            .peekable();
+        match (workers.peek(), &order.adapter) {
+            (None, _) => served_revisions(&registry, &order.revision.model)
+                .next()
+                .is_some(),
+            (Some(_), Some(adapter)) => {
+                workers.all(|worker| worker.adapters.find(adapter).is_none())
+            }
+            (Some(_), None) => false,
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use baton_protocol::wire::{EngineVersion, Tier};
 use baton_routing::PerTier;
 use hashbrown::HashSet;
 
+use super::adapters::name_clash;
 use super::pairing::{Partner, pairing_problem};
 use super::registry::{LinkStatus, Registry};
 use super::shared::Fleet;
@@ -27,7 +28,7 @@ impl Fleet {
     pub fn topology(&self, replica: &str) -> Topology {
         let registry = self.registry.lock();
         let totals = registry.totals.clone();
-        let mut pools: Vec<_> = registry.pools.iter().map(describe_pool).collect();
+        let listed_pools = registry.pools.clone();
         let mut unreachable = unreachable_workers(&registry);
         let snapshots: Vec<_> = registry
             .workers()
@@ -40,11 +41,13 @@ impl Fleet {
             .collect();
         drop(registry);
 
+        let mut pools: Vec<_> = listed_pools.iter().map(describe_pool).collect();
         let partners: Vec<Partner> = snapshots
             .iter()
             .filter_map(|snapshot| Partner::of(&snapshot.worker))
             .collect();
-        for pool in &mut pools {
+        for (pool, listed) in pools.iter_mut().zip(&listed_pools) {
+            pool.adapter_problem = name_clash(&listed_pools, listed);
             pool.pairing_problem = pairing_problem(&pool.name, &partners);
         }
         let mut workers: Vec<_> = snapshots.iter().map(describe_worker).collect();
@@ -122,6 +125,8 @@ fn describe_worker(snapshot: &WorkerSnapshot) -> topology::Worker {
         .map(|model| model.commit.clone());
     let engine = worker.hello.engine_version.as_ref();
     let hex_digest = |tier| format!("{:016x}", snapshot.index_digests[tier]);
+    let mut adapters: Vec<_> = worker.adapters.by_name.values().cloned().collect();
+    adapters.sort_by(|a, b| a.name.cmp(&b.name));
     topology::Worker {
         id: worker.endpoint.id.clone(),
         pool: worker.endpoint.pool.clone(),

@@ -10,8 +10,8 @@ use baton_protocol::{BlockSize, Identity, Ticket};
 use baton_routing::{Location, Profile};
 
 use super::abilities;
+use super::adapters::OfferedAdapters;
 use super::front_end::FrontEnd;
-use super::heat::Heat;
 use super::revision::Revision;
 use super::session::Session;
 use crate::discovery::Endpoint;
@@ -26,6 +26,7 @@ pub(super) struct ConnectedWorker {
     pub profile: Profile,
     pub session: Arc<Session>,
     pub load: Arc<Load>,
+    pub adapters: Arc<OfferedAdapters>,
     /// The number of the last change after which the index agreed with the worker. `None` until
     /// its first snapshot is whole.
     pub mirrored: Option<u64>,
@@ -76,6 +77,7 @@ impl ConnectedWorker {
             profile,
             session,
             load: Arc::default(),
+            adapters: Arc::default(),
             mirrored: None,
             heat: Heat::cold(Instant::now()),
         }

@@ -22,6 +22,8 @@ pub struct Answer {
 /// What is known of an answer apart from its choices.
 pub struct Summary {
     pub request_id: String,
+    /// As the client named it, which may be an adapter.
+    pub model: String,
     /// When it began, in seconds since 1970.
     pub created: i64,
     pub revision: Arc<Revision>,
@@ -57,6 +59,7 @@ struct Running {
 impl Answer {
     pub(super) fn new(
         request_id: String,
+        model: String,
         revision: Arc<Revision>,
         prompts: Vec<RenderedPrompt>,
         started: StartedChoices,
@@ -77,6 +80,7 @@ impl Answer {
         Self {
             summary: Summary {
                 request_id,
+                model,
                 created: jiff::Timestamp::now().as_second(),
                 revision,
                 prompts: prompts.into_iter().map(|prompt| prompt.tokens).collect(),

@@ -178,6 +178,7 @@ impl Pipeline {
         services.metrics.first_token(&request.model, waited);
         Ok(Answer::new(
             caller.request_id,
+            request.model.clone(),
             pinned.revision,
             prompts,
             started,
@@ -286,11 +287,10 @@ fn shared_order(
         request_id: caller.request_id.clone(),
         trace_parent: baton_protocol::trace::parent_for_others(&Span::current()),
         revision: revision.clone(),
-        scope: CacheScope {
-            adapter: String::new(),
-            tenant: caller.tenant.clone(),
-            salt: request.cache_salt.clone(),
-        },
+        adapter: pinned.adapter.clone(),
+        scope: cache_scope(caller, request, pinned),
+        steering: pinned.steering.clone(),
+        standing: caller.standing(),
         engine: None,
         images: Vec::new(),
         chat_with_images: String::new(),

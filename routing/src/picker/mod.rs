@@ -211,12 +211,18 @@ impl Picker {
         let slots = self.shortlist(query, &lookups)?;
         let candidates = slots.into_iter().map(|slot| {
             let block_size = self.summaries[slot.index()].indexed_block_size;
-            let lookup = Lookup::find(&lookups, block_size);
+            let lookup = Lookup::find(lookups, block_size);
             let cached = lookup.map(|lookup| lookup.tokens_held(slot));
-            self.worker(slot)
-                .candidate(slot, cached.unwrap_or_default())
+            let mut candidate = self
+                .worker(slot)
+                .candidate(slot, cached.unwrap_or_default());
+            candidate.adapter_seconds = query.adapter_seconds(slot).unwrap_or(0.0);
+            if !query.job.is_batch {
+                candidate.pressure = candidate.pressure.without_batch_work();
+            }
+            candidate
         });
-        Ok(candidates.collect())
+        candidates.collect()
     }
 
     /// The one pass over the whole fleet, and so most of the time that a pick takes.

@@ -9,7 +9,10 @@ use crate::placement::{Job, Plan};
 pub struct Query<'a> {
     pub job: Job,
     pub fit: Fit,
+    /// In order.
     pub avoided: &'a [Slot],
+    /// For a request with an adapter: by slot, its cost on each worker that has it.
+    pub adapter_costs: Option<&'a [Option<f64>]>,
     /// May be empty. The picker asks for the block sizes that it needs.
     pub hashed: &'a [HashedPrompt],
     /// Ties go to the first worker from this slot on, which wraps around. Routers that agreed on
@@ -23,7 +26,18 @@ pub struct Query<'a> {
 impl Query<'_> {
     #[inline]
     pub(super) fn allows(&self, slot: Slot, summary: &RoutingSummary) -> bool {
-        summary.can_take(self.job.prompt_tokens, self.fit) && !self.avoided.contains(&slot)
+        summary.can_take(self.job.prompt_tokens, self.fit)
+            && self.avoided.binary_search(&slot).is_err()
+            && self.adapter_seconds(slot).is_some()
+    }
+
+    /// `None` if the worker lacks the request's adapter.
+    #[inline]
+    pub(super) fn adapter_seconds(&self, slot: Slot) -> Option<f64> {
+        match self.adapter_costs {
+            Some(costs) => *costs.get(slot.index())?,
+            None => Some(0.0),
+        }
     }
 }
 

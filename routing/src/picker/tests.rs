@@ -57,6 +57,7 @@ fn query(ticket: u64, hashed: &[HashedPrompt]) -> Query<'_> {
         },
         fit: FIT,
         avoided: &[],
+        adapter_costs: None,
         hashed,
         rotation: 0,
         tickets: Tickets {

@@ -113,6 +113,7 @@ impl Worker {
             pressure: self.ledger.pressure(),
             capacity_tokens: self.ledger.capacity_tokens(),
             cached,
+            adapter_seconds: 0.0,
             identity: self.profile.identity,
             family: self.profile.family,
             serves_pulls: self.profile.serves_pulls,

@@ -65,6 +65,8 @@ pub struct Candidate<'a> {
     pub capacity_tokens: Option<u64>,
     /// Leading prompt tokens that it holds in each tier together with the nearer ones.
     pub cached: PerTier<u32>,
+    /// What it costs to load the request's adapter there.
+    pub adapter_seconds: f64,
     /// Peers exchange blocks only if this is equal.
     pub identity: u64,
     /// Workers of one family can hand over, even if their identities differ.

@@ -1,5 +1,6 @@
 //! Estimates each way to serve a request in seconds, and ranks them.
 
+mod adapters;
 mod cheapest;
 mod estimate;
 mod peers;
@@ -46,7 +47,7 @@ pub struct Cost {
     pub queue: f64,
     /// Computing uncached tokens, with the surcharge.
     pub prefill: f64,
-    /// Loading from a lower tier or a peer.
+    /// Loading blocks from a lower tier or a peer, and loading the request's adapter.
     pub load: f64,
     /// The hand-over from prefill to decode.
     pub transfer: f64,
@@ -156,6 +157,7 @@ fn split_plan(prefill: &PromptWork, receiver: &Receiver) -> Plan {
             queue: prefill.cost.queue.max(receiver.cost.queue),
             // The decode worker needs one step of its own for the first token.
             transfer: receiver.cost.transfer * distance + decode.rates.step_seconds,
+            load: prefill.cost.load + receiver.cost.load,
             decode: receiver.cost.decode,
             ..prefill.cost
         },
@@ -190,7 +192,7 @@ impl<'a> PromptWork<'a> {
             cost: Cost {
                 queue: worker.queue_seconds(job),
                 prefill: worker.compute_seconds(uncached_tokens) * (1.0 + RECOMPUTE_SURCHARGE),
-                load: prefix.load_seconds,
+                load: prefix.load_seconds + worker.adapter_seconds,
                 ..Cost::default()
             },
         }

@@ -43,6 +43,7 @@ fn worker(role: Role) -> Candidate<'static> {
         cached: PerTier::default(),
         identity: 0,
         family: None,
+        adapter_seconds: 0.0,
         serves_pulls: true,
         location: Location::default(),
     }

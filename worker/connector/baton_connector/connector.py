@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from . import describe
+from . import describe, lora_loads
 from .groups import Group
 from .link import Link
 from .relay import EndedLoads, Relay
@@ -36,6 +36,10 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             groups = [Group(index, **group) for index, group in enumerate(engine["groups"])]
             self._relay = Relay(self._link, groups)
             self._link.send("engine", **engine)
+            if vllm_config.lora_config is not None:
+                from vllm.v1.executor.abstract import Executor
+
+                lora_loads.install(Executor)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:

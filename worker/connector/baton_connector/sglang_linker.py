@@ -58,9 +58,10 @@ class BatonLinker(UnifiedCacheLinker):  # type: ignore[misc]
         obstacle = find_obstacle(server_args, params, components, cache)
         self.publishes_inserted_kv = obstacle is None
         self._relay = None
-        if parallel.tp_rank == 0:
-            link.send("engine", obstacle=obstacle, **describe_engine(server_args, params, cache, parallel.tp_size))
+        if rank == 0:
+            link.send("engine", obstacle=obstacle, **describe_engine(server_args, params, cache, ranks))
             self._relay = PageRelay(link, params.page_size)
+            report_lora_ids(params.kv_event_lora_names, self._relay)
         if obstacle is None:
             try:
                 link.send("tensors", **describe_tensors(server_args, cache, rank))
@@ -126,6 +127,18 @@ class BatonLinker(UnifiedCacheLinker):  # type: ignore[misc]
 
     def cancel_queued_load(self, rid: str) -> bool:
         return False
+
+
+def report_lora_ids(names: Any, relay: PageRelay) -> None:
+    """Page keys depend on an id that SGLang draws for each load of an adapter, and shows only to this table."""
+    register = names.register
+
+    def register_and_report(req: Any = None, lora_name: str | None = None, *, lora_id: str | None = None) -> None:
+        register(req, lora_name, lora_id=lora_id)
+        if lora_id is not None:
+            relay.tell("lora_loaded", name=lora_name, id=lora_id)
+
+    names.register = register_and_report
 
 
 def find_obstacle(server_args: Any, params: Any, components: Any, cache: Any) -> str | None:

@@ -50,6 +50,10 @@ class PageRelay:
         self._unsent.put(("pages_cached", transfer, ready, {"pin": number}))
         return answer
 
+    def tell(self, kind: str, **fields: Any) -> None:
+        """Sends a message that is not about pages, on the one thread that writes to the link."""
+        self._unsent.put((kind, None, None, fields))
+
     def await_answers(self) -> None:
         wait(list(self._unanswered.values()))
 
@@ -64,6 +68,9 @@ class PageRelay:
     def _send_in_order(self) -> None:
         while True:
             kind, transfer, ready, fields = self._unsent.get()
+            if transfer is None:
+                self._link.send(kind, **fields)
+                continue
             ready.synchronize()
             keys = [int(key[:KEY_DIGITS], 16) for key in transfer.keys]
             pages = [slot // self._page_size for slot in transfer.device_indices[:: self._page_size].tolist()]

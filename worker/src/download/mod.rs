@@ -8,6 +8,7 @@ mod cache;
 mod checksum;
 mod client;
 mod files;
+mod lora;
 mod retry;
 mod transfer;
 
@@ -20,6 +21,7 @@ pub use self::cache::commit_of;
 use self::cache::{Repository, Snapshot, is_safe_path};
 use self::client::{HubClient, Listing};
 use self::files::Selection;
+pub use self::lora::LORA_FILES;
 use self::retry::Patience;
 use self::transfer::Transfer;
 
@@ -103,6 +105,21 @@ impl Hub {
         folder.await.with_context(|| failure(spec, revision))
     }
 
+    async fn list(
+        &self,
+        id: &str,
+        revision: &str,
+        patience: Patience,
+    ) -> Result<(HubClient, Listing)> {
+        ensure!(
+            !self.offline,
+            "HF_HUB_OFFLINE is set, and only cached models can be used"
+        );
+        let client = HubClient::new(&self.endpoint, id, self.token.as_deref())?;
+        let listing = client.list(revision, patience).await?;
+        Ok((client, listing))
+    }
+
     /// The commit that the spec's revision stands for now. Nothing is downloaded.
     pub async fn resolve(&self, spec: &WorkerPoolSpec) -> Result<String> {
         let revision = spec.model.revision_or_main();
@@ -174,13 +191,10 @@ impl<'a> Download<'a> {
     }
 
     async fn ask_hub(&self, patience: Patience) -> Result<Source> {
-        let hub = self.hub;
-        ensure!(
-            !hub.offline,
-            "HF_HUB_OFFLINE is set, and only cached models can be used"
-        );
-        let client = HubClient::new(&hub.endpoint, &self.spec.model.name, hub.token.as_deref())?;
-        let listing = client.list(self.revision, patience).await?;
+        let (client, listing) = self
+            .hub
+            .list(&self.spec.model.name, self.revision, patience)
+            .await?;
         Ok(Source::Hub {
             client: Box::new(client),
             listing,

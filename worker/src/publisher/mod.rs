@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use baton_blocks::tiers::{self, Level, Tiers};
 use baton_protocol::wire::state_update::Update;
-use baton_protocol::wire::{BlockChange, Changes, Hello, Load, StateUpdate, TierStatus};
+use baton_protocol::wire::{Adapters, BlockChange, Changes, Hello, Load, StateUpdate, TierStatus};
 use baton_protocol::{BlockSize, HEARTBEAT};
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::{broadcast, mpsc, oneshot};
@@ -59,6 +59,9 @@ struct PublisherTask {
     tiers: Tiers,
     block_size: BlockSize,
     stall_detector: StallDetector,
+    /// What every subscriber has been told.
+    adapters: Option<Arc<Adapters>>,
+    parts: Parts,
     inventory: Inventory,
     sequence: u64,
     updates: broadcast::Sender<StateUpdate>,
@@ -159,6 +162,7 @@ impl PublisherTask {
                     snapshot: self.inventory.snapshot(),
                     changes: self.updates.subscribe(),
                 };
+                self.adapters = None;
                 // The first Changes tells the subscriber that the snapshot is whole.
                 self.publish();
                 let _ = reply.send(subscription);

@@ -83,6 +83,7 @@ impl Service {
         let front_end = engine.front_end.clone();
         let sessions = Sessions {
             role: hello.role(),
+            loras,
             shared_settings: SharedSettings::default(),
             schemas: SchemaCompiler::new(engine.vocab_size, move || to_wake.wake()),
             engine,

@@ -10,13 +10,14 @@ use tonic::Streaming;
 use super::work::{self, SharedSettings};
 use crate::command::{Command, Commands};
 use crate::engine::Description;
+use crate::lora::Library;
 use crate::outputs::{Destination, Outbox, Outputs};
 use crate::reporter::Reporter;
 use crate::request::{PromptImages, Request, Work};
 use crate::schema::SchemaCompiler;
 use crate::store::Store;
 
-/// How often a request that waits for its schema looks whether it has been cancelled.
+/// How often a request that waits for its schema or its adapter looks whether it has been cancelled.
 const CANCELLATION_CHECK: Duration = Duration::from_millis(100);
 
 /// What all routers' sessions share.
@@ -25,6 +26,7 @@ pub struct Sessions {
     pub engine: Description,
     pub text_files: Arc<wire::TextFiles>,
     pub schemas: SchemaCompiler,
+    pub loras: Option<Arc<Library>>,
     pub shared_settings: SharedSettings,
     pub reporter: Reporter,
     pub store: Store,
@@ -52,12 +54,23 @@ impl Sessions {
     }
 
     async fn start(self: &Arc<Self>, ticket: Ticket, start: wire::Start, outbox: &Arc<Outbox>) {
+        let scope = start.scope.as_ref();
+        let lora = scope
+            .map(|scope| scope.adapter.clone())
+            .filter(|digest| !digest.is_empty());
         match self.accept(ticket, start, outbox) {
-            // Compiling a schema must not hold up the router's other requests.
-            Ok(request) if self.needs_constraint(&request) => {
-                tokio::spawn(self.clone().submit_with_constraint(request));
+            Ok(mut request) => {
+                if let (Some(digest), Some(library)) = (&lora, &self.loras) {
+                    request.lora = library.find(digest);
+                }
+                let lora_to_load = lora.filter(|_| request.lora.is_none());
+                // Neither of these must hold up the router's other requests.
+                if lora_to_load.is_some() || self.needs_constraint(&request) {
+                    tokio::spawn(self.clone().submit_when_prepared(request, lora_to_load));
+                } else {
+                    self.commands.send(Command::Submit(Box::new(request))).await;
+                }
             }
-            Ok(request) => self.commands.send(Command::Submit(Box::new(request))).await,
             Err(cause) => {
                 let output = if self.reporter.is_draining() {
                     Output::leaving(ticket.0)
@@ -131,7 +144,7 @@ impl Sessions {
         })
     }
 
-    async fn submit_with_constraint(self: Arc<Self>, request: Request) {
+    async fn submit_when_prepared(self: Arc<Self>, request: Request, lora_to_load: Option<String>) {
         let ticket = request.ticket;
         // A cancelled request must not keep its place in the queue of schemas to compile.
         let cancelled = async {
@@ -139,20 +152,41 @@ impl Sessions {
                 tokio::time::sleep(CANCELLATION_CHECK).await;
             }
         };
-        let constrained = tokio::select! {
-            constrained = self.add_constraint(request) => constrained,
+        let prepared = tokio::select! {
+            prepared = self.prepare(request, lora_to_load) => prepared,
             () = cancelled => return,
         };
-        match constrained {
+        match prepared {
             Ok(request) => self.commands.send(Command::Submit(Box::new(request))).await,
-            Err(error) => self
-                .outputs
-                .deliver([Output::invalid(ticket.0, format!("{error:#}"))]),
+            Err(failure) => self.outputs.deliver([*failure]),
         }
         // A cancellation may have overtaken the request meanwhile.
         if !self.outputs.is_open(ticket) {
             self.commands.send(Command::Cancel(ticket)).await;
         }
+    }
+
+    /// An error is the request's last output.
+    async fn prepare(
+        &self,
+        mut request: Request,
+        lora_to_load: Option<String>,
+    ) -> Result<Request, Box<Output>> {
+        let ticket = request.ticket.0;
+        if let Some(digest) = lora_to_load {
+            let loaded = match &self.loras {
+                Some(library) => library.load(&digest).await,
+                None => Err(anyhow::anyhow!("its pool has none")),
+            };
+            let refusal =
+                |error| Output::refusal(ticket, format!("cannot load the adapter: {error:#}"));
+            request.lora = Some(loaded.map_err(refusal)?);
+        }
+        if !self.needs_constraint(&request) {
+            return Ok(request);
+        }
+        let constrained = self.add_constraint(request).await;
+        constrained.map_err(|error| Output::invalid(ticket, format!("{error:#}")).into())
     }
 
     async fn add_constraint(&self, mut request: Request) -> anyhow::Result<Request> {

@@ -82,6 +82,20 @@ pub trait Adapter: Send + Sync {
     /// Empties the engine's cache, or fails. With `preempts`, running requests do not prevent it.
     async fn reset_cache(&self, preempts: bool) -> Result<()>;
 
+    /// These four are as in [`crate::lora::LoraHost`].
+    fn lora_capacity(&self) -> usize;
+
+    fn check_lora(&self, _config: &Value) -> Result<()> {
+        Ok(())
+    }
+
+    async fn load_lora(&self, digest: &str, folder: &Path) -> Result<LoadedLora>;
+
+    async fn unload_lora(&self, lora: &LoadedLora) -> Result<()>;
+
+    /// Whether it finds a LoRA's blocks again when that has been unloaded and loaded.
+    fn keeps_blocks_of_unloaded_loras(&self) -> bool;
+
     /// Whether blocks go from prefill to decode by the engine's own means, and not through Baton.
     fn hands_over_itself(&self) -> bool {
         false
@@ -133,6 +147,7 @@ pub struct Generation<'a> {
     pub prompt: &'a [u32],
     pub images: Option<LoadedImages>,
     pub decode: &'a Decode,
+    pub lora: Option<&'a LoadedLora>,
     /// The engine must share no blocks between salts, and must name the salt in its events.
     pub salt: Option<&'a str>,
     /// Lower goes first. It is given only if the engine orders its queue by it.

@@ -161,6 +161,7 @@ impl<'a> Attempt<'a> {
             prompt: &prompt,
             images,
             decode: &decode,
+            lora: request.lora.as_deref(),
             salt: record.blocks.salt(),
             priority: share.priority(),
             instructions: Some(record.blocks.instructions(request, notices.tag(), promised)),

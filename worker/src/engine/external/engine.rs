@@ -87,6 +87,7 @@ impl ExternalEngine {
         let generation = Generation {
             prompt: &vec![0; prompt_length.0],
             images: None,
+            lora: None,
             decode: &Decode {
                 max_tokens,
                 ..Decode::default()

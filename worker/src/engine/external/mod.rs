@@ -23,6 +23,7 @@ mod kernel_cache;
 mod launch;
 mod liveness;
 mod load;
+mod lora_host;
 mod metrics;
 mod polling;
 mod request;

@@ -168,6 +168,7 @@ impl Session<'_> {
         let generation = Generation {
             prompt: &prompt.tokens,
             images: None,
+            lora: None,
             decode: &Decode {
                 max_tokens: ANSWER_TOKENS,
                 logprobs: self.logprobs,

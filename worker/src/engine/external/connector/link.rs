@@ -68,6 +68,7 @@ enum Message {
         /// Requests wait for room, and nothing has been computed since the last heartbeat.
         is_blocked: bool,
     },
+    LoraLoaded(LoraId),
     /// The engine has set pages aside, and waits for them to be loaded.
     PagesWanted {
         tag: String,
@@ -81,6 +82,13 @@ enum Message {
         keys: Vec<PageKey>,
         pages: Vec<usize>,
     },
+}
+
+#[derive(Default, Deserialize)]
+struct LoraId {
+    name: String,
+    /// The engine's keys for the LoRA's pages depend on it.
+    id: String,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -98,6 +106,7 @@ pub struct Connector {
     pub(super) pages: Mutex<PageIndex>,
     message_count: AtomicU64,
     heartbeats: watch::Sender<Heartbeat>,
+    last_lora: watch::Sender<LoraId>,
 }
 
 /// One request's notices.
@@ -154,6 +163,13 @@ impl Connector {
     /// They come several times a second while the scheduler has anything to do.
     pub fn heartbeats(&self) -> watch::Receiver<Heartbeat> {
         self.heartbeats.subscribe()
+    }
+
+    /// Of the LoRA that is being loaded.
+    pub async fn lora_id(&self, name: &str) -> String {
+        let mut loras = self.last_lora.subscribe();
+        let loaded = loras.wait_for(|lora| lora.name == name).await;
+        loaded.expect("it has the sender").id.clone()
     }
 
     /// Makes a tag for a request that is about to be sent.
@@ -243,6 +259,9 @@ impl Connector {
                     _pin: Pin::new(pin, replies),
                 };
                 self.notify(&tag, Notice::Computed(pinned));
+            }
+            Message::LoraLoaded(lora) => {
+                self.last_lora.send_replace(lora);
             }
             Message::Finished { tag } => self.notify(&tag, Notice::Finished),
             Message::PagesWanted {

@@ -26,6 +26,7 @@ const SOURCE_FILES: &[SourceFile] = &[
     source_file!("describe.py"),
     source_file!("groups.py"),
     source_file!("link.py"),
+    source_file!("lora_loads.py"),
     source_file!("relay.py"),
     source_file!("sglang_linker.py"),
     source_file!("sglang_relay.py"),

@@ -44,6 +44,8 @@ pub struct Stored {
     pub block_size: usize,
     /// From vLLM, only a prompt's first block has it.
     pub salt: Option<String>,
+    /// The engine's name for the LoRA that computed them.
+    pub lora: Option<String>,
     /// For each block, or empty if the event says nothing of images.
     pub images: Vec<Vec<ImageInBlock>>,
     pub group: Option<usize>,
@@ -51,8 +53,7 @@ pub struct Stored {
     pub window: Option<u32>,
 }
 
-/// Leaves out unknown types, adapters' blocks, and media other than the device. An error means that
-/// events were lost.
+/// Leaves out unknown types, and media other than the device. An error means that events were lost.
 pub fn batch(mut payload: &[u8]) -> Result<Vec<Event>> {
     let batch = rmpv::decode::read_value_ref_with_max_depth(&mut payload, MAX_DEPTH)
         .context("it is not msgpack")?;
@@ -77,7 +78,9 @@ fn read_event(event: &ValueRef) -> Result<Option<Event>> {
     let read = match type_name {
         "BlockStored" => {
             let fields = fields(STORED_FIELDS);
-            if !fields.is_on_device() || fields.get("lora_id").is_some() {
+            // Older versions give a LoRA only a number, and its blocks would pass for the model's.
+            let has_unnamed_lora = fields.get("lora_id").is_some() && fields.lora().is_none();
+            if !fields.is_on_device() || has_unnamed_lora {
                 return Ok(None);
             }
             read_stored(&fields)
@@ -107,6 +110,7 @@ fn read_stored(fields: &Fields) -> Option<Event> {
         tokens: tokens.iter().map(number).collect::<Option<_>>()?,
         block_size: fields.number("block_size").filter(|size| *size > 0)? as usize,
         salt: fields.salt().map(str::to_owned),
+        lora: fields.lora().map(str::to_owned),
         images: fields.images(),
         group: fields.group(),
         kind: fields.text("kv_cache_spec_kind").map(str::to_owned),
@@ -165,14 +169,19 @@ impl<'a> Fields<'a> {
         self.number("group_idx").map(|group| group as usize)
     }
 
+    fn lora(&self) -> Option<&'a str> {
+        self.text("lora_name")
+    }
+
     /// SGLang has a field for it. vLLM's extra keys have no labels, but of those that the worker
-    /// causes, only the salt is a string.
+    /// causes, only the salt and a LoRA's name are strings.
     fn salt(&self) -> Option<&'a str> {
         if let Some(salt) = self.text("cache_salt") {
             return Some(salt);
         }
         let of_first_block = self.get("extra_keys")?.as_array()?.first()?;
-        of_first_block.as_array()?.iter().find_map(text)
+        let mut strings = of_first_block.as_array()?.iter().filter_map(text);
+        strings.rfind(|key| Some(*key) != self.lora())
     }
 
     /// Among a block's extra keys, an image is the pair of its digest and its offset.

@@ -1,5 +1,7 @@
 //! What an engine's cache holds, under Baton's names for the blocks. It does no I/O.
 
+use std::sync::Arc;
+
 use baton_blocks::Change;
 use baton_protocol::wire::{CacheGroup, routing_group};
 use baton_protocol::{BlockHash, Blocks};
@@ -33,6 +35,7 @@ struct MirroredBlock {
     hash: BlockHash,
     /// An engine may compute a block again while it has it.
     copies: u32,
+    lora: Option<Arc<str>>,
 }
 
 /// The group whose blocks routers are told of.
@@ -107,6 +110,20 @@ impl Mirror {
         }
     }
 
+    /// For an engine that can no longer find the blocks of the LoRA with this name.
+    pub fn forget_lora(&mut self, name: &str) {
+        let is_its =
+            |_: &EngineHash, block: &mut MirroredBlock| block.lora.as_deref() == Some(name);
+        let hashes: Vec<BlockHash> = self
+            .blocks
+            .extract_if(is_its)
+            .map(|(_, block)| block.hash)
+            .collect();
+        for hash in hashes {
+            self.remove_alias(hash);
+        }
+    }
+
     pub fn apply(&mut self, event: Event) {
         match event {
             Event::Stored(stored) => {
@@ -172,6 +189,8 @@ impl Mirror {
     fn store(&mut self, stored: &Stored) {
         let parent = match stored.parent {
             Some(parent) => self.blocks.get(&parent).map(|block| block.hash),
+            // The root of a LoRA's blocks is in their salt, and is never the plain one.
+            None if stored.lora.is_some() && stored.salt.is_none() => None,
             None => self.root_of(stored.salt.as_deref()),
         };
         let Some(parent) = parent else {
@@ -180,21 +199,28 @@ impl Mirror {
         if stored.tokens.len() != stored.hashes.len() * stored.block_size {
             return;
         }
+        let lora: Option<Arc<str>> = stored.lora.as_deref().map(Arc::from);
         let mut hash = parent;
         for (index, tokens) in stored.tokens.chunks_exact(stored.block_size).enumerate() {
             let images = stored.images.get(index).map_or(&[][..], Vec::as_slice);
             hash = hash.child_with_images(tokens, images);
-            self.add_copy(stored.hashes[index], hash);
+            self.add_copy(stored.hashes[index], hash, lora.clone());
         }
     }
 
-    fn add_copy(&mut self, engine_hash: EngineHash, hash: BlockHash) {
+    fn add_copy(&mut self, engine_hash: EngineHash, hash: BlockHash, lora: Option<Arc<str>>) {
         if let Some(block) = self.blocks.get_mut(&engine_hash) {
             block.copies += 1;
             return;
         }
-        self.blocks
-            .insert(engine_hash, MirroredBlock { hash, copies: 1 });
+        self.blocks.insert(
+            engine_hash,
+            MirroredBlock {
+                hash,
+                copies: 1,
+                lora,
+            },
+        );
         let aliases = self.alias_counts.entry(hash).or_default();
         *aliases += 1;
         if *aliases == 1 {
@@ -212,6 +238,10 @@ impl Mirror {
         }
         let hash = block.hash;
         self.blocks.remove(&engine_hash);
+        self.remove_alias(hash);
+    }
+
+    fn remove_alias(&mut self, hash: BlockHash) {
         let aliases = self
             .alias_counts
             .get_mut(&hash)

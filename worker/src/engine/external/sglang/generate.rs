@@ -63,7 +63,8 @@ pub async fn send(
     let mut id = format!("{:032x}", fastrand::u128(..));
     let mut followed = None;
     if let Some(instructions) = &generation.instructions {
-        let pages = keys::of_prompt(generation.prompt, generation.salt, page_size);
+        let lora_id = generation.lora.and_then(|lora| lora.engine_id.as_deref());
+        let pages = keys::of_prompt(generation.prompt, lora_id, generation.salt, page_size);
         // The id is all that the linker sees of a request. It names the last page to load.
         id = instructions.tag.clone();
         let promised = page_size.complete_blocks(Tokens(instructions.promised_tokens));
@@ -77,6 +78,8 @@ pub async fn send(
         "rid": id,
         "input_ids": generation.prompt,
         "stream": true,
+        "routed_dp_rank": rank,
+        "lora_path": generation.lora.map(|lora| &lora.name),
         "cache_salt": generation.salt,
         "priority": generation.priority,
         "return_logprob": decode.logprobs.is_some(),

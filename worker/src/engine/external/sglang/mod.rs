@@ -35,6 +35,7 @@ use super::schema_check::SchemaCheck;
 use super::shares::QueueOrder;
 use super::supervisor::find_program;
 use crate::engine_args;
+use crate::lora::LoadedLora;
 use crate::request::Decode;
 
 const NAME: &str = "SGLang";
@@ -67,6 +68,9 @@ struct ServerInfo {
 }
 
 pub fn check_arguments(spec: &WorkerPoolSpec) -> Result<()> {
+    if spec.model.adapters.is_some() {
+        engine_args::refuse(spec, lora::RESERVED)?;
+    }
     engine_args::refuse(spec, arguments::RESERVED)
 }
 
@@ -271,5 +275,31 @@ impl Adapter for Sglang {
         let keep_memory = json!({"torch_empty_cache": false});
         self.control("/continue_generation", keep_memory).await?;
         flushed
+    }
+
+    fn lora_capacity(&self) -> usize {
+        MAX_LOADED
+    }
+
+    fn check_lora(&self, config: &Value) -> Result<()> {
+        lora::check(config)
+    }
+
+    async fn load_lora(&self, digest: &str, folder: &Path) -> Result<LoadedLora> {
+        let name = lora::load(&self.http, digest, folder).await?;
+        let mut engine_id = None;
+        if self.linker == Linker::Used {
+            let told = tokio::time::timeout(CALL_TIMEOUT, self.connector.lora_id(&name)).await;
+            engine_id = Some(told.context("the linker has not heard of the load")?);
+        }
+        Ok(LoadedLora { name, engine_id })
+    }
+
+    async fn unload_lora(&self, lora: &LoadedLora) -> Result<()> {
+        lora::unload(&self.http, &lora.name).await
+    }
+
+    fn keeps_blocks_of_unloaded_loras(&self) -> bool {
+        false
     }
 }

@@ -16,7 +16,8 @@ const MIN_TOP_P: f32 = 1e-9;
 /// Those that concern the cache and the queue.
 pub fn of_request(generation: &Generation) -> Map<String, Value> {
     let mut fields = Map::new();
-    fields.insert("model".into(), SERVED_NAME.into());
+    let model = generation.lora.map_or(SERVED_NAME, |lora| &lora.name);
+    fields.insert("model".into(), model.into());
     fields.insert("cache_salt".into(), generation.salt.into());
     if let Some(priority) = generation.priority {
         fields.insert("priority".into(), priority.into());

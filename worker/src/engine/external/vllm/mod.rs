@@ -6,6 +6,7 @@ mod fields;
 mod front_end;
 mod grammars;
 mod limits;
+mod lora;
 mod metrics;
 mod stream_event;
 
@@ -32,6 +33,7 @@ use super::shares::QueueOrder;
 use super::supervisor::find_program;
 use crate::engine_args;
 use crate::front_end::FrontEnd;
+use crate::lora::LoadedLora;
 use crate::request::Decode;
 
 /// Of an answer of vLLM's that is quoted in an error.
@@ -50,6 +52,9 @@ pub struct Vllm {
 
 pub fn check_arguments(spec: &WorkerPoolSpec) -> Result<()> {
     engine_args::refuse(spec, arguments::RESERVED)?;
+    if spec.model.adapters.is_some() {
+        engine_args::refuse(spec, lora::RESERVED)?;
+    }
     front_end::flags::check(spec)
 }
 
@@ -99,6 +104,9 @@ impl Adapter for Vllm {
         command.args(arguments::build(&self.spec, launch, server.address));
         if self.asks_for_front_end {
             front_end::flags::enable(&self.spec, &mut command);
+        }
+        if self.spec.model.adapters.is_some() {
+            lora::enable(&self.spec, &mut command, launch.is_follower());
         }
         // For /reset_prefix_cache.
         command.env("VLLM_SERVER_DEV_MODE", "1");
@@ -209,6 +217,22 @@ impl Adapter for Vllm {
         let path = format!("/reset_prefix_cache?reset_running_requests={preempts}");
         let response = self.http.post(&path).timeout(CALL_TIMEOUT).send().await?;
         check_reset(response.status(), &response.text().await?)
+    }
+
+    fn lora_capacity(&self) -> usize {
+        lora::capacity(&self.spec)
+    }
+
+    async fn load_lora(&self, digest: &str, folder: &Path) -> Result<LoadedLora> {
+        lora::load(&self.http, digest, folder).await
+    }
+
+    async fn unload_lora(&self, lora: &LoadedLora) -> Result<()> {
+        lora::unload(&self.http, lora).await
+    }
+
+    fn keeps_blocks_of_unloaded_loras(&self) -> bool {
+        true
     }
 
     fn hands_over_itself(&self) -> bool {
