@@ -1,27 +1,66 @@
 //! One HTTP request through the pipeline and back, in any dialect.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Body;
 use axum::extract::Request as HttpRequest;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
+use baton_crds::Tenant;
+use tokio::sync::SemaphorePermit;
 use tracing::Instrument;
 
-use super::body;
-use super::dialect::Dialect;
-use super::status::{error_response, status_of};
-use crate::pipeline::{Answer, BodySize, Caller, Error, ErrorKind, Pipeline};
+use super::dialect::{Conventions, Dialect, Streaming};
+use super::status::{add_quota_headers, error_response};
+use super::{Edge, body, stream};
+use crate::pipeline::{
+    Answer, BodySize, Caller, Error, ErrorKind, Event, Pipeline, Request, Summary,
+};
 
-/// Room for the usual server-sent event.
-const EVENT_BYTES: usize = 256;
+/// In a request it asks for a pool, and in a response it names the one that served.
+const POOL_HEADER: &str = "x-baton-pool";
 
-pub async fn serve<D: Dialect>(
-    pipeline: Arc<Pipeline>,
+/// A request that has been authenticated and read.
+pub struct Arrival {
+    pub caller: Caller,
+    pub request: Request,
+    /// Its share of the memory for large bodies, which stands for the parsed request too.
+    _reservation: SemaphorePermit<'static>,
+}
+
+impl Arrival {
+    pub async fn start(self, pipeline: &Pipeline) -> Result<Answer, Error> {
+        pipeline.start(self.caller, self.request).await
+    }
+}
+
+/// Answers in one piece or as a stream, as the request asks.
+pub(super) async fn serve<D: Streaming>(
+    edge: Arc<Edge>,
     route: D::Route,
     http: HttpRequest,
+) -> Response {
+    let parse = move |body: &[u8]| D::parse(route, body);
+    let respond = async |arrival: Arrival, dialect| {
+        if arrival.request.is_streamed {
+            stream::respond(&edge, arrival, dialect).await
+        } else {
+            respond_whole(&edge.pipeline, arrival, dialect).await
+        }
+    };
+    handle::<D::Conventions, D, _>(&edge.pipeline, http, parse, respond).await
+}
+
+/// Does what every route does with a body: the key, the limits, the span and the errors.
+pub async fn handle<
+    C: Conventions,
+    T: Send + 'static,
+    F: Future<Output = Result<Response, Error>>,
+>(
+    pipeline: &Pipeline,
+    http: HttpRequest,
+    parse: impl FnOnce(&[u8]) -> Result<(Request, T), Error> + Send + 'static,
+    respond: impl FnOnce(Arrival, T) -> F,
 ) -> Response {
     let request_id = pipeline.new_request_id();
     let span = tracing::info_span!("request", request_id);
@@ -48,31 +87,31 @@ pub fn authenticate<D: Dialect>(pipeline: &Pipeline, headers: &HeaderMap) -> Res
     })
 }
 
-async fn respond<D: Dialect>(
-    pipeline: &Arc<Pipeline>,
-    route: D::Route,
-    request_id: &str,
-    http: HttpRequest,
+pub async fn respond_whole<D: Dialect>(
+    pipeline: &Pipeline,
+    arrival: Arrival,
+    dialect: D,
 ) -> Result<Response, Error> {
-    let tenant = authenticate::<D>(pipeline, http.headers())?;
-    // The reservation stays until this returns, since it stands for the parsed request too.
-    let body::Received {
-        bytes,
-        reservation: _reservation,
-    } = body::read(http.into_body()).await?;
-    let caller = Caller {
-        request_id: request_id.to_owned(),
-        tenant,
-        arrived: Instant::now(),
-        body_size: BodySize::of(bytes.len()),
-    };
-    let parse = move || D::parse(route, &bytes);
-    let (request, dialect) = pipeline.compute(caller.body_size, parse).await?;
-    let is_streamed = request.is_streamed;
-    let answer = pipeline.start(caller, request).await?;
+    let mut answer = pipeline.start(arrival.caller, arrival.request).await?;
+    let choices = answer.whole_choices().await?;
+    let summary = answer.summary;
+    let headers = worker_headers(&summary);
+    let size = BodySize::of(choices.iter().map(Event::least_bytes).sum());
+    let write = move || dialect.whole_body(&summary, choices);
+    let mut response = json_response(pipeline.compute(size, write).await?);
+    response.headers_mut().extend(headers);
+    Ok(response)
+}
 
+pub fn json_response(json: Vec<u8>) -> Response {
+    let mut response = Response::new(json.into());
+    let kind = HeaderValue::from_static("application/json");
+    response.headers_mut().insert(header::CONTENT_TYPE, kind);
+    response
+}
+
+pub fn worker_headers(summary: &Summary) -> HeaderMap {
     let mut headers = HeaderMap::new();
-    let summary = &answer.summary;
     set_header(
         &mut headers,
         "x-baton-decode-worker",
@@ -81,89 +120,7 @@ async fn respond<D: Dialect>(
     if let Some(worker) = &summary.prefill_worker {
         set_header(&mut headers, "x-baton-prefill-worker", worker);
     }
-    let body = if is_streamed {
-        headers.insert(
-            header::CONTENT_TYPE,
-            HeaderValue::from_static("text/event-stream"),
-        );
-        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-        let stream = EventStream {
-            pipeline: pipeline.clone(),
-            answer,
-            dialect,
-            status: StatusCode::OK,
-        };
-        stream.into_body()
-    } else {
-        headers.insert(
-            header::CONTENT_TYPE,
-            HeaderValue::from_static("application/json"),
-        );
-        whole_body(pipeline, answer, dialect).await?
-    };
-    let mut response = Response::new(body);
-    *response.headers_mut() = headers;
-    Ok(response)
-}
-
-async fn whole_body<D: Dialect>(
-    pipeline: &Pipeline,
-    mut answer: Answer,
-    dialect: D,
-) -> Result<Body, Error> {
-    let choices = answer.whole_choices().await?;
-    let summary = answer.summary;
-    // A token takes at least a byte.
-    let size = BodySize::of(summary.usage.output);
-    let write = move || Ok(dialect.whole_body(&summary, &choices));
-    let json = pipeline.compute(size, write).await?;
-    pipeline.metrics().count_response(StatusCode::OK);
-    Ok(json.into())
-}
-
-/// When the client hangs up, this is dropped, and with it the work on the workers.
-struct EventStream<D> {
-    pipeline: Arc<Pipeline>,
-    answer: Answer,
-    dialect: D,
-    /// What the stream is counted as when it ends. The status that was sent shows no later error.
-    status: StatusCode,
-}
-
-impl<D: Dialect> EventStream<D> {
-    fn into_body(self) -> Body {
-        // Boxed, since it is moved at every event.
-        let chunks = futures::stream::unfold(Box::new(self), async |mut stream| {
-            let chunk = stream.next_chunk().await?;
-            Some((Ok::<_, Infallible>(chunk), stream))
-        });
-        Body::from_stream(chunks)
-    }
-
-    async fn next_chunk(&mut self) -> Option<Vec<u8>> {
-        let next = self.answer.next().await?;
-        let summary = &self.answer.summary;
-        let mut chunk = Vec::with_capacity(EVENT_BYTES);
-        match next {
-            Ok(event) => {
-                self.dialect.write_event(summary, event, &mut chunk);
-                if self.answer.has_ended() {
-                    self.dialect.write_end(summary, &mut chunk);
-                }
-            }
-            Err(error) => {
-                self.status = status_of(error.kind);
-                self.dialect.write_failure(error, &mut chunk);
-            }
-        }
-        Some(chunk)
-    }
-}
-
-impl<D> Drop for EventStream<D> {
-    fn drop(&mut self) {
-        self.pipeline.metrics().count_response(self.status);
-    }
+    headers
 }
 
 fn set_header(headers: &mut HeaderMap, name: &'static str, value: &str) {

@@ -1,18 +1,33 @@
 //! The serving port. Each dialect reads its own JSON into the pipeline's request, and writes the
 //! pipeline's events and errors as its own JSON. The rest is common to all of them.
 
+mod anthropic;
 mod body;
+mod conversation;
+mod cors;
 mod dialect;
+mod embeddings;
 mod exchange;
+mod json;
+mod models;
 mod openai;
+mod prompts;
+mod responses;
+mod sections;
 mod shape;
 mod status;
+mod stream;
 mod surrogates;
+mod tokens;
 
 use std::sync::Arc;
 
 use axum::Router;
+use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use baton_crds::RouterSpec;
 
 pub use self::openai::ApiError;
 use crate::pipeline::Pipeline;
@@ -28,7 +43,20 @@ async fn unknown_route(uri: Uri) -> ApiError {
     ApiError::not_found(format!("There is no route {}.", uri.path()), "unknown_url")
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+async fn unknown_route(uri: Uri) -> Response {
+    let message = format!("There is no route {}.", uri.path());
+    in_dialect_of(&uri, ApiError::not_found(message, "unknown_url"))
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Response {
     let message = format!("{} does not take {method}.", uri.path());
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
+    in_dialect_of(&uri, ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message))
+}
+
+fn in_dialect_of(uri: &Uri, error: ApiError) -> Response {
+    if uri.path().starts_with(anthropic::PATH) {
+        let body = anthropic::error_json(error.status, &error.message);
+        return status::json_error(error.status, body);
+    }
+    error.into_response()
 }

@@ -9,6 +9,8 @@ const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 500_000;
 /// Objects and lists, each of which costs as much as several values.
 const MAX_CONTAINERS: usize = 100_000;
+/// Of JPEG, PNG, GIF and WebP, in base64.
+const IMAGE_STARTS: [&[u8]; 4] = [b"/9j/", b"iVBOR", b"R0lGO", b"UklGR"];
 
 #[derive(Debug, PartialEq)]
 pub enum Excess {
@@ -52,12 +54,12 @@ pub struct Shape {
 
 impl Shape {
     /// The numbers in the body's field `token_ids_field` are cheap to hold, and do not count.
-    pub fn of_body(json: &[u8], token_ids_field: &str) -> Result<Self, Excess> {
+    pub fn of_body(json: &[u8], token_ids_field: Option<&str>) -> Result<Self, Excess> {
         if json.len() > MAX_TEXT_BYTES && json.len() - image_bytes(json) > MAX_TEXT_BYTES {
             return Err(Excess::Text);
         }
         let mut shape = Self::default();
-        shape.add(json, 0, Some(token_ids_field))?;
+        shape.add(json, 0, token_ids_field)?;
         Ok(shape)
     }
 
@@ -110,7 +112,7 @@ impl Shape {
     }
 }
 
-/// Of the data URLs that follow a field's name `url` or `image_url`.
+/// Of the data URLs in a field `url` or `image_url`, and of the images in a field `data`.
 fn image_bytes(json: &[u8]) -> usize {
     let mut total = 0;
     let mut previous: &[u8] = b"";
@@ -121,7 +123,12 @@ fn image_bytes(json: &[u8]) -> usize {
         let start = position + quote + 1;
         let end = closing_quote(json, start);
         let string = &json[start..end];
-        if matches!(previous, b"url" | b"image_url") && string.starts_with(b"data:") {
+        let is_image = match previous {
+            b"url" | b"image_url" => string.starts_with(b"data:"),
+            b"data" => IMAGE_STARTS.iter().any(|start| string.starts_with(start)),
+            _ => false,
+        };
+        if is_image {
             total += string.len();
         }
         previous = string;
@@ -150,7 +157,7 @@ mod tests {
     use super::*;
 
     fn excess(json: &str) -> Option<Excess> {
-        Shape::of_body(json.as_bytes(), "prompt").err()
+        Shape::of_body(json.as_bytes(), Some("prompt")).err()
     }
 
     fn long_list(field: &str, item: &str) -> String {
@@ -185,7 +192,7 @@ mod tests {
 
     #[test]
     fn embedded_json_adds_to_the_body() {
-        let shape = || Shape::of_body(b"{}", "prompt").unwrap();
+        let shape = || Shape::of_body(b"{}", Some("prompt")).unwrap();
         let most_values = format!("[{}1]", "1,".repeat(MAX_VALUES * 2 / 3));
         let mut twice = shape();
         assert_eq!(twice.add_embedded(&most_values, 0), Ok(()));

@@ -24,9 +24,9 @@ pub fn status_of(kind: ErrorKind) -> StatusCode {
     }
 }
 
-pub fn error_response<D: Dialect>(error: Error) -> Response {
+pub fn error_response<C: Conventions>(error: Error) -> Response {
     let kind = error.kind;
-    let mut response = json_error(status_of(kind), D::error_body(error));
+    let mut response = json_error(status_of(kind), C::error_body(error));
     // Clients would otherwise send it again, and it would crash more workers.
     if kind == ErrorKind::CrashesWorkers {
         let headers = response.headers_mut();

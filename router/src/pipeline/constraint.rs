@@ -50,6 +50,7 @@ impl ConstraintError {
     }
 }
 
+#[derive(Default)]
 pub struct Constraint {
     /// `None` if the answer is free.
     pub(super) form: Option<Form>,

@@ -32,10 +32,6 @@ struct Facts {
 #[derive(Debug, PartialEq)]
 struct NobodyReadsCalls;
 
-pub fn has_images(request: &Request) -> bool {
-    matches!(&request.prompts[0], Prompt::Chat(chat) if chat.has_images())
-}
-
 pub fn engine_part(
     request: &Request,
     text: &TextModel,
@@ -44,7 +40,7 @@ pub fn engine_part(
     let template = text.template.as_ref();
     let facts = Facts {
         is_chat: matches!(request.prompts[0], Prompt::Chat(_)),
-        has_images: has_images(request),
+        has_images: request.has_images(),
         may_call: !request.constraint.names.is_empty(),
         lacks_tokenizer: text.tokenizer_problem.is_some(),
         has_template: template.is_ok(),

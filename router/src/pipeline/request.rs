@@ -56,12 +56,26 @@ pub struct AskedForm {
 }
 
 /// What the client's dialect calls the parts of a request, for error messages.
+#[derive(Clone, Copy)]
 pub struct FieldNames {
     pub prompt: &'static str,
     pub choices_per_prompt: &'static str,
     pub max_tokens: &'static str,
     pub logprobs: &'static str,
     pub stop_strings: &'static str,
+    pub format: &'static str,
+}
+
+impl FieldNames {
+    /// Those of a chat completion.
+    pub const USUAL: Self = Self {
+        prompt: "messages",
+        choices_per_prompt: "n",
+        max_tokens: "max_tokens",
+        logprobs: "logprobs",
+        stop_strings: "stop",
+        format: "response_format",
+    };
 }
 
 /// How many tokens each choice may have.
@@ -81,6 +95,42 @@ pub enum Prompt {
 }
 
 impl Request {
+    /// One free and unstreamed choice for each prompt, drawn as the model's defaults say.
+    pub fn new(model: String, prompts: Vec<Prompt>, fields: FieldNames) -> Self {
+        Self {
+            model,
+            purpose: Purpose::Generate,
+            prompts,
+            add_special_tokens: true,
+            choices_per_prompt: 1,
+            max_tokens: MaxTokens::RestOfContext,
+            min_tokens: 0,
+            thinking_token_budget: None,
+            include_reasoning: true,
+            skip_special_tokens: true,
+            sampling: SamplingOptions::default(),
+            constraint: Constraint::default(),
+            asked_form: AskedForm::default(),
+            logprobs: None,
+            echo: false,
+            stop_strings: Vec::new(),
+            stop_token_ids: Vec::new(),
+            ignore_eos: false,
+            cache_salt: String::new(),
+            is_streamed: false,
+            repeats_prompts: false,
+            fields,
+        }
+    }
+
+    pub fn scores_prompts(&self) -> bool {
+        self.echo && self.logprobs.is_some()
+    }
+
+    pub fn has_images(&self) -> bool {
+        matches!(&self.prompts[0], Prompt::Chat(chat) if chat.has_images())
+    }
+
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.choices_per_prompt as usize
     }

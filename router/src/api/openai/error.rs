@@ -1,11 +1,26 @@
-//! Errors in OpenAI's shape. The admin port and unknown routes use it too.
+//! OpenAI's keys, and errors in its shape. The admin port and unknown routes use it too.
 
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+use crate::api::dialect::{Conventions, bearer_token};
 use crate::api::status::{json_error, status_of};
 use crate::pipeline::{Error, ErrorKind};
+
+pub struct OpenAi;
+
+impl Conventions for OpenAi {
+    const KEY_ADVICE: &str = "Send it as `Authorization: Bearer KEY`.";
+
+    fn api_key(headers: &HeaderMap) -> Option<&[u8]> {
+        bearer_token(headers)
+    }
+
+    fn error_body(error: Error) -> Value {
+        ApiError::from(error).body()
+    }
+}
 
 #[derive(Debug)]
 pub struct ApiError {

@@ -6,11 +6,10 @@ use serde::{Serialize, Serializer};
 
 use self::logprobs::LogprobsJson;
 use super::options::{AnswerOptions, Route};
+use crate::api::json::{to_bytes, write_data};
+use crate::api::sections::call_id;
 use crate::pipeline::{Event, FinishReason, Summary, Usage};
-use crate::text::{CallDelta, CallHead, Reply};
-
-/// Mistral's templates refuse a call whose id has any other length.
-const CALL_ID_LENGTH: usize = 9;
+use crate::text::{CallDelta, Reply};
 
 pub struct AnswerWriter<'a> {
     pub options: &'a AnswerOptions,
@@ -25,8 +24,9 @@ struct AnswerJson<'a> {
     created: i64,
     model: &'a str,
     choices: &'a [ChoiceJson<'a>],
+    /// Under `include_usage` it is null in the events before the last.
     #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<UsageJson>,
+    usage: Option<Option<UsageJson>>,
     /// vLLM has them here for a chat, and in the choices for a completion.
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
@@ -138,11 +138,11 @@ impl<'a> AnswerWriter<'a> {
     pub fn whole_body(&self, choices: &[Event]) -> Vec<u8> {
         let choices: Vec<_> = choices.iter().map(|choice| self.choice(choice)).collect();
         let answer = AnswerJson {
-            usage: Some((&self.summary.usage).into()),
+            usage: Some(Some((&self.summary.usage).into())),
             prompt_token_ids: self.prompt_token_ids(Route::Chat, 0),
             ..self.answer(&choices)
         };
-        serde_json::to_vec(&answer).expect("plain data can be written to memory")
+        to_bytes(&answer)
     }
 
     /// Writes nothing for an event that has nothing to show.
@@ -165,7 +165,7 @@ impl<'a> AnswerWriter<'a> {
 
     pub fn write_usage(&self, stream: &mut Vec<u8>) {
         let answer = AnswerJson {
-            usage: Some((&self.summary.usage).into()),
+            usage: Some(Some((&self.summary.usage).into())),
             ..self.answer(&[])
         };
         write_data(stream, &answer);
@@ -192,7 +192,10 @@ impl<'a> AnswerWriter<'a> {
             Route::Completion => "cmpl-",
         };
         let client_request_id = self.options.client_request_id.as_ref();
-        let has_usage = self.options.continuous_usage;
+        let usage = self
+            .options
+            .continuous_usage
+            .then(|| (&self.summary.usage).into());
         AnswerJson {
             id: AnswerId {
                 prefix,
@@ -200,9 +203,9 @@ impl<'a> AnswerWriter<'a> {
             },
             object,
             created: self.summary.created,
-            model: &self.summary.revision.model,
+            model: &self.summary.model,
             choices,
-            usage: has_usage.then(|| (&self.summary.usage).into()),
+            usage: self.options.include_usage.then_some(usage),
             prompt_token_ids: None,
         }
     }
@@ -290,17 +293,4 @@ fn take_up_to_last_head(event: &mut Event) -> Option<Event> {
         reply,
         ..Event::default()
     })
-}
-
-fn call_id(head: &CallHead) -> String {
-    let letters = std::iter::repeat_with(fastrand::alphanumeric);
-    let draw = || letters.take(CALL_ID_LENGTH).collect();
-    head.id.clone().unwrap_or_else(draw)
-}
-
-/// Appends one server-sent event.
-pub fn write_data(stream: &mut Vec<u8>, data: &impl Serialize) {
-    stream.extend(b"data: ");
-    serde_json::to_writer(&mut *stream, data).expect("plain data can be written to memory");
-    stream.extend(b"\n\n");
 }

@@ -7,11 +7,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use crate::pipeline::{Error, ErrorKind};
-
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-/// A larger body is never parsed twice.
-const MAX_REPARSED_BYTES: usize = 1 << 20;
+use crate::pipeline::Error;
 
 #[derive(Deserialize)]
 pub struct Body<'a> {
@@ -69,8 +65,7 @@ pub struct StreamOptions {
 
 impl<'a> Body<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
-        let bytes = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
-        let body = read(bytes)?;
+        let body: Self = crate::api::json::read(bytes)?;
         for (field, value) in &body.other {
             if !value.is_null() && !body.may_ignore(field, value) {
                 return Err(Error::unsupported(field, format_args!("`{field}`")));
@@ -135,30 +130,4 @@ fn whole_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32
         }
         number => Ok(number.map(|number| number as u32)),
     }
-}
-
-fn read(bytes: &[u8]) -> Result<Body<'_>, Error> {
-    // Keeping track of the field at fault takes time, so the usual body is tried without it first.
-    if bytes.len() <= MAX_REPARSED_BYTES
-        && let Ok(body) = serde_json::from_slice(bytes)
-    {
-        return Ok(body);
-    }
-    let mut deserializer = serde_json::Deserializer::from_slice(bytes);
-    let body = serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
-        let field = error.path().to_string();
-        let cause = error.inner();
-        if cause.is_data() && field != "." {
-            Error::invalid(&field, format_args!("Invalid `{field}`: {cause}."))
-        } else {
-            not_an_object(cause)
-        }
-    })?;
-    deserializer.end().map_err(|cause| not_an_object(&cause))?;
-    Ok(body)
-}
-
-fn not_an_object(cause: &serde_json::Error) -> Error {
-    let message = format_args!("The body is not a JSON object: {cause}.");
-    Error::new(ErrorKind::Invalid, message)
 }

@@ -1,14 +1,10 @@
 //! Checks a chat's messages, and brings them to the form that [`Chat`](crate::pipeline::Chat) has.
 
-use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
+use crate::api::conversation::{arguments, parts};
 use crate::api::shape::Shape;
-use crate::api::surrogates;
 use crate::pipeline::Error;
-
-/// Of a call's `arguments`: inside the body, a message, a call, their two lists and a function.
-const ARGUMENTS_DEPTH: usize = 6;
 
 type Message = Map<String, Value>;
 
@@ -56,15 +52,9 @@ fn convert_content(message: &mut Message) -> Result<(), BrokenRule> {
     match content {
         Value::String(_) => {}
         Value::Null if is_answer => *content = "".into(),
-        Value::Array(parts) => {
-            for part in parts.iter_mut() {
-                *part = convert_part(part.take())?;
-            }
-            match parts.as_mut_slice() {
-                [] => *content = "".into(),
-                [only] if only["type"] == "text" => *content = only["text"].take(),
-                _ => {}
-            }
+        Value::Array(given) => {
+            let converted = given.drain(..).map(convert_part);
+            *content = parts::into_content(converted.collect::<Result<_, _>>()?);
         }
         _ => return Err("must be a string or a list of parts".into()),
     }
@@ -80,7 +70,7 @@ fn convert_content(message: &mut Message) -> Result<(), BrokenRule> {
 fn convert_part(part: Value) -> Result<Value, BrokenRule> {
     let mut fields = match part {
         Value::Object(fields) => fields,
-        Value::String(_) => return Ok(typed_part("text", part)),
+        Value::String(_) => return Ok(parts::typed("text", part)),
         _ => return Err("has a part that is not an object".into()),
     };
     let kind = fields.shift_remove("type").unwrap_or_default();
@@ -95,11 +85,13 @@ fn convert_part(part: Value) -> Result<Value, BrokenRule> {
         )),
     };
     Ok(match kind {
-        "text" | "input_text" | "output_text" => typed_part("text", string(take("text"), "text")?),
-        "refusal" => typed_part("text", string(take("refusal"), "refusal")?),
+        "text" | "input_text" | "output_text" => {
+            parts::typed("text", string(take("text"), "text")?)
+        }
+        "refusal" => parts::typed("text", string(take("refusal"), "refusal")?),
         "thinking" => {
             let thinking = join_chunks(take("thinking"));
-            typed_part("thinking", string(thinking, "thinking")?)
+            parts::typed("thinking", string(thinking, "thinking")?)
         }
         "image_url" | "input_image" => {
             let mut image = match take("image_url") {
@@ -107,11 +99,7 @@ fn convert_part(part: Value) -> Result<Value, BrokenRule> {
                 url => Map::from_iter([("url".to_owned(), url)]),
             };
             let url = string(image.shift_remove("url").unwrap_or_default(), "url")?;
-            let mut checked = Map::from_iter([("url".to_owned(), url)]);
-            if let Some(detail @ Value::String(_)) = image.shift_remove("detail") {
-                checked.insert("detail".into(), detail);
-            }
-            typed_part("image_url", checked.into())
+            parts::image(url, image.shift_remove("detail").unwrap_or_default())
         }
         _ => {
             return Err(format!(
@@ -119,11 +107,6 @@ fn convert_part(part: Value) -> Result<Value, BrokenRule> {
             ));
         }
     })
-}
-
-/// Unlike `json!`, this does not copy `value`, which may be a whole image.
-fn typed_part(kind: &str, value: Value) -> Value {
-    Map::from_iter([("type".to_owned(), kind.into()), (kind.to_owned(), value)]).into()
 }
 
 /// Mistral's clients give a thought as a list of text parts. Anything else is given back.
@@ -140,32 +123,8 @@ fn convert_calls(calls: &mut Value, shape: &mut Shape) -> Result<(), BrokenRule>
         if !call["function"]["name"].is_string() {
             return Err("has a call without `function.name`".into());
         }
-        convert_arguments(&mut call["function"]["arguments"], shape)?;
-    }
-    Ok(())
-}
-
-/// Templates expect an object where the API has a string of JSON. Arguments that a model got wrong,
-/// or did not finish, stay a string.
-fn convert_arguments(arguments: &mut Value, shape: &mut Shape) -> Result<(), BrokenRule> {
-    let json = match &*arguments {
-        Value::Object(_) => return Ok(()),
-        Value::Null => "{}",
-        Value::String(json) if matches!(json.trim(), "" | "null") => "{}",
-        Value::String(json) => json,
-        other => {
-            *arguments = other.to_string().into();
-            return Ok(());
-        }
-    };
-    if !json.trim_start().starts_with('{') || serde_json::from_str::<IgnoredAny>(json).is_err() {
-        return Ok(());
-    }
-    shape
-        .add_embedded(json, ARGUMENTS_DEPTH)
-        .map_err(|excess| format!("has `arguments` with which the request {excess}"))?;
-    if let Ok(parsed) = serde_json::from_slice(&surrogates::repair(json.as_bytes())) {
-        *arguments = parsed;
+        arguments::convert(&mut call["function"]["arguments"], shape)
+            .map_err(|excess| format!("has `arguments` with which the request {excess}"))?;
     }
     Ok(())
 }

@@ -5,16 +5,15 @@ mod chat;
 mod messages;
 #[cfg(test)]
 mod tests;
-mod tools;
 
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use self::body::Body;
 use super::options::{AnswerOptions, Route};
+use crate::api::conversation::tools;
 use crate::api::shape::Shape;
-use crate::api::surrogates;
-use crate::pipeline::{AskedForm, Error, FieldNames, MaxTokens, Prompt, Request, SamplingOptions};
+use crate::api::{json, prompts, surrogates};
+use crate::pipeline::{AskedForm, Error, FieldNames, MaxTokens, Request, SamplingOptions};
 
 /// OpenAI's default. A chat's is the rest of the context.
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
@@ -22,15 +21,10 @@ const DEFAULT_COMPLETION_TOKENS: u32 = 16;
 const MAX_REQUEST_ID_BYTES: usize = 256;
 
 pub fn parse(route: Route, bytes: &[u8]) -> Result<(Request, AnswerOptions), Error> {
-    let mut shape = Shape::of_body(bytes, "prompt")?;
+    let mut shape = Shape::of_body(bytes, Some("prompt"))?;
     let bytes = surrogates::repair(bytes);
     let mut body = Body::parse(&bytes)?;
-    let constraint = tools::constraint(&body, route)?;
-    let prompts = match route {
-        Route::Chat => vec![Prompt::Chat(chat::take(&mut body, &mut shape)?)],
-        Route::Completion => completion_prompts(body.prompt)?,
-    };
-    let fields = field_names(&body, route);
+    let unsampled = take_prompts(&mut body, route, &mut shape)?;
     let max_tokens = match (body.max_completion_tokens.or(body.max_tokens), route) {
         (Some(asked), _) => MaxTokens::Asked(asked),
         (None, Route::Chat) => MaxTokens::RestOfContext,
@@ -44,11 +38,6 @@ pub fn parse(route: Route, bytes: &[u8]) -> Result<(Request, AnswerOptions), Err
     let mut stop_token_ids = body.stop_token_ids.unwrap_or_default();
     stop_token_ids.sort_unstable();
     stop_token_ids.dedup();
-    let Some(model) = body.model else {
-        let rule = "is required. GET /v1/models lists the choices";
-        return Err(Error::breaks_rule("model", rule));
-    };
-
     let choices_per_prompt = body.n.unwrap_or(1);
     let stream_options = body.stream_options.unwrap_or_default();
     let include_usage = stream_options.include_usage.unwrap_or(false);
@@ -64,10 +53,6 @@ pub fn parse(route: Route, bytes: &[u8]) -> Result<(Request, AnswerOptions), Err
         client_request_id,
     };
     let request = Request {
-        model,
-        prompts,
-        // A chat's template writes its own.
-        add_special_tokens: body.add_special_tokens.unwrap_or(route != Route::Chat),
         choices_per_prompt,
         max_tokens,
         min_tokens: body.min_tokens.unwrap_or(0),
@@ -88,7 +73,7 @@ pub fn parse(route: Route, bytes: &[u8]) -> Result<(Request, AnswerOptions), Err
         cache_salt: body.cache_salt.unwrap_or_default(),
         is_streamed: options.is_streamed,
         repeats_prompts: options.return_token_ids && route == Route::Completion,
-        fields,
+        ..unsampled
     };
     Ok((request, options))
 }
@@ -99,7 +84,6 @@ fn field_names(body: &Body, route: Route) -> FieldNames {
             Route::Chat => "messages",
             Route::Completion => "prompt",
         },
-        choices_per_prompt: "n",
         max_tokens: match body.max_completion_tokens {
             Some(_) => "max_completion_tokens",
             None => "max_tokens",
@@ -108,7 +92,7 @@ fn field_names(body: &Body, route: Route) -> FieldNames {
             Some(Value::Bool(_)) => "top_logprobs",
             _ => "logprobs",
         },
-        stop_strings: "stop",
+        ..FieldNames::USUAL
     }
 }
 
@@ -135,29 +119,6 @@ fn take_request_id(body: &mut Body) -> Result<Option<String>, Error> {
         Some(_) => Err(Error::breaks_rule("request_id", "must be a string")),
         None => Ok(None),
     }
-}
-
-fn completion_prompts(prompt: Option<&RawValue>) -> Result<Vec<Prompt>, Error> {
-    let rule = "must be a string, a list of token ids, or a list of either";
-    read_prompts(prompt.map_or("", RawValue::get)).map_err(|_| Error::breaks_rule("prompt", rule))
-}
-
-/// Tells the form from the first characters, so that a long prompt is read only once.
-fn read_prompts(json: &str) -> serde_json::Result<Vec<Prompt>> {
-    let Some(items) = json.strip_prefix('[') else {
-        return Ok(vec![Prompt::Text(serde_json::from_str(json)?)]);
-    };
-    Ok(match items.trim_start().chars().next() {
-        Some('"') => {
-            let texts: Vec<String> = serde_json::from_str(json)?;
-            texts.into_iter().map(Prompt::Text).collect()
-        }
-        Some('[') => {
-            let lists: Vec<Vec<u32>> = serde_json::from_str(json)?;
-            lists.into_iter().map(Prompt::Tokens).collect()
-        }
-        _ => vec![Prompt::Tokens(serde_json::from_str(json)?)],
-    })
 }
 
 /// A chat says `true` and gives `top_logprobs`. A completion gives the number at once.

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::pipeline::engine_body;
+use crate::pipeline::{Prompt, engine_body};
 
 fn read(route: Route, changes: Value) -> Result<Request, Error> {
     let mut body = match route {

@@ -1,33 +1,34 @@
-//! Reads `tools`, `tool_choice` and `response_format`.
+//! Reads `tools`, `tool_choice` and `response_format`, as chat completions have them.
 
 use std::borrow::Cow;
 
 use hashbrown::HashSet;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::body::Body;
-use crate::api::openai::options::Route;
-use crate::pipeline::{Constraint, ConstraintError, Error, Function, ToolChoice};
+use super::parts;
+use crate::api::json::Field;
+use crate::pipeline::{AskedForm, Constraint, ConstraintError, Error, Function, ToolChoice};
 
-pub fn constraint(body: &Body, route: Route) -> Result<Constraint, Error> {
-    let tools = body.tools.as_deref().unwrap_or_default();
-    if route != Route::Chat && !tools.is_empty() {
-        return Err(Error::breaks_rule("tools", "is for /v1/chat/completions"));
-    }
+/// `format_field` is what the client's dialect calls `response_format`.
+pub fn constraint(
+    tools: &[Value],
+    asked: &AskedForm,
+    format_field: &str,
+) -> Result<Constraint, Error> {
     let mut functions = Vec::with_capacity(tools.len());
     for (index, tool) in tools.iter().enumerate() {
         functions.push(function(index, tool)?);
     }
-    let format = response_schema(body.response_format.as_ref())?;
-    let choice = match allowed_tools(body.tool_choice.as_ref())? {
+    let format = response_schema(asked.response_format.as_ref())?;
+    let choice = match allowed_tools(asked.tool_choice.as_ref())? {
         Some(allowed) => allowed.narrow(&mut functions)?,
-        None => tool_choice(body.tool_choice.as_ref())?,
+        None => tool_choice(asked.tool_choice.as_ref())?,
     };
-    let parallel_calls = body.parallel_tool_calls.unwrap_or(true);
+    let parallel_calls = asked.parallel_tool_calls.unwrap_or(true);
     Constraint::new(functions, choice, parallel_calls, format.as_deref()).map_err(|error| {
         let field = match error {
             ConstraintError::TooManyFunctions | ConstraintError::FunctionsTooLarge => "tools",
-            ConstraintError::FormatTooLarge => "response_format",
+            ConstraintError::FormatTooLarge => format_field,
             ConstraintError::NoSuchFunction => "tool_choice",
         };
         error.in_field(field, "tools")
@@ -56,9 +57,64 @@ fn function(index: usize, tool: &Value) -> Result<Function<'_>, Error> {
     Ok(Function { name, parameters })
 }
 
+/// Reads a function whose fields are in the tool itself, as the other dialects have it.
+pub fn from_flat(mut tool: Field, schema_field: &str) -> Result<Value, Error> {
+    let name = tool.take("name");
+    if name.value.as_str().is_none_or(str::is_empty) {
+        return Err(name.breaks_rule("must be a name"));
+    }
+    let mut function = json!({"name": name.value, "description": tool.take("description").value});
+    let schema = tool.take(schema_field);
+    if !schema.value.is_null() {
+        function["parameters"] = schema.schema()?;
+    }
+    // Their clients also send `false`, which a chat leaves out. The prompt would then differ.
+    if tool.value["strict"] == true {
+        function["strict"] = true.into();
+    }
+    Ok(parts::typed("function", function))
+}
+
+/// A `tool_choice` of one function.
+pub fn named(name: String) -> Value {
+    json!({"type": "function", "function": {"name": name}})
+}
+
+/// A `response_format` with this schema.
+pub fn format_of(schema: Value) -> Value {
+    parts::typed(
+        "json_schema",
+        Map::from_iter([("schema".to_owned(), schema)]).into(),
+    )
+}
+
+/// The tools as a template gets them. They must have been checked.
+pub fn for_prompt(mut tools: Vec<Value>, choice: Option<&Value>) -> Result<Vec<Value>, Error> {
+    keep_offered(&mut tools, choice)?;
+    Ok(tools.into_iter().map(in_standard_form).collect())
+}
+
+/// Many templates write a tool as JSON. With vLLM's order of fields and its nulls, the prompt is
+/// the same as vLLM's, and does not depend on how a client orders them.
+fn in_standard_form(mut tool: Value) -> Value {
+    let Some(Value::Object(mut given)) = tool.get_mut("function").map(Value::take) else {
+        return tool;
+    };
+    let mut function = Map::with_capacity(given.len());
+    for field in ["name", "description", "parameters"] {
+        function.insert(field.into(), given.shift_remove(field).unwrap_or_default());
+    }
+    function.extend(given.into_iter().filter(|(_, value)| !value.is_null()));
+    let fields = [
+        ("type".to_owned(), "function".into()),
+        ("function".to_owned(), function.into()),
+    ];
+    Map::from_iter(fields).into()
+}
+
 /// Leaves out of the prompt what the model may not call, unless a grammar sees to that. The prompt
 /// then stays the same from turn to turn, and so stays cached.
-pub fn keep_offered(tools: &mut Vec<Value>, choice: Option<&Value>) -> Result<(), Error> {
+fn keep_offered(tools: &mut Vec<Value>, choice: Option<&Value>) -> Result<(), Error> {
     if choice.is_some_and(|choice| choice == "none") {
         tools.clear();
     }
