@@ -20,9 +20,9 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments) -> Result<()> {
     let request_id = arguments.request_id;
     let id = request_id.trim();
-    let id = id
-        .strip_prefix("chatcmpl-")
-        .or(id.strip_prefix("cmpl-"))
+    let mut prefixes = ["chatcmpl-", "cmpl-", "resp_", "msg_"].into_iter();
+    let id = prefixes
+        .find_map(|prefix| id.strip_prefix(prefix))
         .unwrap_or(id);
     let replica = replica_of(id).with_context(|| {
         format!("{request_id:?} is not a request id; take it from the x-request-id header")
