@@ -1,4 +1,4 @@
-//! The router: speaks OpenAI's API, and sends each request to where its blocks are.
+//! The router: speaks OpenAI's and Anthropic's APIs, and sends each request to where its blocks are.
 //!
 //! ```text
 //! api (dialects) ──▶ pipeline ──▶ fleet ──▶ discovery

@@ -21,6 +21,8 @@ pub struct Event {
     pub logprobs: Vec<TokenLogprobs>,
     /// In a choice's last event.
     pub finish: Option<FinishReason>,
+    /// The one that has ended the choice, if any has.
+    pub stop_string: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -129,6 +131,7 @@ impl ChoiceReader {
 
         if finish != Finish::None {
             event.finish = Some(self.finish(finish == Finish::Length, &mut event.reply));
+            event.stop_string = self.stop_finder.found();
         }
         if self.plan.hides_reasoning {
             event.reply.reasoning.clear();

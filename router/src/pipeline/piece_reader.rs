@@ -67,6 +67,7 @@ impl PieceReader {
 
         if finish != Finish::None {
             self.stop_finder.finish(&mut event.reply.content);
+            event.stop_string = self.stop_finder.found();
             event.finish = Some(match finish {
                 Finish::Length => FinishReason::Length,
                 _ if self.calls.is_empty() => FinishReason::Stop,

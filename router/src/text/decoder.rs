@@ -95,6 +95,8 @@ pub struct StopFinder {
     matched: Vec<usize>,
     /// Text that may be the start of a stop string.
     held: String,
+    /// The index of the stop string that has ended the text.
+    found: Option<usize>,
 }
 
 impl StopFinder {
@@ -103,6 +105,7 @@ impl StopFinder {
             stops: stops.strings.clone(),
             matched: vec![0; stops.strings.len()],
             held: String::new(),
+            found: None,
         }
     }
 
@@ -130,18 +133,24 @@ impl StopFinder {
         text.push_str(&std::mem::take(&mut self.held));
     }
 
+    /// The stop string that has ended the text, if any has.
+    pub fn found(&self) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.stops[self.found?].bytes).into_owned())
+    }
+
     /// Where a stop string starts in the held text, of which `searched` bytes have been seen
     /// before. The one that ends first wins, as it would if the text came a character at a time.
     fn find_stop(&mut self, searched: usize) -> Option<usize> {
         for (index, &byte) in self.held.as_bytes().iter().enumerate().skip(searched) {
             let mut longest_found = None;
-            for (stop, matched) in self.stops.iter().zip(&mut self.matched) {
+            for (number, (stop, matched)) in self.stops.iter().zip(&mut self.matched).enumerate() {
                 *matched = stop.advance(*matched, byte);
                 if *matched == stop.bytes.len() {
-                    longest_found = longest_found.max(Some(*matched));
+                    longest_found = longest_found.max(Some((*matched, number)));
                 }
             }
-            if let Some(length) = longest_found {
+            if let Some((length, number)) = longest_found {
+                self.found = Some(number);
                 return Some(index + 1 - length);
             }
         }
