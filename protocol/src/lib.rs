@@ -104,6 +104,8 @@ impl wire::Output {
         self.tokens.extend(later.tokens);
         self.logprobs.extend(later.logprobs);
         self.pieces.extend(later.pieces);
+        self.prompt_logprobs.extend(later.prompt_logprobs);
+        self.embedding.extend(later.embedding);
         self.finish = later.finish;
         self.error = later.error;
     }

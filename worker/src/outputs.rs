@@ -11,6 +11,8 @@ use tokio::sync::Notify;
 
 /// Requests that a worker holds at once. Beyond it, they are refused.
 const MAX_REQUESTS: usize = 8192;
+/// A prompt's scores or its vector come all at once, and many would be too large for a message.
+const MAX_ENTRIES_IN_A_BATCH: usize = 64 << 10;
 
 /// The unsent outputs of one router. A request's outputs merge, so a slow router costs four bytes
 /// per token.
@@ -38,16 +40,26 @@ impl Outbox {
     pub async fn next_batch(&self) -> OutputBatch {
         loop {
             self.filled.notified().await;
-            let outputs: Vec<_> = self
-                .unsent
-                .lock()
-                .drain()
-                .map(|(_, output)| output)
-                .collect();
+            let outputs = self.take_batch();
             if !outputs.is_empty() {
                 return OutputBatch { outputs };
             }
         }
+    }
+
+    fn take_batch(&self) -> Vec<Output> {
+        let mut unsent = self.unsent.lock();
+        let mut entries = 0;
+        let fits = |_: &Ticket, output: &mut Output| {
+            let has_room = entries < MAX_ENTRIES_IN_A_BATCH;
+            entries += output.prompt_logprobs.len() + output.embedding.len();
+            has_room
+        };
+        let batch = unsent.extract_if(fits).map(|(_, output)| output).collect();
+        if !unsent.is_empty() {
+            self.flush();
+        }
+        batch
     }
 }
 

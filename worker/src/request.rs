@@ -55,6 +55,8 @@ pub struct Decode {
     pub prefill: Option<Source>,
     /// Asks for each token's log-probability, and for those of this many of the likeliest.
     pub logprobs: Option<u32>,
+    /// With `logprobs`: asks for those of the prompt's own tokens too, so no cached block is of use.
+    pub scores_prompt: bool,
     pub json_schema: Option<Arc<str>>,
     /// In place of a schema, as [`baton_protocol::grammar`] describes.
     pub grammar: Option<Arc<str>>,
@@ -151,6 +153,10 @@ impl Work {
             Self::Decode(decode) => Some(decode),
             Self::Prefill { .. } => None,
         }
+    }
+
+    pub fn scores_prompt(&self) -> bool {
+        self.as_decode().is_some_and(|decode| decode.scores_prompt)
     }
 
     /// The worker that is computing the prompt for this one, if there is any.

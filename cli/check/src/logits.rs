@@ -124,7 +124,7 @@ fn gpu_logits(random: &RandomModel, gpu: &Arc<Gpu>) -> Result<Vec<f32>> {
                 tokens: &chunk.tokens,
                 position: chunk.position,
                 slots: (0..BLOCKS_PER_SEQUENCE).rev().map(slot_of).collect(),
-                wants_logits: true,
+                logit_rows: 1,
             });
         }
         model.forward(&chunks, &|| {})?;

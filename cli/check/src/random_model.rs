@@ -71,7 +71,7 @@ impl CpuSequence {
             position,
             sealed: Vec::new(),
             open: self.blocks.iter_mut().map(OpenBlock::bytes_mut).collect(),
-            wants_logits: true,
+            logit_rows: 1,
         };
         model.forward(self.layout, &mut [chunk], &|| {})
     }

@@ -147,7 +147,7 @@ fn decode_on_gpu(gpu: &Arc<Gpu>) -> Result<Decoding> {
             tokens,
             position,
             slots: (0..BLOCKS as u32).collect(),
-            wants_logits: true,
+            logit_rows: 1,
         };
         model.forward(&[chunk], &|| {})?;
         model.pick(&[Draw::plain(Sampling::GREEDY, position)])?;

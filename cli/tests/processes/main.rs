@@ -21,6 +21,7 @@ mod pressure;
 mod prompts;
 mod replies;
 mod schemas;
+mod scoring;
 mod signals;
 mod simulate;
 mod takeover;

@@ -8,6 +8,7 @@ mod hand_over;
 mod layouts;
 mod one_worker;
 mod other_workers;
+mod scoring;
 pub mod smollm2;
 mod subject;
 
@@ -15,6 +16,7 @@ pub use self::hand_over::prefill_and_decode_workers;
 pub use self::layouts::{Layouts, hand_over_and_host_tier};
 pub use self::one_worker::one_worker_with_tiers;
 pub use self::other_workers::shared_pool_and_peer;
+pub use self::scoring::scores_a_text_as_it_generated_it;
 pub use self::subject::{
     Subject, at_rest, descendants, find_process, is_running, request, take_out_of_service,
 };

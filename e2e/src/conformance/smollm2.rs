@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
+use super::scoring::scores_a_text_as_it_generated_it;
 use super::subject::request;
 use crate::{Api, merged, smollm2_folder};
 
@@ -18,6 +19,8 @@ pub fn chat(changes: Value) -> Value {
 pub async fn follows_every_option(api: &Api) {
     answers_sensibly(api).await;
     gives_logprobs(api).await;
+    // Prompts and answers are rounded to 16 bits along different paths.
+    scores_a_text_as_it_generated_it(api, request(api, "lamp", 60, 8).await, 0.15).await;
     follows_a_schema(api).await;
     makes_a_forced_call(api).await;
     goes_on_until_min_tokens(api).await;

@@ -6,6 +6,7 @@ mod engine_cache;
 use std::path::{Path, PathBuf};
 
 use baton_cuda::{Target, compile};
+use baton_e2e::conformance::scores_a_text_as_it_generated_it;
 use baton_e2e::{Reply, TinyModel, Up, baton, merged, pool, router, run};
 use futures::future::join_all;
 use serde_json::{Value, json};
@@ -111,6 +112,13 @@ async fn a_gpu_worker_answers_alike_from_every_tier_and_in_a_batch() {
         .await
         .unwrap();
     assert!(status.contains("Emulated GPU"), "{status}");
+}
+
+#[tokio::test]
+async fn a_gpu_worker_scores_a_prompt() {
+    let model = TinyModel::new(1);
+    let stack = Up::start(&[router(json!({})), on_gpu("w", &model, small("Both"))]).await;
+    scores_a_text_as_it_generated_it(&stack, TinyModel::request(1, 124, 10), 0.05).await;
 }
 
 #[tokio::test]

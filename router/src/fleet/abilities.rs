@@ -7,7 +7,7 @@ use super::order::SharedOrder;
 
 /// Whether it can do all that an order rendered by Baton's own front end may need.
 pub(super) fn takes_any_text_order(hello: &Hello) -> bool {
-    hello.follows_grammars && hello.reads_min_tokens
+    hello.follows_grammars && hello.reads_min_tokens && hello.scores_prompts
 }
 
 pub(super) fn can_prefill(hello: &Hello, order: &SharedOrder) -> bool {
@@ -28,4 +28,5 @@ pub(super) fn can_decode(hello: &Hello, order: &SharedOrder) -> bool {
         && reads_alike
         && (decode.grammar.is_empty() || hello.follows_grammars)
         && (decode.min_tokens == 0 || hello.reads_min_tokens)
+        && (!decode.scores_prompt || hello.scores_prompts)
 }

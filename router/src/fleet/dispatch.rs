@@ -123,7 +123,7 @@ impl Fleet {
         let job = Job {
             prompt_tokens: order.prompt.len() as u32,
             output_tokens: order.max_tokens,
-            disaggregation: if attempt.may_split {
+            disaggregation: if attempt.may_split && !order.scores_prompt() {
                 self.disaggregation
             } else {
                 Disaggregation::Never
@@ -262,7 +262,10 @@ fn costs_of(registry: &Registry, adapter: &PinnedAdapter) -> Vec<Option<f64>> {
 
 fn hash(order: &Order, block_size: BlockSize) -> HashedPrompt {
     // The last token is always computed, so its block cannot be a hit.
-    let reusable = &order.prompt[..order.prompt.len() - 1];
+    let mut reusable = &order.prompt[..order.prompt.len() - 1];
+    if order.scores_prompt() {
+        reusable = &[];
+    }
     let root = BlockHash::root(&order.request.revision.weights_digest, &order.request.scope);
     HashedPrompt {
         block_size,
@@ -316,7 +319,7 @@ fn decision(registry: &Registry, booking: &Booking, job: &Job) -> Decision {
         decode: id(plan.decode),
         prefill: plan.prefill.map(id),
         peer: plan.peer.map(id),
-        expected_reuse: job.prompt_tokens - plan.uncached_tokens,
+        expected_reuse: order.prompt.len() as u32 - plan.uncached_tokens,
         seconds: plan.cost.total(),
         cost: plan.cost,
     });

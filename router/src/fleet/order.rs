@@ -75,7 +75,7 @@ impl SharedOrder {
     /// The room that will do if no worker has the wanted room.
     pub(super) fn least_room(&self, max_tokens: u32) -> u32 {
         if self.is_allowance_defaulted {
-            1
+            max_tokens.min(1)
         } else {
             max_tokens
         }
@@ -83,6 +83,11 @@ impl SharedOrder {
 }
 
 impl Order {
+    /// No cached block is of use to it then.
+    pub fn scores_prompt(&self) -> bool {
+        self.request.decode.scores_prompt && self.resumed_tokens == 0
+    }
+
     pub fn advance(&mut self, output: &Output) {
         let count = output.tokens.len() as u32;
         self.prompt.extend(&output.tokens);
@@ -105,6 +110,7 @@ impl Order {
                     max_tokens,
                     prefill,
                     resumed_tokens: self.resumed_tokens,
+                    scores_prompt: self.scores_prompt(),
                     ..self.request.decode.clone()
                 };
                 decode.min_tokens = decode.min_tokens.saturating_sub(self.resumed_tokens);

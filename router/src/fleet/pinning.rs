@@ -21,6 +21,7 @@ pub struct PinnedRevision {
     /// Each is true if all of its decode workers can.
     pub follows_grammars: bool,
     pub reads_min_tokens: bool,
+    pub scores_prompts: bool,
     /// What renders its chats, unless the router does.
     pub engine: Option<Arc<EngineFrontEnd>>,
 }

@@ -26,7 +26,17 @@ pub fn max_tokens(request: &Request, prompt_tokens: usize, context: u32) -> Resu
             detail,
         ));
     }
-    let share = (tokens_in_all(request) / request.choices()) as u32;
+    let mut share = (tokens_in_all(request) / request.choices()) as u32;
+    if request.scores_prompts() {
+        let Some(rest) = share.checked_sub(prompt_tokens as u32) else {
+            let rule = format_args!(
+                "must have at most {share} tokens to be scored in this request. Send fewer \
+                 prompts at once, or ask for fewer log-probabilities"
+            );
+            return Err(Error::breaks_rule(request.fields.prompt, rule));
+        };
+        share = rest;
+    }
     let field = request.fields.max_tokens;
     match request.max_tokens {
         MaxTokens::RestOfContext => Ok(room.min(share)),

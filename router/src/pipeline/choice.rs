@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use baton_protocol::wire::{Finish, Logprobs, Output};
 
+use super::echo::{PromptToken, starts_character};
 use super::plan::ReplyPlan;
 use crate::text::{Reply, ReplyReader, StopFinder, Stops, TextDecoder, TextModel};
 
@@ -14,6 +15,8 @@ pub struct Event {
     pub choice: usize,
     pub is_first: bool,
     pub reply: Reply,
+    /// In the first event of a choice that echoes its prompt with log-probabilities.
+    pub prompt: Vec<PromptToken>,
     pub tokens: Vec<u32>,
     /// How many of them are reasoning.
     pub reasoning_tokens: usize,
@@ -51,8 +54,14 @@ impl Event {
         }
     }
 
+    /// Of an answer that shows it.
+    pub fn least_bytes(&self) -> usize {
+        self.tokens.len().max(self.reply.content.len()) + self.prompt.len() + self.embedding.len()
+    }
+
     pub fn extend(&mut self, later: Self) {
         self.reply.extend(later.reply);
+        self.prompt.extend(later.prompt);
         self.reasoning_tokens += later.reasoning_tokens;
         self.tokens.extend(later.tokens);
         self.logprobs.extend(later.logprobs);
@@ -202,11 +211,6 @@ impl ChoiceReader {
             FinishReason::Stop
         }
     }
-}
-
-/// In UTF-8, every byte does but those of the form `10xxxxxx`.
-fn starts_character(byte: u8) -> bool {
-    byte & 0b1100_0000 != 0b1000_0000
 }
 
 #[cfg(test)]

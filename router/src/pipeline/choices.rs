@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use baton_protocol::Tokens;
-use baton_protocol::wire::Output;
+use baton_protocol::wire::{Finish, Output};
 use futures::stream::{self, BoxStream, FuturesUnordered, SelectAll, StreamExt};
 
 use super::admission::{NextChoice, Pass, Permit};
 use super::choice::{ChoiceReader, Event};
+use super::echo::Echo;
 use super::error::Error;
 use super::generation::{CrashRecord, Generation, Opening};
 use super::piece_reader::PieceReader;
@@ -117,16 +118,26 @@ impl Choices<'_> {
         })
     }
 
+    /// No engine that generates computes a prompt without drawing a token.
+    fn tokens_to_draw(&self, prompt: &RenderedPrompt) -> u32 {
+        if self.order.decode.embeds {
+            0
+        } else {
+            prompt.max_tokens.max(1)
+        }
+    }
+
     async fn admit(&self, index: usize, choices_left: usize) -> Result<AdmittedChoice, Error> {
         let n = self.per_prompt;
         let prompt = &self.prompts[index / n];
         let prompt_tokens = Tokens(prompt.tokens.len());
-        let is_cached = !index.is_multiple_of(n);
+        let is_cached = !index.is_multiple_of(n) && !self.order.decode.scores_prompt;
         let choice = NextChoice {
-            eligible: self
-                .services
-                .fleet
-                .eligible(&self.order, prompt_tokens, prompt.max_tokens),
+            eligible: self.services.fleet.eligible(
+                &self.order,
+                prompt_tokens,
+                self.tokens_to_draw(prompt),
+            ),
             tokens_to_compute: if is_cached { Tokens(1) } else { prompt_tokens },
             choices_left,
         };
@@ -145,7 +156,7 @@ impl Choices<'_> {
             request: self.order.clone(),
             nth: (index % n) as u32,
             prompt: prompt.tokens.clone(),
-            max_tokens: prompt.max_tokens,
+            max_tokens: self.tokens_to_draw(prompt),
             resumed_tokens: 0,
             piece_lengths: Vec::new(),
         };
@@ -161,7 +172,7 @@ impl Choices<'_> {
         Ok(StartedChoice {
             index,
             opening,
-            events: RunningChoice { generation, reader }.into_events(),
+            events: running.into_events(),
         })
     }
 }
@@ -184,15 +195,34 @@ impl Reader {
 struct RunningChoice {
     generation: Generation,
     reader: Reader,
+    meter: Arc<Meter>,
+    echo: Option<Arc<Echo>>,
+    wants_tokens: bool,
 }
 
 impl RunningChoice {
+    fn read(&mut self, mut output: Output) -> Event {
+        let scores = std::mem::take(&mut output.prompt_logprobs);
+        let embedding = std::mem::take(&mut output.embedding);
+        if !self.wants_tokens {
+            output = Output::default();
+            output.set_finish(Finish::Length);
+        }
+        let mut event = self.reader.read(output);
+        self.meter.count_output(event.tokens.len());
+        event.embedding = embedding;
+        if let Some(echo) = &self.echo {
+            echo.add_to(&mut event, scores);
+        }
+        event
+    }
+
     /// Drops the generation with the last event, which stops the work after a stop string.
     fn into_events(self) -> Events {
         let next = async |running: Option<Box<Self>>| {
             let mut running = running?;
             let output = running.generation.next().await;
-            let event = output.map(|output| running.reader.read(output));
+            let event = output.map(|output| running.read(output));
             let goes_on = matches!(&event, Ok(event) if event.finish.is_none());
             Some((event, goes_on.then_some(running)))
         };

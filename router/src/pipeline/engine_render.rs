@@ -102,8 +102,13 @@ impl EngineRenderer<'_> {
         requests: Vec<RenderRequest>,
     ) -> Result<(Vec<RenderedPrompt>, EngineOrder), Error> {
         let request = self.request;
-        if self.pinned.revision.text.tokenizer_problem.is_some() && request.logprobs.is_some() {
-            let field = request.fields.logprobs;
+        let needs_vocabulary = match request.logprobs {
+            Some(_) => Some(request.fields.logprobs),
+            None => request.echo.then_some("echo"),
+        };
+        if let Some(field) = needs_vocabulary
+            && self.pinned.revision.text.tokenizer_problem.is_some()
+        {
             let what = format_args!("With this model's tokenizer, `{field}`");
             return Err(Error::unsupported(field, what));
         }
@@ -153,6 +158,7 @@ impl EngineRenderer<'_> {
             max_tokens: allowance::max_tokens(self.request, tokens.len(), self.pinned.context)?,
             tokens,
             reply,
+            echo: None,
         })
     }
 

@@ -15,6 +15,8 @@ mod chat;
 mod choice;
 mod choices;
 mod constraint;
+mod conversation;
+mod echo;
 pub mod engine_body;
 mod engine_render;
 mod error;

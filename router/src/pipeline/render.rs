@@ -1,9 +1,12 @@
 //! Turns a request's prompts into token ids that fit the model.
 
+use std::sync::Arc;
+
 use baton_crds::ControlTokensInMessages;
 
 use super::allowance;
 use super::chat::Chat;
+use super::echo::Echo;
 use super::error::Error;
 use super::plan::ReplyPlan;
 use super::request::{Prompt, Request};
@@ -14,12 +17,15 @@ use crate::text::{Budget, EncodeError, TextModel};
 const MAX_PROMPT_TOKENS: usize = 16 << 20;
 /// The same, for prompts that the answer repeats per choice.
 const MAX_RETURNED_PROMPT_TOKENS: usize = 4 << 20;
+/// The same, for prompts that are decoded and repeated as text.
+const MAX_ECHOED_PROMPT_TOKENS: usize = 1 << 20;
 
 pub struct RenderedPrompt {
     pub tokens: Vec<u32>,
     /// How many tokens the answer may have.
     pub max_tokens: u32,
     pub reply: ReplyPlan,
+    pub echo: Option<Arc<Echo>>,
 }
 
 pub fn prompts(
@@ -61,7 +67,9 @@ impl<'a> PromptTally<'a> {
 
     pub fn add(&mut self, prompt_tokens: usize) -> Result<(), Error> {
         let request = self.request;
-        let limit = if request.repeats_prompts {
+        let limit = if request.echo {
+            MAX_ECHOED_PROMPT_TOKENS
+        } else if request.repeats_prompts {
             MAX_RETURNED_PROMPT_TOKENS
         } else {
             MAX_PROMPT_TOKENS
@@ -102,7 +110,8 @@ impl PromptEncoder<'_> {
                 self.request.fields.prompt,
                 "must not be empty",
             ));
-        };
+        }
+        let highest = tokens.iter().copied().max().unwrap_or(0);
         if highest >= self.vocab_size {
             return Err(self.invalid(format!(
                 "Token {highest} is outside the model's vocabulary of {}.",
@@ -111,9 +120,23 @@ impl PromptEncoder<'_> {
         }
         Ok(RenderedPrompt {
             max_tokens: allowance::max_tokens(self.request, tokens.len(), self.context)?,
+            echo: request.echo.then(|| self.echo(prompt, &tokens)),
             tokens,
             reply,
         })
+    }
+
+    fn echo(&self, prompt: &Prompt, tokens: &[u32]) -> Arc<Echo> {
+        let text = match prompt {
+            Prompt::Text(text) => text.clone(),
+            _ => self.model.encoder.decode(tokens),
+        };
+        let scored = if self.request.scores_prompts() {
+            tokens
+        } else {
+            &[]
+        };
+        Echo::new(text, scored, self.model)
     }
 
     fn encode_chat(&mut self, chat: &Chat) -> Result<(Vec<u32>, ReplyPlan), Error> {

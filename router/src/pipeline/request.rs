@@ -35,6 +35,8 @@ pub struct Request {
     pub asked_form: AskedForm,
     /// Asks for each token's log-probability, and for those of this many of the likeliest.
     pub logprobs: Option<u32>,
+    /// Whether each choice begins with its prompt, which must not be a chat.
+    pub echo: bool,
     pub stop_strings: Vec<String>,
     /// Each once.
     pub stop_token_ids: Vec<u32>,
@@ -142,7 +144,7 @@ impl Request {
             let rule = format_args!("must be at most {MAX_SALT_BYTES} bytes");
             return Err(Error::breaks_rule("cache_salt", rule));
         }
-        if matches!(self.max_tokens, MaxTokens::Asked(0)) {
+        if matches!(self.max_tokens, MaxTokens::Asked(0)) && !self.echo {
             let field = self.fields.max_tokens;
             return Err(Error::breaks_rule(field, "must be at least 1"));
         }
@@ -154,6 +156,10 @@ impl Request {
         }
         if self.logprobs.is_some_and(|count| count > MAX_TOP_LOGPROBS) {
             return Err(Self::bad_logprobs(self.fields.logprobs));
+        }
+        if self.scores_prompts() && self.constraint.schema.is_some() {
+            let what = format_args!("With `echo` and `logprobs`, `{}`", self.fields.format);
+            return Err(Error::unsupported(self.fields.format, what));
         }
         self.sampling.check()?;
         self.check_stops()

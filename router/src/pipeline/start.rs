@@ -268,9 +268,17 @@ fn shared_order(
     pinned: &PinnedRevision,
     prompts: &[RenderedPrompt],
 ) -> Result<SharedOrder, Error> {
-    if request.min_tokens > 0 && !pinned.reads_min_tokens {
-        let what = "While the model has workers of an older release, `min_tokens`";
-        return Err(Error::unsupported("min_tokens", what));
+    for (field, is_lacking) in [
+        (
+            "min_tokens",
+            request.min_tokens > 0 && !pinned.reads_min_tokens,
+        ),
+        ("echo", request.scores_prompts() && !pinned.scores_prompts),
+    ] {
+        if is_lacking {
+            let what = format_args!("While the model has workers of an older release, `{field}`");
+            return Err(Error::unsupported(field, what));
+        }
     }
     let revision = &pinned.revision;
     // Only a chat has one, and a chat is its request's only prompt.
@@ -304,6 +312,8 @@ fn shared_order(
             },
             grammar: grammar.unwrap_or_default().into(),
             min_tokens: request.min_tokens,
+            scores_prompt: request.scores_prompts(),
+            embeds: request.purpose == Purpose::Embed,
             ..Decode::default()
         },
         is_allowance_defaulted: !matches!(request.max_tokens, MaxTokens::Asked(_)),

@@ -72,7 +72,7 @@ impl Sequence {
                 .iter_mut()
                 .map(|block| bytemuck::cast_slice_mut(block))
                 .collect(),
-            wants_logits: true,
+            logit_rows: 1,
         }
     }
 }
@@ -134,14 +134,12 @@ fn logits_do_not_depend_on_batching_chunking_threads_or_block_size() {
                         .iter_mut()
                         .map(|one| one.next_chunk(random.usize(1..30)))
                         .collect();
-                    let mut want = Vec::new();
+                    let mut want: Vec<f32> = Vec::new();
                     for chunk in &mut chunks {
-                        chunk.wants_logits = random.u8(..4) > 0;
-                        if chunk.wants_logits {
-                            let last = chunk.position + chunk.tokens.len() - 1;
-                            let row = &expected[last * config.vocab_size..][..config.vocab_size];
-                            want.extend_from_slice(row);
-                        }
+                        let length = chunk.tokens.len();
+                        chunk.logit_rows = [0, 1, 1, random.usize(..=length)][random.usize(..4)];
+                        let end = (chunk.position + length) * config.vocab_size;
+                        want.extend(&expected[end - chunk.logit_rows * config.vocab_size..end]);
                     }
                     assert!(
                         model.forward(layout, &mut chunks, &|| {}) == want,

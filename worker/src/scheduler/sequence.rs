@@ -1,14 +1,15 @@
 //! One request's tokens and blocks.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use baton_blocks::tiers::Tiers;
 use baton_blocks::{BlockCache, Chain, OpenBlock};
-use baton_protocol::wire::{Finish, Output, Reuse, Source};
-use baton_protocol::{BlockHash, BlockSize, Blocks, Ticket, Tokens};
+use baton_protocol::wire::{Finish, Logprobs, Output, Reuse, Source, Tier};
+use baton_protocol::{BlockHash, BlockSize, Blocks, EvictionHint, Ticket, Tokens};
 
 use super::shares::TenantId;
 use crate::fetch::{Fetch, needs_prefill};
@@ -36,6 +37,8 @@ pub struct Sequence {
     pub computed: usize,
     /// Tokens to compute in the coming step.
     pub scheduled: usize,
+    /// If it scores its prompt: those of its tokens so far, from the second on.
+    pub scores: Vec<Logprobs>,
     /// The complete blocks, and then those that are still being written.
     pub sealed: Chain,
     pub open: VecDeque<OpenBlock>,
@@ -73,6 +76,7 @@ impl Sequence {
             tokens: request.prompt,
             computed: 0,
             scheduled: 0,
+            scores: Vec::new(),
             sealed: Chain::default(),
             open: VecDeque::new(),
             reuse: Some(Reuse::default()),
@@ -90,9 +94,20 @@ impl Sequence {
         self.ticket
     }
 
-    /// The tokens of the coming step.
-    pub fn scheduled_tokens(&self) -> &[u32] {
-        &self.tokens[self.computed..][..self.scheduled]
+    /// While it scores its prompt: how many of the likeliest tokens each score has.
+    pub fn scoring(&self) -> Option<usize> {
+        let decode = self.work.as_decode()?;
+        let is_scoring = decode.scores_prompt && self.tokens.len() == self.prompt_length;
+        Some(decode.logprobs.filter(|_| is_scoring)? as usize)
+    }
+
+    /// Those of the coming step, without any whose logits score the prompt's next token.
+    pub fn unscored_positions(&self) -> Range<usize> {
+        let end = self.computed + self.scheduled;
+        match self.scoring() {
+            Some(_) => end.min(self.prompt_length - 1)..end,
+            None => self.computed..end,
+        }
     }
 
     /// Whether it is a decode rather than a prefill.
@@ -168,9 +183,11 @@ impl Sequence {
 
     /// The blocks that a cache may supply. The last token is always computed, for its logits.
     fn reusable_hashes(&self) -> &[BlockHash] {
-        let blocks = self
-            .block_size
-            .complete_blocks(Tokens(self.tokens.len() - 1));
+        let tokens = match self.scoring() {
+            Some(_) => self.scores.len(),
+            None => self.tokens.len() - 1,
+        };
+        let blocks = self.block_size.complete_blocks(Tokens(tokens));
         &self.hashes[..blocks.0]
     }
 
@@ -420,6 +437,7 @@ impl Sequence {
             ticket: self.ticket.0,
             tokens,
             reuse: self.reuse.take(),
+            prompt_logprobs: std::mem::take(&mut self.scores),
             finish: finish.into(),
             ..Output::default()
         }

@@ -89,6 +89,7 @@ pub fn from_wire(work: start::Work, shared: &SharedSettings) -> Work {
         end_tokens: decode.end_tokens,
         prefill: decode.prefill,
         logprobs: decode.logprobs,
+        scores_prompt: decode.scores_prompt && decode.logprobs.is_some(),
         json_schema: shared.schema(decode.json_schema),
         grammar: shared.schema(decode.grammar),
         min_tokens: decode.min_tokens.min(decode.max_tokens),

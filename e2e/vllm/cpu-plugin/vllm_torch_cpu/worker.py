@@ -161,6 +161,19 @@ def prepare_prefill_inputs_cpu(
 
 
 @kernel
+def get_prompt_logprobs_token_ids_cpu(
+    token_count: int, starts: Tensor, rows: Tensor, computed: Tensor, tokens: Tensor
+) -> Tensor:
+    """The token that follows each of the batch's."""
+    following = torch.zeros(token_count, dtype=torch.long)
+    for span in spans(starts, len(rows)):
+        row = int(rows[span.index])
+        start = int(computed[row]) + 1
+        following[span.tokens] = tokens[row, start : start + span.length]
+    return following
+
+
+@kernel
 def prepare_pos_seq_lens_cpu(
     rows: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, seq_lens: Tensor
 ) -> None:

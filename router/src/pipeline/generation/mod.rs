@@ -211,8 +211,15 @@ impl Generation {
     /// Takes in an output of the present worker, and leaves that worker if it cannot go on.
     fn record(&mut self, mut output: Output) -> Result<(), Error> {
         if !output.tokens.is_empty() {
+            let is_unscored = output.prompt_logprobs.len() + 1 != self.order.prompt.len();
+            if self.order.scores_prompt() && is_unscored {
+                let message = "The engine did not score every token of the prompt.";
+                return Err(Error::new(ErrorKind::Internal, message));
+            }
             self.order.advance(&output);
-            self.metrics.count_tokens(output.tokens.len() as u32);
+            if let Some(metrics) = &mut self.metrics {
+                metrics.count_tokens(output.tokens.len() as u32);
+            }
             self.setbacks.note_token();
             self.has_outgrown_worker = false;
             if let Some(dispatch) = &mut self.dispatch {

@@ -11,8 +11,8 @@ pub struct SequenceChunk<'a> {
     pub sealed: Vec<&'a [u8]>,
     /// The blocks after those, which receive the new tokens.
     pub open: Vec<&'a mut [u8]>,
-    /// Whether to compute the logits that follow the last token.
-    pub wants_logits: bool,
+    /// For how many of its last tokens to compute the logits that follow them.
+    pub logit_rows: usize,
 }
 
 impl SequenceChunk<'_> {

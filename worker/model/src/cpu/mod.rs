@@ -76,8 +76,8 @@ impl CpuModel {
         self.digest
     }
 
-    /// Stores the chunks' keys and values, and returns a row of `vocab_size` logits for each chunk
-    /// that wants one. It calls `on_layer` after each layer.
+    /// Stores the chunks' keys and values, and returns the rows of `vocab_size` logits that they
+    /// ask for. It calls `on_layer` after each layer.
     ///
     /// Panics if a token is outside the vocabulary, a chunk is empty, or its blocks do not cover
     /// it.
@@ -194,20 +194,16 @@ impl<'a> Pass<'a> {
         self.store_keys_and_values(index, chunks);
     }
 
-    /// Drops all but the last row of each chunk that wants logits. Once the last layer's keys and
-    /// values are stored, nothing else depends on the others.
+    /// Drops all but the rows whose logits are wanted. Once the last layer's keys and values are
+    /// stored, nothing else depends on the others.
     fn keep_output_rows(&mut self, chunks: &[SequenceChunk]) {
         let config = &self.model.config;
         let mut kept = Vec::new();
         let mut rows = 0;
         for (chunk, positions) in chunks.iter().zip(&mut self.positions) {
             rows += positions.len();
-            if chunk.wants_logits {
-                kept.push(rows - 1);
-                positions.start = positions.end - 1;
-            } else {
-                positions.start = positions.end;
-            }
+            kept.extend(rows - chunk.logit_rows..rows);
+            positions.start = positions.end - chunk.logit_rows;
         }
         keep_rows(&mut self.residual, config.hidden_size, &kept);
         keep_rows(&mut self.rotated, config.qkv_size(), &kept);

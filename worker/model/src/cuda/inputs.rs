@@ -12,6 +12,7 @@ const ROW_WORDS: usize = 3;
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     pub tokens: usize,
+    /// It also limits the rows of logits.
     pub sequences: usize,
     pub tiling: Tiling,
 }
@@ -22,7 +23,8 @@ pub struct GpuChunk<'a> {
     /// The position of `tokens[0]`. The blocks hold everything before it.
     pub position: usize,
     pub slots: Vec<u32>,
-    pub wants_logits: bool,
+    /// For how many of its last tokens to compute the logits that follow them.
+    pub logit_rows: usize,
 }
 
 impl GpuChunk<'_> {
@@ -151,12 +153,11 @@ impl StepInputs {
         }
         let mut output_rows = Vec::new();
         for (chunk, last_row) in chunks.iter().zip(last_rows) {
-            if chunk.wants_logits {
-                output_rows.push(last_row);
-            }
+            assert!(chunk.logit_rows <= chunk.tokens.len());
+            output_rows.extend(last_row + 1 - chunk.logit_rows as u32..last_row + 1);
         }
         assert!((1..=limits.tokens).contains(&rows.len()));
-        assert!(chunks.len() <= limits.sequences);
+        assert!(chunks.len().max(output_rows.len()) <= limits.sequences);
         let shape = StepShape {
             rows: rows.len(),
             outputs: output_rows.len(),

@@ -151,8 +151,8 @@ impl CudaModel {
         assert!(self.cache.replace(cache).is_none());
     }
 
-    /// Stores the chunks' keys and values, and leaves a row of logits on the GPU for each chunk
-    /// that wants one. The caller must hold the slots, and be the only writer of those that receive
+    /// Stores the chunks' keys and values, and leaves on the GPU the rows of logits that they
+    /// ask for. The caller must hold the slots, and be the only writer of those that receive
     /// tokens. Unless the step only decodes, it calls `on_layer` as the GPU completes each layer.
     ///
     /// Panics if a token or a slot is out of range, the slots do not cover a chunk, or the step is
@@ -166,7 +166,7 @@ impl CudaModel {
             .upload(&pass.inputs, 0, cast_slice(&step.words))?;
         let only_decodes = chunks
             .iter()
-            .all(|chunk| chunk.tokens.len() == 1 && chunk.wants_logits);
+            .all(|chunk| chunk.tokens.len() == 1 && chunk.logit_rows == 1);
         // A few sizes of graph serve every batch.
         let padded_rows = chunks.len().next_power_of_two().min(pass.limits.sequences);
         let padded = StepShape::decoding(padded_rows);

@@ -71,7 +71,7 @@ impl Rig {
             tokens,
             position,
             slots: (0..self.blocks as u32).rev().collect(),
-            wants_logits: true,
+            logit_rows: 1,
         };
         self.model.forward(&[chunk], on_layer).unwrap();
         self.model.logits(0).unwrap()
@@ -97,7 +97,7 @@ impl Rig {
                     .iter_mut()
                     .map(|block| cast_slice_mut(block))
                     .collect(),
-                wants_logits: true,
+                logit_rows: 1,
             };
             let expected = cpu.forward(self.layout, &mut [chunk], &|| {});
             let found = self.step(&tokens, position, &|| {});

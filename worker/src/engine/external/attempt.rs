@@ -72,6 +72,7 @@ impl RequestRecord {
                 let mut rest = decode.clone();
                 rest.max_tokens -= self.answer.len() as u32;
                 rest.min_tokens = rest.min_tokens.saturating_sub(self.answer.len() as u32);
+                rest.scores_prompt &= self.answer.is_empty();
                 rest.resumed_tokens += self.answer.len() as u32;
                 if let Some(reading) = &mut rest.engine_reading {
                     reading.piece_lengths.extend(&self.piece_lengths);

@@ -38,6 +38,8 @@ impl RequestTask {
         let prompt = Tokens(request.prompt.len());
         let uncomputed = if request.work.prefill_source().is_some() {
             Tokens(0)
+        } else if request.work.scores_prompt() {
+            prompt
         } else {
             let cached = engine.mirror.lock().count_prefix(&request.hashes);
             Tokens(prompt.0 - engine.block_size.tokens_in(cached).0)

@@ -15,7 +15,8 @@ use crate::request::Request;
 
 pub struct RequestBlocks {
     engine: Arc<ExternalEngine>,
-    /// How many of the prompt's blocks may come from a cache. Its last token must be computed.
+    /// How many of the prompt's blocks may come from a cache. Its last token must be computed,
+    /// and so must all that are scored.
     reusable: Blocks,
     /// It is fixed on arrival, so that after a clear nothing of this request is cached for others.
     salt: Option<String>,
@@ -37,10 +38,13 @@ pub struct RequestBlocks {
 
 impl RequestBlocks {
     pub fn new(engine: &Arc<ExternalEngine>, request: &Request) -> Self {
+        let reusable = if request.work.scores_prompt() {
+            0
+        } else {
+            request.prompt.len() - 1
+        };
         Self {
-            reusable: engine
-                .block_size
-                .complete_blocks(Tokens(request.prompt.len() - 1)),
+            reusable: engine.block_size.complete_blocks(Tokens(reusable)),
             salt: engine.mirror.lock().salt(request.root),
             clears: engine.clears.subscribe(),
             reuse: None,

@@ -1,5 +1,6 @@
 //! Baton's own engine, on the CPU.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::Instant;
 
@@ -10,8 +11,9 @@ use baton_model::{Checkpoint, Config, CpuModel, Isa, KvLayout, SequenceChunk};
 use baton_protocol::wire::CacheIdentity;
 use baton_protocol::{BlockSize, Tokens};
 
-use super::executor::{DEFAULT_CACHE_IN_RAM, Executor, LoadedModel};
+use super::executor::{Executor, LoadedModel};
 use super::picking::{self, Pick};
+use super::scoring;
 use crate::engine::gpus::GpuShare;
 use crate::engine::setup::{block_size_of, guess_transfer_token_seconds};
 use crate::scheduler::{Sequence, StepShape, StepTime};
@@ -81,7 +83,7 @@ impl CpuExecutor {
             position: 0,
             sealed: Vec::new(),
             open: blocks.iter_mut().map(OpenBlock::bytes_mut).collect(),
-            wants_logits: true,
+            logit_rows: 1,
         };
         let started = Instant::now();
         self.model.forward(self.layout, &mut [chunk], &|| {});
@@ -111,21 +113,43 @@ impl Executor for CpuExecutor {
         _: StepShape,
         stall_detector: &StallDetector,
     ) -> Result<Vec<Pick>> {
+        let on_layer = &|| stall_detector.record_progress();
+        scoring::score(&mut batch, |sequence, positions, draws| {
+            let chunk = chunk_of(sequence, positions, draws.len());
+            let mut logits = self.model.forward(self.layout, &mut [chunk], on_layer);
+            Ok(self.model.pick(draws, &mut logits))
+        })?;
+
+        batch.retain(|sequence| !sequence.unscored_positions().is_empty());
+        if batch.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut chunks = Vec::with_capacity(batch.len());
         for sequence in &mut batch {
-            chunks.push(SequenceChunk {
-                wants_logits: sequence.sampling().is_some(),
-                tokens: &sequence.tokens[sequence.computed..][..sequence.scheduled],
-                position: sequence.computed,
-                sealed: sequence.sealed.iter().map(SealedBlock::bytes).collect(),
-                open: sequence.open.iter_mut().map(OpenBlock::bytes_mut).collect(),
-            });
+            let logit_rows = sequence.sampling().is_some().into();
+            chunks.push(chunk_of(
+                sequence,
+                sequence.unscored_positions(),
+                logit_rows,
+            ));
         }
-        let mut logits = self.model.forward(self.layout, &mut chunks, &|| {
-            stall_detector.record_progress()
-        });
+        let mut logits = self.model.forward(self.layout, &mut chunks, on_layer);
         picking::pick_all(batch, self.vocab_size, |draws| {
             Ok(self.model.pick(draws, &mut logits))
         })
+    }
+}
+
+fn chunk_of(
+    sequence: &mut Sequence,
+    positions: Range<usize>,
+    logit_rows: usize,
+) -> SequenceChunk<'_> {
+    SequenceChunk {
+        position: positions.start,
+        tokens: &sequence.tokens[positions],
+        sealed: sequence.sealed.iter().map(SealedBlock::bytes).collect(),
+        open: sequence.open.iter_mut().map(OpenBlock::bytes_mut).collect(),
+        logit_rows,
     }
 }

@@ -1,5 +1,6 @@
 //! Baton's own engine, on a GPU.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::Instant;
 
@@ -13,6 +14,7 @@ use baton_protocol::{BlockSize, Blocks, Tokens};
 
 use super::executor::{Executor, LoadedModel};
 use super::picking::{self, Pick};
+use super::scoring;
 use crate::engine::gpus::{GpuShare, describe};
 use crate::engine::setup::{block_size_of, guess_transfer_token_seconds};
 use crate::scheduler::{MAX_RUNNING, Sequence, StepShape, StepTime};
@@ -27,6 +29,7 @@ const USABLE_SHARE: f64 = 0.9;
 const TRIAL_PROMPT_TOKENS: Tokens = Tokens(256);
 /// Assumed of a GPU that reports less, or nothing.
 const MIN_MEMORY_BYTES_PER_SECOND: f64 = 1e9;
+const _: () = assert!(scoring::MAX_ROWS <= MAX_RUNNING);
 
 struct GpuExecutor {
     model: CudaModel,
@@ -101,7 +104,7 @@ impl GpuExecutor {
             tokens,
             position: 0,
             slots: blocks.iter().map(|block| block.slot() as u32).collect(),
-            wants_logits: true,
+            logit_rows: 1,
         }];
         self.model.forward(&chunks, &|| {})?;
         let started = Instant::now();
@@ -139,24 +142,42 @@ impl Executor for GpuExecutor {
 
     fn execute(
         &mut self,
-        batch: Vec<&mut Sequence>,
+        mut batch: Vec<&mut Sequence>,
         _: StepShape,
         stall_detector: &StallDetector,
     ) -> Result<Vec<Pick>> {
-        let chunks: Vec<_> = batch.iter().map(|sequence| chunk_of(sequence)).collect();
-        self.model
-            .forward(&chunks, &|| stall_detector.record_progress())?;
+        let on_layer = &|| stall_detector.record_progress();
+        scoring::score(&mut batch, |sequence, positions, draws| {
+            self.model
+                .forward(&[chunk_of(sequence, positions, draws.len())], on_layer)?;
+            self.model.pick(draws)
+        })?;
+
+        batch.retain(|sequence| !sequence.unscored_positions().is_empty());
+        if batch.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut chunks = Vec::with_capacity(batch.len());
+        for sequence in &batch {
+            let logit_rows = sequence.sampling().is_some().into();
+            chunks.push(chunk_of(
+                sequence,
+                sequence.unscored_positions(),
+                logit_rows,
+            ));
+        }
+        self.model.forward(&chunks, on_layer)?;
         picking::pick_all(batch, self.vocab_size, |draws| self.model.pick(draws))
     }
 }
 
-fn chunk_of(sequence: &Sequence) -> GpuChunk<'_> {
+fn chunk_of(sequence: &Sequence, positions: Range<usize>, logit_rows: usize) -> GpuChunk<'_> {
     let sealed = sequence.sealed.iter().map(SealedBlock::slot);
     let open = sequence.open.iter().map(OpenBlock::slot);
     GpuChunk {
-        tokens: sequence.scheduled_tokens(),
-        position: sequence.computed,
+        position: positions.start,
+        tokens: &sequence.tokens[positions],
         slots: sealed.chain(open).map(|slot| slot as u32).collect(),
-        wants_logits: sequence.sampling().is_some(),
+        logit_rows,
     }
 }

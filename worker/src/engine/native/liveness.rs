@@ -59,7 +59,12 @@ impl Executor for ToyExecutor {
     ) -> Result<Vec<Pick>> {
         ensure!(!self.is_stopped.load(Ordering::SeqCst), "the test is over");
         let tokens = batch.into_iter().filter_map(toy_model::compute);
-        Ok(tokens.map(Pick::of).collect())
+        Ok(tokens
+            .map(|token| Pick::Token {
+                token,
+                logprobs: None,
+            })
+            .collect())
     }
 }
 

@@ -7,5 +7,6 @@ pub mod gpu;
 #[cfg(test)]
 mod liveness;
 mod picking;
+mod scoring;
 pub mod simulated;
 pub mod step_loop;

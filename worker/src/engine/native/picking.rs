@@ -16,15 +16,6 @@ pub enum Pick {
     Failed(String),
 }
 
-impl Pick {
-    pub fn of(token: u32) -> Self {
-        Self::Token {
-            token,
-            logprobs: None,
-        }
-    }
-}
-
 /// Picks a token for each sequence of the batch that asks for one, in order. `draw_all` has the
 /// logits, a row for each of those.
 pub fn pick_all(
@@ -98,10 +89,14 @@ fn follow(sequence: &mut Sequence, drawn: Drawn) -> Result<Pick> {
     sequence.follow_pick(drawn.token)?;
     Ok(Pick::Token {
         token: drawn.token,
-        logprobs: drawn.logprobs.map(|logprobs| Logprobs {
-            chosen: logprobs.chosen,
-            top_tokens: logprobs.top_tokens,
-            top_values: logprobs.top_values,
-        }),
+        logprobs: drawn.logprobs.map(to_wire),
     })
+}
+
+pub fn to_wire(logprobs: baton_model::Logprobs) -> Logprobs {
+    Logprobs {
+        chosen: logprobs.chosen,
+        top_tokens: logprobs.top_tokens,
+        top_values: logprobs.top_values,
+    }
 }

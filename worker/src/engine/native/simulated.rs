@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use baton_blocks::BlockCache;
-use baton_crds::WorkerPoolSpec;
+use baton_crds::{DEFAULT_CACHE_IN_RAM, WorkerPoolSpec};
 use baton_protocol::Tokens;
-use baton_protocol::wire::CacheIdentity;
+use baton_protocol::wire::{CacheIdentity, Logprobs};
 
-use super::executor::{DEFAULT_CACHE_IN_RAM, Executor, LoadedModel};
+use super::executor::{Executor, LoadedModel};
 use super::picking::Pick;
 use crate::engine::gpus::GpuShare;
 use crate::engine::setup::block_size_of;
@@ -114,16 +114,30 @@ impl Executor for SimulatedExecutor {
 
     fn execute(
         &mut self,
-        batch: Vec<&mut Sequence>,
+        mut batch: Vec<&mut Sequence>,
         shape: StepShape,
         stall_detector: &StallDetector,
     ) -> Result<Vec<Pick>> {
         let duration = Duration::from_secs_f64(self.step_time.seconds(shape));
         self.sleep_for(duration, stall_detector);
-        Ok(batch
-            .into_iter()
-            .filter(|sequence| sequence.sampling().is_some())
-            .map(|sequence| Pick::of(self.next_token(&sequence.tokens)))
-            .collect())
+        // Every token is as likely as any other.
+        let uniform = Logprobs {
+            chosen: -(self.vocab_size as f32).ln(),
+            ..Logprobs::default()
+        };
+        for sequence in batch
+            .iter_mut()
+            .filter(|sequence| sequence.scoring().is_some())
+        {
+            let scored = sequence.unscored_positions().start;
+            sequence.scores.resize(scored, uniform.clone());
+        }
+        let picks = batch.iter().filter_map(|sequence| {
+            Some(Pick::Token {
+                logprobs: sequence.sampling()?.logprobs.map(|_| uniform.clone()),
+                token: self.next_token(&sequence.tokens),
+            })
+        });
+        Ok(picks.collect())
     }
 }

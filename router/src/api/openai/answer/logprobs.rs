@@ -46,7 +46,7 @@ impl<'a> LogprobsJson<'a> {
         };
         Candidate {
             bytes,
-            logprob: logprob.max(IMPOSSIBLE).into(),
+            logprob: finite(logprob),
         }
     }
 
@@ -55,23 +55,35 @@ impl<'a> LogprobsJson<'a> {
         self.event.tokens.iter().copied().zip(logprobs)
     }
 
-    fn chosen(&self) -> impl Iterator<Item = Candidate<'a>> {
-        self.scored_tokens()
-            .map(|(token, logprobs)| self.candidate(token, logprobs.chosen))
+    /// The prompt's tokens are there only if it is echoed.
+    fn prompt_and_answer(&self) -> impl Iterator<Item = (u32, Option<&'a Logprobs>)> {
+        let prompt = self.event.prompt.iter();
+        let prompt = prompt.map(|token| (token.place.token, token.logprobs.as_ref()));
+        prompt.chain(
+            self.scored_tokens()
+                .map(|(token, logprobs)| (token, Some(logprobs))),
+        )
     }
 
     fn positions(&self) -> impl Iterator<Item = Position<'a>> {
-        self.scored_tokens().map(|(token, logprobs)| {
-            let top = logprobs.top_tokens.iter().zip(&logprobs.top_values);
-            Position {
-                chosen: self.candidate(token, logprobs.chosen),
-                likeliest: top
-                    .take(self.likeliest)
-                    .map(|(token, logprob)| self.candidate(*token, *logprob))
-                    .collect(),
-            }
-        })
+        self.scored_tokens()
+            .map(|(token, logprobs)| self.position(token, logprobs))
     }
+
+    fn position(&self, token: u32, logprobs: &Logprobs) -> Position<'a> {
+        let top = logprobs.top_tokens.iter().zip(&logprobs.top_values);
+        Position {
+            chosen: self.candidate(token, logprobs.chosen),
+            likeliest: top
+                .take(self.likeliest)
+                .map(|(token, logprob)| self.candidate(*token, *logprob))
+                .collect(),
+        }
+    }
+}
+
+fn finite(logprob: f32) -> f64 {
+    logprob.max(IMPOSSIBLE).into()
 }
 
 impl Serialize for LogprobsJson<'_> {
@@ -83,10 +95,27 @@ impl Serialize for LogprobsJson<'_> {
                 object.serialize_entry("refusal", &())?;
             }
             Route::Completion => {
-                let names = || self.chosen().map(|chosen| chosen.name().into_owned());
-                let logprobs = || self.chosen().map(|chosen| chosen.logprob);
-                let top = || self.positions().map(CompletionPosition);
-                let offsets = || self.event.logprobs.iter().map(|token| token.text_offset);
+                let (prompt, answer) = (&self.event.prompt, &self.event.logprobs);
+                let names = || {
+                    let chosen = self
+                        .prompt_and_answer()
+                        .map(|(token, _)| self.candidate(token, 0.0));
+                    chosen.map(|chosen| chosen.name().into_owned())
+                };
+                let logprobs = || {
+                    let all = self.prompt_and_answer();
+                    all.map(|(_, logprobs)| Some(finite(logprobs?.chosen)))
+                };
+                let top = || {
+                    let all = self.prompt_and_answer();
+                    all.map(|(token, logprobs)| {
+                        Some(CompletionPosition(self.position(token, logprobs?)))
+                    })
+                };
+                let offsets = || {
+                    let in_prompt = prompt.iter().map(|token| token.place.text_offset);
+                    in_prompt.chain(answer.iter().map(|token| token.text_offset))
+                };
                 object.serialize_entry("tokens", &List(names))?;
                 object.serialize_entry("token_logprobs", &List(logprobs))?;
                 object.serialize_entry("top_logprobs", &List(top))?;

@@ -38,6 +38,7 @@ pub struct Body<'a> {
     pub repetition_penalty: Option<f32>,
     pub logit_bias: Option<HashMap<u32, f32>>,
     pub logprobs: Option<Value>,
+    pub echo: Option<bool>,
     pub top_logprobs: Option<u32>,
     pub tools: Option<Vec<Value>>,
     pub tool_choice: Option<Value>,
@@ -91,8 +92,7 @@ impl<'a> Body<'a> {
             "best_of" => *value == self.n.unwrap_or(1),
             "priority" | "routed_experts_prompt_start" => value.as_f64() == Some(0.0),
             "stream_interval" => *value == 1 || self.stream != Some(true),
-            "echo"
-            | "use_beam_search"
+            "use_beam_search"
             | "include_stop_str_in_output"
             | "watermarking"
             | "return_prompt_text"

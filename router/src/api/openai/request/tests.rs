@@ -35,7 +35,6 @@ fn a_field_of_vllm_that_does_not_work_is_refused_unless_it_asks_for_nothing() {
         ("bad_words", json!([]), json!(["a"])),
         ("chat_template", Value::Null, json!("a")),
         ("ec_transfer_params", Value::Null, json!({"a": 1})),
-        ("echo", json!(false), json!(true)),
         ("include_stop_str_in_output", json!(false), json!(true)),
         ("kv_transfer_params", Value::Null, json!({"a": 1})),
         ("logprob_token_ids", json!([]), json!([1])),
@@ -68,6 +67,14 @@ fn a_field_of_vllm_that_does_not_work_is_refused_unless_it_asks_for_nothing() {
             assert_names(with(&refused), field);
         }
     }
+}
+
+#[test]
+fn only_a_completion_can_echo() {
+    let asking = json!({"echo": true});
+    assert!(read(Route::Completion, asking.clone()).unwrap().echo);
+    assert_names(read(Route::Chat, asking), "echo");
+    assert!(read(Route::Chat, json!({"echo": false})).is_ok());
 }
 
 fn with_part(part: Value) -> Value {

@@ -37,6 +37,8 @@ struct Details {
     completion_tokens: u32,
     output_token_logprobs: Vec<Candidate>,
     output_top_logprobs: Vec<Option<Vec<Candidate>>>,
+    input_token_logprobs: Vec<Candidate>,
+    input_top_logprobs: Vec<Option<Vec<Candidate>>>,
 }
 
 /// A log-probability, which is null if it is infinite, with its token and that token's text.
@@ -83,6 +85,7 @@ pub async fn send(
         "cache_salt": generation.salt,
         "priority": generation.priority,
         "return_logprob": decode.logprobs.is_some(),
+        "logprob_start_len": if decode.scores_prompt { 0 } else { -1 },
         "top_logprobs_num": decode.logprobs.unwrap_or(0),
         "sampling_params": sampling_params(decode),
     });
@@ -137,6 +140,8 @@ impl Unfinished {
         let reused = Tokens(event.meta_info.cached_tokens);
         let has_ended = event.meta_info.finish_reason.is_some();
         let chunk = read_event(event, &self.decode)?;
+        // Later events may repeat the prompt's scores.
+        self.decode.scores_prompt &= chunk.output.is_empty();
         if let Some(followed) = &self.followed
             && !self.has_started
         {
@@ -189,26 +194,37 @@ fn read_event(event: Event, decode: &Decode) -> Result<Chunk> {
             Finish::None
         }
     };
-    let mut likeliest = details.output_top_logprobs.into_iter();
-    let logprobs = details.output_token_logprobs.iter();
-    let logprobs = logprobs.map(|chosen| {
-        let top = likeliest.next().flatten().unwrap_or_default();
-        Logprobs {
-            chosen: chosen.logprob(),
-            top_tokens: top.iter().map(|Candidate(_, token, _)| *token).collect(),
-            top_values: top.iter().map(Candidate::logprob).collect(),
-        }
-    });
+    let mut prompt_logprobs = Vec::new();
+    if decode.scores_prompt {
+        let all = logprobs(&details.input_token_logprobs, details.input_top_logprobs);
+        prompt_logprobs = all.skip(1).collect();
+    }
     let output = Output {
         tokens: event.output_ids,
         finish: finish.into(),
-        logprobs: logprobs.collect(),
+        logprobs: logprobs(&details.output_token_logprobs, details.output_top_logprobs).collect(),
+        prompt_logprobs,
         ..Output::default()
     };
     Ok(Chunk {
         output,
         is_cut_short,
         ..Chunk::default()
+    })
+}
+
+fn logprobs(
+    chosen: &[Candidate],
+    likeliest: Vec<Option<Vec<Candidate>>>,
+) -> impl Iterator<Item = Logprobs> {
+    let mut likeliest = likeliest.into_iter();
+    chosen.iter().map(move |chosen| {
+        let top = likeliest.next().flatten().unwrap_or_default();
+        Logprobs {
+            chosen: chosen.logprob(),
+            top_tokens: top.iter().map(|Candidate(_, token, _)| *token).collect(),
+            top_values: top.iter().map(Candidate::logprob).collect(),
+        }
     })
 }
 

@@ -1,6 +1,6 @@
 //! vLLM's `/v1/completions`, with token ids in and out.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use baton_protocol::wire::{Logprobs, Output};
 use futures::StreamExt;
 use serde::Deserialize;
@@ -32,11 +32,31 @@ pub async fn send(http: &HttpClient, generation: Generation<'_>) -> Result<Chunk
     for switch in ["stream", "return_token_ids", "return_tokens_as_token_ids"] {
         body.insert(switch.into(), true.into());
     }
+    let mut echoed_tokens = 0;
+    if generation.decode.scores_prompt {
+        body.insert("echo".into(), true.into());
+        echoed_tokens = generation.prompt.len();
+    }
     let request = http.post("/v1/completions").json(&body);
     let response = successful(request.send().await?).await?;
-    Ok(json_events(response)
-        .map(|event| read_event(&event?))
-        .boxed())
+    let chunks = json_events(response).map(move |event| {
+        let mut chunk = read_event(&event?)?;
+        if echoed_tokens > 0 && !chunk.output.is_empty() {
+            separate_prompt(&mut chunk.output, std::mem::take(&mut echoed_tokens))?;
+        }
+        Ok(chunk)
+    });
+    Ok(chunks.boxed())
+}
+
+/// The log-probabilities of vLLM's first output begin with the prompt's, and its tokens do not.
+fn separate_prompt(output: &mut Output, prompt_tokens: usize) -> Result<()> {
+    ensure!(
+        output.logprobs.len() == prompt_tokens + output.tokens.len(),
+        "vLLM did not echo the prompt with its log-probabilities"
+    );
+    output.prompt_logprobs = output.logprobs.drain(..prompt_tokens).skip(1).collect();
+    Ok(())
 }
 
 fn read_event(json: &[u8]) -> Result<Chunk> {
