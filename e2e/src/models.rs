@@ -10,9 +10,13 @@ use crate::merged;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-/// Downloads the model once, into Hugging Face's cache.
 pub async fn smollm2_folder() -> PathBuf {
-    let spec = serde_json::from_value(json!({"router": "", "model": {"name": SMOLLM2}})).unwrap();
+    hub_folder(SMOLLM2).await
+}
+
+/// Downloads the model once, into Hugging Face's cache.
+pub async fn hub_folder(name: &str) -> PathBuf {
+    let spec = serde_json::from_value(json!({"router": "", "model": {"name": name}})).unwrap();
     baton_worker::download::Hub::from_env()
         .model_folder(&spec)
         .await

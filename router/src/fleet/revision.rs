@@ -17,6 +17,8 @@ pub struct Revision {
     pub weights_digest: Vec<u8>,
     pub text: Arc<TextModel>,
     pub vocab_size: u32,
+    /// It turns prompts into vectors, and generates nothing.
+    pub embeds: bool,
     /// By the digest of an engine's front end: how its prompts differ from the router's.
     pub(super) differences: Mutex<HashMap<Vec<u8>, Option<String>>>,
 }
@@ -35,6 +37,7 @@ impl Revisions {
         let is_same = |known: &Arc<Revision>| {
             known.model == model.name
                 && known.weights_digest == model.weights_digest
+                && known.embeds == model.embeds
                 && Arc::ptr_eq(&known.text, &text)
         };
         if let Some(known) = self.iter().find(is_same) {
@@ -48,7 +51,9 @@ impl Revisions {
             weights_digest: model.weights_digest.clone(),
             text,
             vocab_size: model.vocab_size,
+            embeds: model.embeds,
             differences: Mutex::default(),
+            learner: Mutex::new(ReuseLearner::new(Instant::now())),
         });
         self.living.push(Arc::downgrade(&revision));
         revision

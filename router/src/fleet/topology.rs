@@ -113,6 +113,8 @@ fn describe_worker(snapshot: &WorkerSnapshot) -> topology::Worker {
         WorkerState::Syncing
     };
     let routed_by = match worker.routing_problem() {
+        // For such a model that is no problem, and so is not reported as one.
+        _ if worker.revision.embeds => RoutedBy::Other("load, as embeddings are".into()),
         Some(cause) => RoutedBy::LoadAlone {
             cause: cause.to_owned(),
         },
@@ -145,7 +147,10 @@ fn describe_worker(snapshot: &WorkerSnapshot) -> topology::Worker {
         }),
         front_end_reason: front_end.engine_because.clone(),
         reply_format: front_end.reply_format(&worker.revision.text),
-        reply_format_problem: front_end.reply_format_problem(&worker.revision.text),
+        reply_format_problem: front_end
+            .reply_format_problem(&worker.revision.text)
+            .filter(|_| !worker.revision.embeds),
+        adapters,
         node: place.node,
         zone: place.zone,
         devices: place.devices,

@@ -112,7 +112,9 @@ impl ConnectedWorker {
 
     /// Why it is placed by load alone.
     pub fn routing_problem(&self) -> Option<&str> {
-        if !self.load.routing_problem.is_empty() {
+        if self.revision.embeds {
+            Some("its model embeds")
+        } else if !self.load.routing_problem.is_empty() {
             Some(&self.load.routing_problem)
         } else if self.block_size().is_none() {
             Some("its block size is not known yet")

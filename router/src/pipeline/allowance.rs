@@ -1,7 +1,7 @@
 //! How many tokens an answer may have.
 
 use super::error::Error;
-use super::request::{MaxTokens, Request};
+use super::request::{MaxTokens, Purpose, Request};
 
 /// Of all of a request's choices together, as are the limits below. The router keeps an answer's
 /// tokens until it ends, and keeps everything that a slow client has not read.
@@ -17,6 +17,18 @@ pub const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 /// Of each choice of a prompt that has `prompt_tokens`.
 pub fn max_tokens(request: &Request, prompt_tokens: usize, context: u32) -> Result<u32, Error> {
+    match request.purpose {
+        Purpose::Embed if prompt_tokens > context as usize => {
+            let detail = format!("an input has {prompt_tokens}");
+            return Err(Error::context_exceeded(
+                request.fields.prompt,
+                context,
+                detail,
+            ));
+        }
+        Purpose::Embed | Purpose::Tokenize => return Ok(0),
+        Purpose::Generate => {}
+    }
     let room = (context as usize).saturating_sub(prompt_tokens) as u32;
     if room == 0 {
         let detail = format!("the prompt has {prompt_tokens}, which leaves no room for an answer");

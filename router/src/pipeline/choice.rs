@@ -22,6 +22,8 @@ pub struct Event {
     pub reasoning_tokens: usize,
     /// One per token, if they were asked for.
     pub logprobs: Vec<TokenLogprobs>,
+    /// In the only event of a prompt that is embedded.
+    pub embedding: Vec<f32>,
     /// In a choice's last event.
     pub finish: Option<FinishReason>,
     /// The one that has ended the choice, if any has.
@@ -65,7 +67,9 @@ impl Event {
         self.reasoning_tokens += later.reasoning_tokens;
         self.tokens.extend(later.tokens);
         self.logprobs.extend(later.logprobs);
+        self.embedding.extend(later.embedding);
         self.finish = later.finish;
+        self.stop_string = later.stop_string;
     }
 }
 

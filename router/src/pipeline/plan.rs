@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::chat::Chat;
 use super::error::Error;
 use super::grammar::{self, Hold, Setting, Wanted};
-use super::request::{Prompt, Request};
+use super::request::{Prompt, Purpose, Request};
 use crate::fleet::PinnedRevision;
 use crate::text::{ExpectedCalls, Framing, Functions, JSON_CALLS, Reading, Start};
 
@@ -67,7 +67,8 @@ impl ReplyPlan {
         pinned: &PinnedRevision,
         prompt_ending: &str,
     ) -> Result<Self, Error> {
-        let [Prompt::Chat(chat)] = &request.prompts[..] else {
+        let ([Prompt::Chat(chat)], Purpose::Generate) = (&request.prompts[..], request.purpose)
+        else {
             return Ok(Self::with_options(request));
         };
         let replies = &pinned.revision.text.replies;

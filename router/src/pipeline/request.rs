@@ -9,6 +9,8 @@ use super::sampling::SamplingOptions;
 
 const MAX_CHOICES_PER_PROMPT: u32 = 128;
 const MAX_CHOICES: usize = 1024;
+/// As OpenAI's.
+const MAX_EMBEDDINGS: usize = 2048;
 const MAX_MESSAGES: usize = 10_000;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -17,6 +19,7 @@ const MAX_SALT_BYTES: usize = 1024;
 
 pub struct Request {
     pub model: String,
+    pub purpose: Purpose,
     /// At least one.
     pub prompts: Vec<Prompt>,
     /// Whether text gets the tokens that the tokenizer puts around it, such as BOS.
@@ -47,6 +50,15 @@ pub struct Request {
     /// Whether the dialect repeats each prompt's token ids in each of its choices.
     pub repeats_prompts: bool,
     pub fields: FieldNames,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Generate,
+    /// Each prompt gives a vector, and no token.
+    Embed,
+    /// Only the prompt's tokens are wanted, so it need not fit the model's context.
+    Tokenize,
 }
 
 /// What the constraint was made from, in OpenAI's terms, for an engine that makes its own.
@@ -165,6 +177,16 @@ impl Request {
         self.check_stops()
     }
 
+    /// A model either embeds or generates.
+    pub fn check_purpose(&self, model_embeds: bool) -> Result<(), Error> {
+        let rule = match (self.purpose, model_embeds) {
+            (Purpose::Generate, true) => "is an embedding model, for /v1/embeddings",
+            (Purpose::Embed, false) => "must be an embedding model, and this one generates text",
+            _ => return Ok(()),
+        };
+        Err(Error::breaks_rule("model", rule))
+    }
+
     /// For a number of log-probabilities that is too large, or no number.
     pub fn bad_logprobs(field: &str) -> Error {
         Error::breaks_rule(field, format_args!("must be from 0 to {MAX_TOP_LOGPROBS}"))
@@ -199,7 +221,12 @@ impl Request {
             let rule = format_args!("must be from 1 to {MAX_CHOICES_PER_PROMPT}");
             return Err(Error::breaks_rule(choices_field, rule));
         }
-        if self.choices() > MAX_CHOICES {
+        if self.purpose == Purpose::Embed {
+            if self.prompts.len() > MAX_EMBEDDINGS {
+                let rule = format_args!("must have at most {MAX_EMBEDDINGS} entries");
+                return Err(Error::breaks_rule(prompt_field, rule));
+            }
+        } else if self.choices() > MAX_CHOICES {
             let rule = format_args!("times `{choices_field}` must be at most {MAX_CHOICES}");
             return Err(Error::breaks_rule(prompt_field, rule));
         }

@@ -60,6 +60,8 @@ pub struct Description {
     pub vocab_size: usize,
     /// Prompt and output together.
     pub max_tokens: usize,
+    /// Whether its model turns prompts into vectors, and generates nothing.
+    pub embeds: bool,
     /// Whether peers can pull what it has cached.
     pub lends_blocks: bool,
     /// Whether it follows a JSON schema without a [`crate::schema::SchemaConstraint`].

@@ -19,6 +19,11 @@ pub fn check(
 ) -> Result<(), String> {
     let output_tokens = match (work, role) {
         (start::Work::Prefill(_), Role::Prefill) => 0,
+        (start::Work::Decode(decode), _) if decode.embeds != engine.embeds => {
+            let task = if engine.embeds { "embeds" } else { "generates" };
+            return Err(format!("its model only {task}"));
+        }
+        (start::Work::Decode(_), _) if engine.embeds => 0,
         (start::Work::Decode(decode), Role::Decode | Role::Both)
             if decode.max_tokens > 0 && decode.resumed_tokens as usize <= prompt.len() =>
         {

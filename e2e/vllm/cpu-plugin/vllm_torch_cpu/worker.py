@@ -1,6 +1,6 @@
 """Plain PyTorch stand-ins for the native kernels that vLLM's CPU runner calls.
 
-They cover decoder-only text models with full, sliding-window or linear attention, without speculation.
+They cover text models: encoders, and decoders with full, sliding-window or linear attention, without speculation.
 vLLM keeps each request's state in one row of its tables, and `rows` gives a batch's rows in order.
 """
 
@@ -30,10 +30,13 @@ class Backend(CPUAttentionBackend):
 
 
 class Worker(CPUWorker):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.ops._C.compute_slot_mapping_kernel_impl = map_encoder_slots
+        # vLLM would want a NUMA node for each data-parallel rank.
+        vllm_config.parallel_config.assigned_physical_gpu_ids = None
         linear_attention.install()
-        super().__init__(*args, **kwargs)
+        super().__init__(vllm_config, *args, **kwargs)
 
 
 def kernel(function: Callable[..., Any]) -> None:
@@ -101,7 +104,7 @@ def cpu_attention_with_kv_cache(
     s_aux: Tensor | None,
     **_: Any,
 ) -> None:
-    assert causal and alibi_slopes is None and not softcap and s_aux is None
+    assert alibi_slopes is None and not softcap and s_aux is None
     cache = pages(key_cache)
     block_size = key_cache.shape[2]
     for span in spans(query_start_loc, len(seq_lens)):
@@ -114,7 +117,7 @@ def cpu_attention_with_kv_cache(
         cached = cache[block_table[span.index, visible // block_size].long(), :, visible % block_size]
         keys, values = cached.transpose(0, 1).float()[None].chunk(2, -1)
         distance = torch.arange(first_query, context_length)[:, None] - visible
-        mask = (distance >= 0) & (distance < window)
+        mask = (distance.abs() < window) & ((distance >= 0) | (not causal))
         queries = query[span.tokens].transpose(0, 1).float()[None]
         attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
         output[span.tokens] = attended[0].transpose(0, 1)
@@ -143,6 +146,13 @@ def compute_slot_mapping_cpu(
     for span in spans(starts, len(rows)):
         own_positions = positions[span.tokens]
         blocks = table[int(rows[span.index]), own_positions // block_size].long()
+        slots[span.tokens] = blocks * block_size + own_positions % block_size
+
+
+def map_encoder_slots(starts: Tensor, positions: Tensor, table: Tensor, slots: Tensor, block_size: int) -> None:
+    for span in spans(starts, len(table)):
+        own_positions = positions[span.tokens]
+        blocks = table[span.index, own_positions // block_size].long()
         slots[span.tokens] = blocks * block_size + own_positions % block_size
 
 

@@ -77,6 +77,11 @@ pub trait Adapter: Send + Sync {
     /// Sends a request. Dropping the stream stops it.
     async fn generate(&self, generation: Generation<'_>) -> Result<Chunks>;
 
+    /// Whether its model embeds, and so does not generate. It is asked when the engine is ready.
+    async fn embeds(&self, model_folder: &Path) -> Result<bool>;
+
+    async fn embed(&self, input: EmbeddingInput<'_>) -> Result<Vec<f32>>;
+
     async fn metrics(&self) -> Result<Metrics>;
 
     /// Empties the engine's cache, or fails. With `preempts`, running requests do not prevent it.
@@ -155,6 +160,14 @@ pub struct Generation<'a> {
     /// They must reach the connector with the request.
     pub instructions: Option<Instructions>,
     pub own_hand_over: Option<OwnHandOver>,
+}
+
+/// The fields are as those of a [`Generation`].
+pub struct EmbeddingInput<'a> {
+    pub prompt: &'a [u32],
+    pub lora: Option<&'a LoadedLora>,
+    pub salt: Option<&'a str>,
+    pub priority: Option<u64>,
 }
 
 #[derive(Default)]

@@ -84,6 +84,9 @@ impl ExternalEngine {
 
     /// Runs a request of the worker's own.
     pub async fn probe(&self, prompt_length: Tokens, max_tokens: u32) -> Result<()> {
+        if self.embeds {
+            return embedding::probe(self, prompt_length).await;
+        }
         let generation = Generation {
             prompt: &vec![0; prompt_length.0],
             images: None,

@@ -120,6 +120,10 @@ impl LoadTracker {
         });
     }
 
+    pub fn set_token_time(&self, time: Duration) {
+        self.update(|accounts| accounts.rates.token_seconds = time.as_secs_f64());
+    }
+
     /// Says that the engine has computed a whole block since the mirror had this count.
     pub fn expect_event(&self, stored_events_before: u64) {
         self.update(|accounts| {

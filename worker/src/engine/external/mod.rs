@@ -14,6 +14,7 @@ mod attempt;
 mod cache;
 mod commands;
 mod connector;
+mod embedding;
 mod engine;
 mod errors;
 mod events;

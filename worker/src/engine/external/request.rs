@@ -17,6 +17,7 @@ use baton_protocol::wire::{Output, Source};
 
 use super::adapter::{Invalid, Note, OwnHandOver};
 use super::attempt::{Attempt, Ending, RequestRecord};
+use super::embedding;
 use super::engine::ExternalEngine;
 use super::load::RequestLoad;
 use super::request_blocks::RequestBlocks;
@@ -74,6 +75,9 @@ impl RequestTask {
     }
 
     async fn complete(&mut self) -> Result<()> {
+        if self.engine.embeds {
+            return embedding::run(&self.engine, &self.record).await;
+        }
         if let Some(decode) = self.record.request.work.as_decode() {
             self.engine.adapter.check(decode)?;
             ensure!(

@@ -219,7 +219,12 @@ async fn prepare(
     let vocab_size = ModelConfig::read(setup.folder)?.size("vocab_size")?;
     let context_length = await_ready(adapter.as_ref()).await;
 
-    let front_end = adapter.open_front_end().await?;
+    let embeds = adapter.embeds(setup.folder).await?;
+    ensure!(
+        !(embeds && setup.spec.moves_blocks()),
+        "an embedding model has no blocks to move; give its pool the role Both, and no lower tier"
+    );
+    let front_end = adapter.open_front_end().await?.filter(|_| !embeds);
     ensure!(
         front_end.is_some() || setup.spec.model.front_end != FrontEnd::Engine,
         "model.frontEnd is Engine, but this version of {} does not offer its front end",
@@ -249,6 +254,7 @@ async fn prepare(
         cache_groups,
         vocab_size,
         max_tokens: context_length.0,
+        embeds,
         lends_blocks: access.cache.as_deref().is_some_and(can_lend) && has_local_tier,
         follows_schemas: true,
         follows_grammars: adapter.follows_grammars(setup.folder),
@@ -343,10 +349,13 @@ fn open_store(
 
 /// Gives routers rates from the start, and shows whether events come.
 async fn warm_up(engine: &ExternalEngine, context_length: Tokens) -> Result<()> {
+    let prompt_length = Tokens((context_length.0 / 2).clamp(1, WARM_UP_TOKENS));
+    if engine.embeds {
+        return embedding::warm_up(engine, prompt_length).await;
+    }
     // The first request pays for compiling, so its time says nothing.
     engine.probe(Tokens(1), 2).await?;
     let before = metrics_at_rest(engine).await?;
-    let prompt_length = Tokens((context_length.0 / 2).clamp(1, WARM_UP_TOKENS));
     engine.probe(prompt_length, 4).await?;
     let after = metrics_at_rest(engine).await?;
     engine.load.record_warm_up(before, after);

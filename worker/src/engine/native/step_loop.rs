@@ -78,6 +78,7 @@ pub async fn start(
         block_size,
         vocab_size: model.vocab_size,
         max_tokens: model.context_length.min(cache_tokens).0,
+        embeds: false,
         lends_blocks: true,
         follows_schemas: false,
         follows_grammars: true,

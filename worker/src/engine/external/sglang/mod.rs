@@ -1,6 +1,7 @@
 //! An unmodified `sglang serve`.
 
 mod arguments;
+mod embeddings;
 mod generate;
 mod keys;
 mod load;

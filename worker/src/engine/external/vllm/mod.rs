@@ -2,6 +2,7 @@
 
 mod arguments;
 mod completions;
+mod embeddings;
 mod fields;
 mod front_end;
 mod grammars;
@@ -209,8 +210,16 @@ impl Adapter for Vllm {
         completions::send(&self.http, generation).await
     }
 
+    async fn embeds(&self, _: &Path) -> Result<bool> {
+        embeddings::is_all_it_does(&self.http).await
+    }
+
+    async fn embed(&self, input: EmbeddingInput<'_>) -> Result<Vec<f32>> {
+        embeddings::send(&self.http, input).await
+    }
+
     async fn metrics(&self) -> Result<Metrics> {
-        Ok(metrics::parse(&self.http.get("/metrics").await?))
+        Ok(metrics::parse(&self.http.get("/metrics").await?, self.rank))
     }
 
     async fn reset_cache(&self, preempts: bool) -> Result<()> {

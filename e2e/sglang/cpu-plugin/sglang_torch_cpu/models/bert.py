@@ -1,0 +1,3 @@
+from sglang.srt.models.bert import BertModel
+
+EntryClass = BertModel
