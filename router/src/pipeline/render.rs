@@ -9,7 +9,7 @@ use super::chat::Chat;
 use super::echo::Echo;
 use super::error::Error;
 use super::plan::ReplyPlan;
-use super::request::{Prompt, Request};
+use super::request::{Prompt, Purpose, Request};
 use crate::fleet::PinnedRevision;
 use crate::text::{Budget, EncodeError, TextModel};
 
@@ -34,6 +34,10 @@ pub fn prompts(
     tenant: &str,
     control_tokens: ControlTokensInMessages,
 ) -> Result<Vec<RenderedPrompt>, Error> {
+    let mut budget = Budget::for_context(pinned.context as usize);
+    if request.purpose == Purpose::Tokenize {
+        budget.allow_tokens(MAX_RETURNED_PROMPT_TOKENS);
+    }
     let mut encoder = PromptEncoder {
         request,
         pinned,
@@ -42,7 +46,7 @@ pub fn prompts(
         context: pinned.context,
         tenant,
         control_tokens,
-        budget: Budget::for_context(pinned.context as usize),
+        budget,
     };
     let mut all = Vec::with_capacity(request.prompts.len());
     let mut tally = PromptTally::new(request);
@@ -105,9 +109,9 @@ impl PromptEncoder<'_> {
             ),
             Prompt::Chat(chat) => self.encode_chat(chat)?,
         };
-        let Some(&highest) = tokens.iter().max() else {
+        if tokens.is_empty() && request.purpose != Purpose::Tokenize {
             return Err(Error::breaks_rule(
-                self.request.fields.prompt,
+                request.fields.prompt,
                 "must not be empty",
             ));
         }

@@ -27,8 +27,8 @@ use crate::text::Stops;
 
 /// The largest body that is read or written without a change of thread.
 const SMALL_BODY_BYTES: usize = 4096;
-/// Of an unknown model's name, in the error.
-const MAX_QUOTED_CHARACTERS: usize = 200;
+/// Of an unknown name, in the error.
+pub(super) const MAX_QUOTED_CHARACTERS: usize = 200;
 
 pub struct Settings {
     /// Without keys, all clients are one tenant.
@@ -39,8 +39,8 @@ pub struct Settings {
 }
 
 pub struct Pipeline {
-    services: Arc<Services>,
-    settings: Settings,
+    pub(super) services: Arc<Services>,
+    pub(super) settings: Settings,
     /// Limits the threads that work on large bodies, so that they leave a core to the streams.
     large_body_threads: Arc<Semaphore>,
 }
@@ -140,12 +140,19 @@ impl Pipeline {
         request.check()?;
         let request = Arc::new(request);
         let services = &self.services;
-        services.fleet.first_sync().await;
-        let mut pinned = self.pin(&caller, &request.model).await?;
-        let (mut prompts, mut from_engine) = self.render(&caller, &request, &pinned).await?;
+        let Prepared {
+            mut pinned,
+            mut prompts,
+            mut from_engine,
+        } = self.prepare(&caller, &request).await?;
 
-        let queue = services.admission.queue(&request.model);
-        let mut pass = queue.enter(&caller.tenant, request.choices());
+        caller
+            .meter
+            .reserve(&caller.tenant, cost(&request, &prompts))
+            .await?;
+        // An adapter shares its model's workers, and so its queue.
+        let queue = services.admission.queue(&pinned.revision.model);
+        let mut pass = queue.enter(&caller.tenant.name, caller.standing(), request.choices());
         let stops = Stops::new(&request.stop_strings, MAX_ANSWER_BYTES / request.choices());
         let crashes = Arc::<CrashRecord>::default();
         let mut may_pin_again = true;
@@ -170,8 +177,11 @@ impl Pipeline {
                 return Err(error);
             }
             may_pin_again = false;
-            pinned = self.pin(&caller, &request.model).await?;
-            (prompts, from_engine) = self.render(&caller, &request, &pinned).await?;
+            Prepared {
+                pinned,
+                prompts,
+                from_engine,
+            } = self.prepare(&caller, &request).await?;
         };
         pass.note_started();
         let waited = caller.arrived.elapsed();
@@ -186,7 +196,20 @@ impl Pipeline {
         ))
     }
 
-    /// Whether a rollout has replaced its revision, or the front end that rendered it.
+    /// Renders the request's first prompt, and generates nothing.
+    pub async fn tokenize(&self, caller: Caller, mut request: Request) -> Result<Tokenized, Error> {
+        request.purpose = Purpose::Tokenize;
+        request.check()?;
+        let Prepared {
+            pinned,
+            mut prompts,
+            ..
+        } = self.prepare(&caller, &Arc::new(request)).await?;
+        let tokens = prompts.swap_remove(0).tokens;
+        Ok(Tokenized { tokens, pinned })
+    }
+
+    /// Whether a rollout has replaced its revision, its adapter or the front end that rendered it.
     fn is_outdated(&self, order: &SharedOrder) -> bool {
         let fleet = &self.services.fleet;
         let is_gone = |engine| !fleet.has_engine_front_end(&order.revision, engine);

@@ -53,6 +53,11 @@ impl Budget {
             steps_left: steps.max(STEPS_PER_REQUEST),
         }
     }
+
+    /// Lets a prompt have this many tokens, for no more work.
+    pub fn allow_tokens(&mut self, tokens: usize) {
+        self.tokens_per_prompt = self.tokens_per_prompt.max(tokens);
+    }
 }
 
 /// Text is tried in windows of this size, to learn early that it cannot fit.

@@ -154,6 +154,16 @@ impl Encoder {
         [&self.leading_ids[..], &ids[..]].concat()
     }
 
+    /// As transformers decodes a whole text, with special tokens by their names.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        // One of its decoders would subtract from a length of 0.
+        if tokens.is_empty() {
+            return String::new();
+        }
+        let text = self.tokenizer.decode(tokens, false);
+        text.expect("the decoders of `tokenizers` take any tokens")
+    }
+
     pub fn token_name(&self, token: u32) -> Option<String> {
         self.tokenizer.id_to_token(token)
     }

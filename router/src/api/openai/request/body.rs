@@ -51,6 +51,7 @@ pub struct Body<'a> {
     pub ignore_eos: Option<bool>,
     pub return_token_ids: Option<bool>,
     pub return_tokens_as_token_ids: Option<bool>,
+    pub return_token_strs: Option<bool>,
     pub skip_special_tokens: Option<bool>,
     pub request_id: Option<Value>,
     pub cache_salt: Option<String>,

@@ -73,6 +73,60 @@ pub fn parse(route: Route, bytes: &[u8]) -> Result<(Request, AnswerOptions), Err
     Ok((request, options))
 }
 
+/// For `/tokenize`. Also tells whether the tokens' names are wanted. Its `model` may be empty.
+pub fn parse_for_tokenizing(bytes: &[u8]) -> Result<(Request, bool), Error> {
+    let mut shape = Shape::of_body(bytes, None)?;
+    let bytes = surrogates::repair(bytes);
+    let mut body = Body::parse(&bytes)?;
+    body.model.get_or_insert_default();
+    let is_text = body.prompt.is_some_and(|json| json.get().starts_with('"'));
+    let route = match body.messages {
+        Some(_) => Route::Chat,
+        None if is_text => Route::Completion,
+        None => {
+            return Err(Error::breaks_rule(
+                "prompt",
+                "must be a string, unless there are `messages`",
+            ));
+        }
+    };
+    let request = take_prompts(&mut body, route, &mut shape)?;
+    Ok((request, body.return_token_strs.unwrap_or(false)))
+}
+
+/// A request with only its model, its prompts and the form of its answer.
+fn take_prompts(body: &mut Body, route: Route, shape: &mut Shape) -> Result<Request, Error> {
+    let fields = field_names(body, route);
+    let model = json::required_model(body.model.take())?;
+    let form = AskedForm {
+        tool_choice: body.tool_choice.take(),
+        parallel_tool_calls: body.parallel_tool_calls,
+        response_format: body.response_format.take(),
+    };
+    if route == Route::Completion {
+        if body.tools.as_ref().is_some_and(|tools| !tools.is_empty()) {
+            return Err(Error::breaks_rule("tools", "is for /v1/chat/completions"));
+        }
+        return Ok(Request {
+            constraint: tools::constraint(&[], &form, fields.format)?,
+            asked_form: form,
+            add_special_tokens: body.add_special_tokens.unwrap_or(true),
+            ..Request::new(model, prompts::read(fields.prompt, body.prompt)?, fields)
+        });
+    }
+    if body.echo == Some(true) {
+        return Err(Error::unsupported("echo", "In a chat, `echo`"));
+    }
+    let mut request = chat::take(body, form, shape)?.into_request(model, fields)?;
+    request.add_special_tokens = body.add_special_tokens.unwrap_or(false);
+    match body.image_option() {
+        Some(field) if request.has_images() => {
+            Err(Error::unsupported(field, format_args!("`{field}`")))
+        }
+        _ => Ok(request),
+    }
+}
+
 fn field_names(body: &Body, route: Route) -> FieldNames {
     FieldNames {
         prompt: match route {
