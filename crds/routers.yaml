@@ -44,6 +44,14 @@ spec:
           spec:
             description: An OpenAI endpoint for the pools that name it. It gets a Service of the same name, on port 8000.
             properties:
+              allowedOrigins:
+                description: |-
+                  Web pages of these origins may call the router from a browser. Each is a scheme and a host,
+                  such as `https://chat.example.com`, or `*` for all.
+                items:
+                  pattern: ^(\*|[a-z-]+://[^/* ]+)$
+                  type: string
+                type: array
               apiKeysSecretRef:
                 description: |-
                   Makes clients give an API key. In the Secret, each entry is named after a tenant and holds

@@ -56,6 +56,15 @@ pub struct RouterSpec {
     // Left out unless it is `Parse`, since an older image refuses a field that it does not know.
     #[serde(default, skip_serializing_if = "ControlTokensInMessages::is_text")]
     pub control_tokens_in_messages: ControlTokensInMessages,
+    /// Web pages of these origins may call the router from a browser. Each is a scheme and a host,
+    /// such as `https://chat.example.com`, or `*` for all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(regex(pattern = ORIGIN_PATTERN)))]
+    pub allowed_origins: Vec<String>,
+    /// For proxies that cut a silent connection: a stream begins by then, even with no token, and
+    /// a later error is an event in it. By default a stream begins with its first token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub send_headers_after_seconds: Option<u16>,
     /// A partial pod template, which is merged over the generated one. The container is named
     /// `router`.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -75,7 +75,7 @@ impl Router {
             let pipeline = Pipeline::new(services.clone(), settings);
             let admin_token = (!options.open_admin).then_some(options.token);
             Ok(Self {
-                api_routes: api::routes(Arc::new(pipeline)),
+                api_routes: api::routes(pipeline, &options.spec),
                 admin_routes: admin::routes(services, admin_token),
                 listener,
                 admin_listener,

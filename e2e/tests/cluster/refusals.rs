@@ -155,7 +155,16 @@ async fn nonsense_is_refused_as_baton_up_refuses_it() {
 async fn the_examples_are_accepted() {
     let mut known = documents(&run("kubectl kustomize examples/kustomize").await);
     assert_eq!(known[1]["spec"]["router"], "staging-chat");
-    for file in ["argocd", "autoscaling", "flux", "sglang-gpu", "vllm-gpu"] {
+    for file in [
+        "argocd",
+        "autoscaling",
+        "flux",
+        "gateway",
+        "moe-two-nodes",
+        "sglang-gpu",
+        "sized-by-targets",
+        "vllm-gpu",
+    ] {
         let yaml = std::fs::read_to_string(format!("{ROOT}/examples/{file}.yaml")).unwrap();
         for mut document in documents(&yaml) {
             if let Some(values) = document
@@ -166,7 +175,8 @@ async fn the_examples_are_accepted() {
                     .await
                     .unwrap();
             }
-            if document["apiVersion"] == "v1" || document["apiVersion"] == baton_crds::API_VERSION {
+            let served = ["v1", "networking.k8s.io/v1", baton_crds::API_VERSION];
+            if served.contains(&document["apiVersion"].as_str().unwrap()) {
                 document["metadata"]["namespace"] = Value::Null;
                 known.push(document);
             }

@@ -21,6 +21,7 @@ mod surrogates;
 mod tokens;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
@@ -32,15 +33,42 @@ use baton_crds::RouterSpec;
 pub use self::openai::ApiError;
 use crate::pipeline::Pipeline;
 
-pub fn routes(pipeline: Arc<Pipeline>) -> Router {
-    openai::routes()
-        .fallback(unknown_route)
-        .method_not_allowed_fallback(wrong_method)
-        .with_state(pipeline)
+/// What every route has.
+struct Edge {
+    pipeline: Pipeline,
+    /// How long a stream's headers wait for its first token. `None` is for ever.
+    send_headers_after: Option<Duration>,
 }
 
-async fn unknown_route(uri: Uri) -> ApiError {
-    ApiError::not_found(format!("There is no route {}.", uri.path()), "unknown_url")
+pub fn routes(pipeline: Pipeline, spec: &RouterSpec) -> Router {
+    let seconds = spec.send_headers_after_seconds;
+    let edge = Edge {
+        pipeline,
+        send_headers_after: seconds.map(|seconds| Duration::from_secs(seconds.into())),
+    };
+    let routes = openai::routes()
+        .merge(responses::routes())
+        .merge(anthropic::routes())
+        .merge(embeddings::routes())
+        .merge(models::routes())
+        .merge(tokens::routes())
+        .route("/health", get(health))
+        .fallback(unknown_route)
+        .method_not_allowed_fallback(wrong_method)
+        .with_state(Arc::new(edge));
+    if spec.allowed_origins.is_empty() {
+        return routes;
+    }
+    routes.layer(cors::layer(spec.allowed_origins.clone()))
+}
+
+/// As vLLM's, it needs no key and has no body.
+async fn health(State(edge): State<Arc<Edge>>) -> StatusCode {
+    if edge.pipeline.is_ready() {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
 }
 
 async fn unknown_route(uri: Uri) -> Response {
