@@ -130,6 +130,13 @@ impl Reply {
 }
 
 fn parse_body(body: &str) -> Vec<Value> {
+    let body = body.replace(": keep-alive\n\n", "");
+    if body.starts_with("event: ") {
+        return body
+            .split_terminator("\n\n")
+            .map(parse_named_event)
+            .collect();
+    }
     if let Some(stream) = body.strip_prefix("data: ") {
         let events = stream
             .strip_suffix("\n\ndata: [DONE]\n\n")
@@ -139,8 +146,15 @@ fn parse_body(body: &str) -> Vec<Value> {
             .map(|event| serde_json::from_str(event).unwrap())
             .collect();
     }
-    match serde_json::from_str(body) {
+    match serde_json::from_str(&body) {
         Ok(json) => vec![json],
         Err(_) => Vec::new(),
     }
+}
+
+fn parse_named_event(event: &str) -> Value {
+    let (name, data) = event.split_once("\ndata: ").unwrap();
+    let data: Value = serde_json::from_str(data).unwrap();
+    assert_eq!(name.strip_prefix("event: "), data["type"].as_str());
+    data
 }

@@ -1,5 +1,6 @@
 //! A tiny real model that gives one chosen answer to any chat.
 
+mod agent;
 mod tokenizer;
 mod weights;
 

@@ -23,7 +23,8 @@ const ROPE_THETA: f32 = 10.0;
 /// These make attention, the neurons and the logits all but binary.
 const QUERY_GAIN: f32 = 2.0;
 const NEURON_GAIN: f32 = 16.0;
-const LOGIT_GAIN: f32 = 2.0;
+/// Clients sample at a temperature of 1. With half of this, one answer in 200 went astray.
+const LOGIT_GAIN: f32 = 4.0;
 
 const fn slot(head: usize) -> usize {
     (1 + head) * CODE_SIZE

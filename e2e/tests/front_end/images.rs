@@ -81,9 +81,28 @@ async fn equal_images_hit_and_different_ones_never_do() {
     let tokens = &stack.explain(&again).await["tokens"];
     assert_eq!(tokens["reused_host"], reusable_tokens(&red), "{tokens}");
 
+    every_dialect_finds_the_image_cached(&stack, reusable_tokens(&red)).await;
     only_the_allowed_domain_is_fetched(&stack).await;
     let broken = stack.try_ask(question(&data_url(b"no image"))).await;
     assert_eq!(broken.status, 400, "{}", broken.raw);
+}
+
+async fn every_dialect_finds_the_image_cached(api: &Api, reusable_tokens: u64) {
+    let mut request = question(&data_url(RED));
+    let source =
+        json!({"type": "base64", "media_type": "image/png", "data": BASE64_STANDARD.encode(RED)});
+    request["messages"][0]["content"][0] = json!({"type": "image", "source": source});
+    let message = api.post("/v1/messages", request.to_string()).await;
+    assert_eq!(message.usage()["cache_read_input_tokens"], reusable_tokens);
+
+    let mut input = request["messages"].take();
+    input[0]["content"][0] = json!({"type": "input_image", "image_url": data_url(RED)});
+    let request = json!({"model": MODEL, "input": input, "max_output_tokens": 4});
+    let response = api.post("/v1/responses", request.to_string()).await;
+    assert_eq!(
+        response.usage()["input_tokens_details"]["cached_tokens"],
+        reusable_tokens
+    );
 }
 
 async fn only_the_allowed_domain_is_fetched(api: &Api) {

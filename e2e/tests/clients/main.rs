@@ -1,5 +1,8 @@
-//! Other people's clients, unchanged, against the real model. `python` and `aiperf` on PATH must
-//! have `clients/requirements.txt`.
+//! Other people's clients and proxies, unchanged. `python` and `aiperf` on PATH must have
+//! `clients/requirements.txt`, and `nginx` must be there too.
+
+mod agents;
+mod nginx;
 
 use baton_e2e::{Up, pool, router, run, smollm2_folder};
 use serde_json::{Value, json};
@@ -12,17 +15,20 @@ const AIPERF_FLAGS: &str = "profile --model m --endpoint-type chat --streaming -
                             --use-server-token-count --ui-type none --no-gpu-telemetry \
                             --no-server-metrics";
 
-#[tokio::test]
-async fn the_official_openai_client_works() {
-    let secret = json!({
+fn secret() -> Value {
+    json!({
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": {"name": "keys"},
         "stringData": {"a": "key-a"},
-    });
+    })
+}
+
+#[tokio::test]
+async fn the_official_openai_client_works() {
     let stack = Up::start(&[
         router(json!({"apiKeysSecretRef": {"name": "keys"}})),
-        secret,
+        secret(),
         pool("w", smollm2_folder().await, json!({})),
     ])
     .await;
