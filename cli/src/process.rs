@@ -97,7 +97,7 @@ pub struct RouterArguments {
     /// The port for health, metrics and inspection
     #[arg(long, default_value_t = ADMIN_PORT)]
     admin_port: u16,
-    /// A folder with one file per tenant, which holds its key
+    /// A folder with one file per tenant, which holds its keys
     #[arg(long, env = "BATON_API_KEYS")]
     api_keys: Option<PathBuf>,
 }

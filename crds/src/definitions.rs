@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::common::{MAX_NAME_LENGTH, NAME_PATTERN, NAME_RULE};
 use crate::names::POOL_SUFFIX;
-use crate::rules::{POOL_RULES, SUFFIX_RULE};
+use crate::rules::{BUDGET_CEL, BUDGET_RULE, POOL_RULES, SUFFIX_RULE, TENANTS_RULE};
 use crate::{Router, WorkerPool};
 
 /// The definitions of `Router` and `WorkerPool`.
@@ -21,6 +21,16 @@ pub(crate) fn router_definition() -> Value {
             keywords.shift_remove("required");
         }
         schema["properties"]["spec"]["default"] = json!({});
+        add_rule(
+            &mut schema["properties"]["spec"],
+            "!has(self.tenants) || size(self.tenants) == 0 || has(self.apiKeysSecretRef)",
+            &format!("tenants {TENANTS_RULE}"),
+        );
+        add_rule(
+            &mut schema["properties"]["spec"],
+            BUDGET_CEL,
+            &format!("disruptionBudget {BUDGET_RULE}"),
+        );
         add_rule(
             schema,
             &format!("!self.metadata.name.endsWith('{POOL_SUFFIX}')"),

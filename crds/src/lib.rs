@@ -12,7 +12,10 @@ mod reply_formats;
 mod router;
 mod rules;
 mod spec;
+mod targets;
+mod tenant;
 
+pub use amount::{Amount, DisruptionBudget};
 pub use byte_size::ByteSize;
 pub use common::{PodTemplate, SecretKeyRef, SecretRef, Status};
 pub use definitions::definitions;
@@ -21,6 +24,8 @@ pub use reply_formats::REPLY_FORMATS;
 pub use router::*;
 pub use rules::Invalid;
 pub use spec::Spec;
+pub use targets::{Autoscaling, Targets, TimeSpan};
+pub use tenant::{Priority, Tenant};
 
 pub const API_GROUP: &str = "serving.baton.dev";
 pub const API_VERSION: &str = "serving.baton.dev/v1alpha1";

@@ -5,7 +5,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::common::one;
-use crate::{PodTemplate, SecretRef, Status};
+use crate::tenant::MAX_TENANTS;
+use crate::{DisruptionBudget, PodTemplate, SecretRef, Status, Targets, Tenant};
+
+const ORIGIN_PATTERN: &str = r"^(\*|[a-z-]+://[^/* ]+)$";
 
 /// An OpenAI endpoint for the pools that name it. It gets a Service of the same name, on port 8000.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -46,6 +49,14 @@ pub struct RouterSpec {
     /// that tenant's key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_keys_secret_ref: Option<SecretRef>,
+    /// Each tenant's weight, priority, quota and models. One that is not listed has the defaults.
+    /// Changing the list restarts nothing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(
+        length(max = MAX_TENANTS),
+        extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"])
+    )]
+    pub tenants: Vec<Tenant>,
     /// How long a request waits when its model has no worker, as after scaling to zero. With 0 it
     /// gets 503 at once.
     #[serde(default)]
@@ -108,7 +119,11 @@ impl RouterSpec {
         Self {
             replicas: 1,
             image: None,
+            disruption_budget: None,
             pod_template: None,
+            // In a cluster, routers read these two from their Service.
+            tenants: Vec::new(),
+            targets: None,
             ..self.clone()
         }
     }

@@ -8,10 +8,18 @@ use kube::ResourceExt;
 
 use crate::common::{MAX_NAME_LENGTH, NAME_RULE};
 use crate::names::POOL_SUFFIX;
-use crate::pool::MAX_BLOCK_SIZE;
+use crate::pool::{MAX_ADAPTER_NAME_LENGTH, MAX_ADAPTERS, MAX_BLOCK_SIZE, MAX_NODES};
 use crate::reply_formats;
-use crate::{EngineKind, FrontEnd, Router, SecretKeyRef, Transfer, WorkerPool, WorkerPoolSpec};
+use crate::tenant::{MAX_TENANTS, MAX_WEIGHT};
+use crate::{
+    Adapter, DisruptionBudget, EngineKind, FrontEnd, Router, SecretKeyRef, Transfer, WorkerPool,
+    WorkerPoolSpec,
+};
 
+pub(crate) const TENANTS_RULE: &str = "need apiKeysSecretRef, since a key tells whose a request is";
+pub(crate) const BUDGET_RULE: &str = "needs either minAvailable or maxUnavailable";
+pub(crate) const BUDGET_CEL: &str = "!has(self.disruptionBudget) \
+    || has(self.disruptionBudget.minAvailable) != has(self.disruptionBudget.maxUnavailable)";
 pub(crate) const SUFFIX_RULE: &str = "must not end in -workers, which names a pool's Service";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -327,7 +335,42 @@ impl WorkerPool {
     }
 }
 
+fn is_origin(text: &str) -> bool {
+    let Some((scheme, host)) = text.split_once("://") else {
+        return text == "*";
+    };
+    let is_scheme =
+        !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_lowercase() || c == '-');
+    is_scheme && !host.is_empty() && !host.contains(['/', '*', ' '])
+}
+
 impl Router {
+    fn validate_tenants(&self) -> Result<(), Invalid> {
+        let tenants = &self.spec.tenants;
+        let field = "spec.tenants";
+        let has_keys = self.spec.api_keys_secret_ref.is_some();
+        require(tenants.is_empty() || has_keys, field, TENANTS_RULE)?;
+        require(
+            tenants.len() <= MAX_TENANTS,
+            field,
+            "must have at most 1000 entries",
+        )?;
+        let mut names = HashSet::new();
+        for tenant in tenants {
+            let is_new = !tenant.name.is_empty() && names.insert(&tenant.name);
+            require(is_new, field, "must each have a name of their own")?;
+            let has_weight = (1..=MAX_WEIGHT).contains(&tenant.weight_or_default());
+            require(has_weight, field, "must each have a weight from 1 to 1000")?;
+            let has_quota = tenant.tokens_per_minute != Some(0);
+            require(
+                has_quota,
+                field,
+                "must not have 0 as tokensPerMinute; use `models: []`",
+            )?;
+        }
+        Ok(())
+    }
+
     pub fn validate(&self) -> Result<(), Invalid> {
         require_name(&self.name_any(), "metadata.name")?;
         require(
@@ -342,6 +385,19 @@ impl Router {
                 "must not be empty",
             )?;
         }
+        self.validate_tenants()?;
+        require(
+            self.spec
+                .disruption_budget
+                .is_none_or(DisruptionBudget::is_valid),
+            "spec.disruptionBudget",
+            BUDGET_RULE,
+        )?;
+        require(
+            self.spec.allowed_origins.iter().all(|text| is_origin(text)),
+            "spec.allowedOrigins",
+            "must each be * or a scheme and a host, such as https://chat.example.com, with no path",
+        )?;
         require(
             self.spec.replicas >= 0,
             "spec.replicas",

@@ -55,6 +55,7 @@ fn describe(schema: &serde_json::Value, prefix: &str, table: &mut String) {
             .replace('\n', " ");
         table.push_str(&format!("| `{path}` | {kind} | {default} | {meaning} |\n"));
         describe(field, &format!("{path}."), table);
+        describe(&field["items"], &format!("{path}[]."), table);
     }
 }
 

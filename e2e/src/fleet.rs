@@ -2,7 +2,7 @@
 //! proxy in front of a worker, or gRPC spoken directly.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use baton_protocol::wire::state_update::Update;
 use baton_protocol::wire::worker_client::WorkerClient;
@@ -68,6 +68,27 @@ impl Fleet {
     /// A ready router for the model `m`. It names the workers `w0`, `w1` and so on.
     pub async fn router(&self, spec: Value, workers: &[SocketAddr]) -> (Process, Api) {
         self.router_with(spec, workers, &[]).await
+    }
+
+    /// A router that has these `tenants`, with their keys in the folder `keys`.
+    pub async fn router_for(
+        &self,
+        tenants: Value,
+        keys: &Path,
+        workers: &[SocketAddr],
+    ) -> (Process, Api) {
+        let spec = json!({"apiKeysSecretRef": {"name": "keys"}, "tenants": tenants});
+        self.router_with(spec, workers, &["--api-keys", keys.to_str().unwrap()])
+            .await
+    }
+
+    /// A folder in which each tenant's key is its name.
+    pub fn keys(tenants: &[&str]) -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        for name in tenants {
+            std::fs::write(folder.path().join(name), name).unwrap();
+        }
+        folder
     }
 
     pub async fn router_with(

@@ -1,5 +1,5 @@
-//! Asks routers what only they know about a pool: whether its workers' caches are working, and
-//! how their replies are read. Serving never depends on it.
+//! Asks routers what only they know: whether their keys are valid, whether a pool's caches are
+//! working, and how its replies are read. Serving never depends on it.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +15,8 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 
-use crate::report::{PoolReport, reports_by_pool};
+use crate::report::{PoolReport, RouterReport, report_of_router, reports_by_pool};
+use crate::rotation::Entries;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 const CALL_LIMIT: Duration = Duration::from_secs(3);
@@ -30,8 +31,26 @@ struct NamespacedName {
 pub struct Observer {
     client: Client,
     http: reqwest::Client,
-    /// By pool. A pool is absent if no router has described a worker of it.
-    latest: Mutex<HashMap<NamespacedName, PoolReport>>,
+    latest: Mutex<Reports>,
+}
+
+#[derive(Default)]
+struct Reports {
+    /// False until the operator has asked once.
+    has_asked: bool,
+    /// A pool is absent if no router has described a worker of it.
+    pools: HashMap<NamespacedName, PoolReport>,
+    /// A Router is absent if none of its pods has answered.
+    routers: HashMap<NamespacedName, RouterReport>,
+}
+
+impl NamespacedName {
+    fn of(resource: &impl ResourceExt) -> Self {
+        Self {
+            namespace: resource.namespace().unwrap_or_default(),
+            name: resource.name_any(),
+        }
+    }
 }
 
 impl Observer {
@@ -48,16 +67,38 @@ impl Observer {
         }
     }
 
-    pub fn of(&self, namespace: &str, pool: &str) -> Option<PoolReport> {
-        let pool = NamespacedName {
-            namespace: namespace.to_owned(),
-            name: pool.to_owned(),
-        };
-        self.latest.lock().get(&pool).cloned()
+    pub fn of_pool(&self, pool: &impl ResourceExt) -> Option<PoolReport> {
+        self.latest
+            .lock()
+            .pools
+            .get(&NamespacedName::of(pool))
+            .cloned()
     }
 
-    /// Asks every Router from time to time, and sends to `changed` when a pool's report differs.
-    pub async fn follow(&self, pods: Api<Pod>, changed: UnboundedSender<()>) {
+    pub fn of_router(&self, router: &impl ResourceExt) -> Option<RouterReport> {
+        self.latest
+            .lock()
+            .routers
+            .get(&NamespacedName::of(router))
+            .cloned()
+    }
+
+    pub fn has_no_answer_from(&self, namespace: &str, router: &str) -> bool {
+        let name = NamespacedName {
+            namespace: namespace.into(),
+            name: router.into(),
+        };
+        let latest = self.latest.lock();
+        latest.has_asked && !latest.routers.contains_key(&name)
+    }
+
+    /// Asks every Router from time to time, and wakes the controller of a kind whose reports differ.
+    pub async fn follow(
+        &self,
+        pods: Api<Pod>,
+        wake_pools: UnboundedSender<()>,
+        wake_routers: UnboundedSender<()>,
+    ) {
         let router_pods = ListParams::default().match_any().labels(ROUTER_LABEL);
         loop {
             tokio::time::sleep(INTERVAL).await;
@@ -66,17 +107,18 @@ impl Observer {
             };
             let found = self.ask_each_router(pods.items).await;
             let mut latest = self.latest.lock();
-            let has_news = found
-                .iter()
-                .any(|(pool, report)| latest.get(pool) != Some(report));
-            *latest = found;
-            if has_news {
-                let _ = changed.unbounded_send(());
+            let routers_differ = latest.routers != found.routers || !latest.has_asked;
+            if routers_differ || latest.pools != found.pools {
+                let _ = wake_pools.unbounded_send(());
             }
+            if routers_differ {
+                let _ = wake_routers.unbounded_send(());
+            }
+            *latest = found;
         }
     }
 
-    async fn ask_each_router(&self, pods: Vec<Pod>) -> HashMap<NamespacedName, PoolReport> {
+    async fn ask_each_router(&self, pods: Vec<Pod>) -> Reports {
         let mut routers = HashMap::<NamespacedName, Vec<Pod>>::new();
         for pod in pods {
             let router = NamespacedName {
@@ -88,14 +130,20 @@ impl Observer {
         let mut answers = stream::iter(routers)
             .map(|(router, replicas)| async move { (router, self.topology(&replicas).await) })
             .buffer_unordered(CONCURRENCY);
-        let mut found = HashMap::new();
+        let mut found = Reports {
+            has_asked: true,
+            ..Reports::default()
+        };
         while let Some((router, answer)) = answers.next().await {
             match answer {
                 Ok(topology) => {
                     for (name, report) in reports_by_pool(&topology) {
                         let namespace = router.namespace.clone();
-                        found.insert(NamespacedName { namespace, name }, report);
+                        found
+                            .pools
+                            .insert(NamespacedName { namespace, name }, report);
                     }
+                    found.routers.insert(router, report_of_router(&topology));
                 }
                 Err(error) => tracing::debug!(router = router.name, %error, "cannot ask a router"),
             }
@@ -105,17 +153,14 @@ impl Observer {
 
     /// From any ready one of a Router's `replicas`.
     pub async fn topology(&self, replicas: &[Pod]) -> Result<Topology> {
-        for pod in replicas {
-            let Some(ip) = ip_if_ready(pod) else {
-                continue;
-            };
-            let namespace = pod.namespace().unwrap_or_default();
-            let token = self.fleet_token(&namespace).await?;
-            let url = format!("http://{}/topology", SocketAddr::new(ip, ADMIN_PORT));
-            let response = self.http.get(url).bearer_auth(token.trim()).send().await?;
-            return Ok(response.error_for_status()?.json().await?);
-        }
-        anyhow::bail!("it has no ready pod")
+        let ready = replicas
+            .iter()
+            .find_map(|pod| Some((pod, ip_if_ready(pod)?)));
+        let (pod, ip) = ready.context("it has no ready pod")?;
+        let token = self
+            .fleet_token(&pod.namespace().unwrap_or_default())
+            .await?;
+        self.ask(ip, &token).await
     }
 
     async fn fleet_token(&self, namespace: &str) -> Result<String> {

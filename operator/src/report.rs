@@ -1,8 +1,8 @@
-//! Sums up what a router says about each pool's workers.
+//! Sums up what a router says about itself, and about each pool's workers.
 
 use std::collections::BTreeMap;
 
-use baton_protocol::topology::{Role, RoutedBy, Topology, Worker, WorkerState};
+use baton_protocol::topology::{Role, RoutedBy, Tenants, Topology, Worker, WorkerState};
 
 use crate::problem::{Problem, Reason};
 
@@ -41,6 +41,41 @@ pub struct FrontEndReport {
     pub reason: Option<String>,
     pub reply_format: Option<String>,
     pub problem: Option<Problem>,
+}
+
+pub fn report_of_router(topology: &Topology) -> RouterReport {
+    RouterReport {
+        keys: topology.tenants.as_ref().map(|tenants| Check {
+            problem: keys_problem(tenants),
+        }),
+    }
+}
+
+impl PoolReport {
+    pub fn canary_problem(&self, wanted_percent: u8) -> Option<Problem> {
+        if self.canary_percent == Some(wanted_percent) {
+            None
+        } else if self.front_end.is_none() {
+            let message = "its Router's image ignores spec.canary, and uses it as any other pool";
+            Some(Problem::new(Reason::RouterTooOld, message))
+        } else {
+            Some(Problem::new(
+                Reason::Progressing,
+                "routers have yet to confirm its share",
+            ))
+        }
+    }
+}
+
+fn keys_problem(tenants: &Tenants) -> Option<Problem> {
+    if let Some(cause) = &tenants.secret_problem {
+        let message = format!("the keys' Secret is not in force, since {cause}");
+        return Some(Problem::new(Reason::SecretInvalid, message));
+    }
+    // It may be a misspelt name, and the real tenant then has no limits.
+    let name = &tenants.all.iter().find(|tenant| tenant.keys == 0)?.name;
+    let message = format!("spec.tenants lists {name}, which has no key in the Secret");
+    Some(Problem::new(Reason::TenantWithoutKey, message))
 }
 
 pub fn reports_by_pool(topology: &Topology) -> BTreeMap<String, PoolReport> {

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use crate::children::{Owner, image_of};
 use crate::problem::{Problem, Reason};
-use crate::report::PoolReport;
+use crate::report::{PoolReport, RouterReport};
 
 const MAX_MESSAGE_CHARS: usize = 1000;
 
@@ -145,6 +145,13 @@ pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -
             status.front_end = Some(front_end.name);
             status.front_end_reason = front_end.reason;
             status.reply_format = front_end.reply_format;
+        }
+    } else if let Some(report) = findings.router_report {
+        if let Some(keys) = report.keys {
+            status.conditions.push(condition(KEYS_VALID, keys.problem));
+        } else if resource.uses_tenants() {
+            let problem = Problem::new(Reason::RouterTooOld, "this image ignores spec.tenants");
+            status.conditions.push(condition(KEYS_VALID, Some(problem)));
         }
     } else if replicas > 0
         && let Some(earlier) = resource.status()

@@ -6,6 +6,8 @@ mod fleet_token;
 pub mod grammar;
 mod hash;
 pub mod logit_bias;
+pub mod open_metrics;
+mod standing;
 pub mod topology;
 pub mod trace;
 mod units;

@@ -17,6 +17,9 @@ pub const RANK_SEPARATOR: char = '/';
 #[serde(default)]
 pub struct Topology {
     pub router: Router,
+    /// `None` without API keys, and from a router of the first release.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenants: Option<Tenants>,
     pub pools: Vec<Pool>,
     /// The workers that the router is connected to, sorted by id.
     pub workers: Vec<Worker>,
@@ -38,6 +41,26 @@ pub struct Router {
 pub struct RouterTotals {
     pub requests: u64,
     pub index_lookups: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tenants {
+    /// Why the keys' Secret is not in force as it is.
+    pub secret_problem: Option<String>,
+    /// Those that have a key or are listed, sorted by name.
+    pub all: Vec<Tenant>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tenant {
+    pub name: String,
+    /// How many it has.
+    pub keys: usize,
+    pub weight: u16,
+    pub is_batch: bool,
+    pub tokens_per_minute: Option<u64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

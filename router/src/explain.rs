@@ -1,6 +1,7 @@
 //! Why a request went where it did, and what became of each prompt token. No prompt text is kept.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::wire::Output;
@@ -50,6 +51,45 @@ pub struct Explanation {
     /// Cheapest first. The first was chosen.
     pub candidates: Vec<Considered>,
     pub tokens: Outcomes,
+    // A router of the first release gives none of these.
+    #[serde(default)]
+    pub tenant: String,
+    /// Of the worker that gave the first token.
+    #[serde(default)]
+    pub pool: String,
+    #[serde(default)]
+    pub revision: String,
+    /// Why it went to that pool and revision. Empty if there was no choice.
+    #[serde(default)]
+    pub reasons: Vec<String>,
+    /// Of all of the request's choices, so far.
+    pub usage: Option<TokenUsage>,
+}
+
+/// What a tenant is charged for. A prompt counts once, however many choices it has.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct TokenUsage {
+    /// These two add up to the prompts.
+    pub computed: u64,
+    pub cached: u64,
+    pub output: u64,
+}
+
+/// That of a request which may still be under way.
+#[derive(Clone, Default)]
+pub(crate) struct LiveUsage(Arc<Mutex<TokenUsage>>);
+
+impl LiveUsage {
+    pub fn add(&self, more: TokenUsage) {
+        let mut usage = self.0.lock();
+        usage.computed += more.computed;
+        usage.cached += more.cached;
+        usage.output += more.output;
+    }
+
+    pub fn so_far(&self) -> TokenUsage {
+        *self.0.lock()
+    }
 }
 
 /// Every prompt token has exactly one of these.
@@ -107,15 +147,15 @@ impl Outcomes {
 
 /// The latest explanations.
 #[derive(Default)]
-pub(crate) struct Archive(Mutex<VecDeque<Explanation>>);
+pub(crate) struct Archive(Mutex<VecDeque<(Explanation, LiveUsage)>>);
 
 impl Archive {
-    pub fn keep(&self, explanation: Explanation) {
+    pub fn keep(&self, explanation: Explanation, usage: LiveUsage) {
         let mut kept = self.0.lock();
         if kept.len() == REQUESTS_KEPT {
             kept.pop_front();
         }
-        kept.push_back(explanation);
+        kept.push_back((explanation, usage));
     }
 
     pub fn find(&self, request_id: &str) -> Result<Explanation, String> {
@@ -124,8 +164,11 @@ impl Archive {
             .lock()
             .iter()
             .rev()
-            .find(|kept| kept.request_id == request_id)
-            .cloned();
+            .find(|(kept, _)| kept.request_id == request_id)
+            .map(|(kept, usage)| Explanation {
+                usage: Some(usage.so_far()),
+                ..kept.clone()
+            });
         found.ok_or_else(|| {
             format!(
                 "This router knows no request {request_id}. It keeps its last {REQUESTS_KEPT}, \

@@ -7,6 +7,7 @@
 //! ```
 //!
 //! An arrow is an import. The pipeline also writes to `metrics` and `explain`, which `admin` reads.
+//! The fleet keeps `tenants` up to date.
 
 mod admin;
 mod api;
@@ -16,7 +17,9 @@ mod fleet;
 mod metrics;
 mod pipeline;
 mod server;
+mod tenants;
 mod text;
+mod traffic;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -35,7 +38,9 @@ pub use crate::admin::TOKEN_HEADER;
 use crate::discovery::Membership;
 pub use crate::fleet::Cleared;
 use crate::fleet::Fleet;
-use crate::pipeline::{ApiKeys, Pipeline, Services, Settings};
+use crate::pipeline::{Pipeline, Services, Settings};
+pub use crate::tenants::KeyTable;
+use crate::tenants::{ApiKeys, Tenants};
 
 pub struct Options {
     /// Names this replica in request ids.
@@ -65,13 +70,17 @@ impl Router {
         Box::pin(async move {
             let listener = bind(options.listen).await?;
             let admin_listener = bind(options.admin_listen).await?;
-            let settings = pipeline_settings(&options)?;
+            let settings = pipeline_settings(&options.spec);
+            let tenants = tenants(&options)?;
             let fleet = Fleet::start(
                 options.membership,
                 options.token.clone(),
                 options.spec.placement.disaggregation,
+                tenants,
+                options.spec.targets.unwrap_or_default(),
             );
-            let services = Arc::new(Services::new(options.replica, fleet));
+            let serving_port = listener.local_addr()?.port();
+            let services = Arc::new(Services::new(options.replica, serving_port, fleet));
             let pipeline = Pipeline::new(services.clone(), settings);
             let admin_token = (!options.open_admin).then_some(options.token);
             Ok(Self {
@@ -127,18 +136,21 @@ impl Router {
     }
 }
 
-fn pipeline_settings(options: &Options) -> Result<Settings> {
+fn tenants(options: &Options) -> Result<Tenants> {
     let mut keys = None;
     if options.spec.api_keys_secret_ref.is_some() {
         let folder = options.api_keys.clone();
         let folder = folder.context("apiKeysSecretRef is set, but --api-keys is not")?;
         keys = Some(ApiKeys::follow(folder)?);
     }
-    Ok(Settings {
-        keys,
-        worker_wait: Duration::from_secs(options.spec.wait_for_worker_seconds.into()),
-        control_tokens: options.spec.control_tokens_in_messages,
-    })
+    Ok(Tenants::new(keys, &options.spec.tenants))
+}
+
+fn pipeline_settings(spec: &RouterSpec) -> Settings {
+    Settings {
+        worker_wait: Duration::from_secs(spec.wait_for_worker_seconds.into()),
+        control_tokens: spec.control_tokens_in_messages,
+    }
 }
 
 async fn bind(address: SocketAddr) -> Result<TcpListener> {

@@ -1,5 +1,5 @@
 //! The metrics that the router counts as it serves. A label's value is a model, pool or worker of
-//! the fleet, never a client's word.
+//! the fleet, or a tenant, and never a client's word.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::explain::Outcomes;
+use crate::explain::{Outcomes, TokenUsage};
 
 pub type Labels = Vec<(&'static str, String)>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
@@ -20,6 +20,7 @@ pub struct Metrics {
     prompt_tokens: Family<Labels, Counter>,
     output_tokens: Family<Labels, Counter>,
     takeovers: Family<Labels, Counter>,
+    tenant_tokens: Family<Labels, Counter>,
     first_token: Histograms,
     inter_token: Histograms,
 }
@@ -29,6 +30,13 @@ pub struct StreamMetrics {
     tokens: Counter,
     gaps: Histogram,
     last_token: Option<Instant>,
+}
+
+/// One tenant's, for one model.
+pub struct TenantCounters {
+    computed: Counter,
+    cached: Counter,
+    output: Counter,
 }
 
 #[derive(Clone, Copy)]
@@ -90,6 +98,7 @@ impl Default for Metrics {
             "takeovers",
             "Requests moved from a worker that failed or was leaving",
         );
+        let tenant_tokens = counter("tenant_tokens", "Tokens that each tenant has used");
         let mut histogram = |name, help| {
             let family = Histograms::new_with_constructor(latency_histogram);
             register(&mut registry, name, help, family)
@@ -105,6 +114,7 @@ impl Default for Metrics {
             prompt_tokens,
             output_tokens,
             takeovers,
+            tenant_tokens,
             first_token,
             inter_token,
         }
@@ -153,15 +163,41 @@ impl Metrics {
         }
     }
 
+    pub fn tenant(&self, tenant: &str, model: &str) -> TenantCounters {
+        let counter = |kind| {
+            let labels = labels([("tenant", tenant), ("model", model), ("kind", kind)]);
+            self.tenant_tokens.get_or_create_owned(&labels)
+        };
+        TenantCounters {
+            computed: counter("computed"),
+            cached: counter("cached"),
+            output: counter("output"),
+        }
+    }
+
     /// A rate needs its counter to have been seen at zero.
-    pub fn declare(&self, model: &str) {
+    pub fn declare(&self, model: &str, pool: &str) {
+        self.response_counter(200, model, pool);
+        self.response_counter(503, model, "");
         for (outcome, _) in Outcomes::default().by_name() {
-            self.prompt_tokens
-                .get_or_create_owned(&labels([("model", model), ("outcome", outcome)]));
+            self.prompt_counter(model, pool, outcome);
         }
         for cause in [TakeoverCause::Failed, TakeoverCause::Leaving] {
-            self.takeovers
-                .get_or_create_owned(&labels([("model", model), ("cause", cause.label())]));
+            self.takeover_counter(model, pool, cause);
+        }
+    }
+}
+
+impl TenantCounters {
+    pub fn add(&self, more: TokenUsage) {
+        for (counter, tokens) in [
+            (&self.computed, more.computed),
+            (&self.cached, more.cached),
+            (&self.output, more.output),
+        ] {
+            if tokens > 0 {
+                counter.inc_by(tokens);
+            }
         }
     }
 }

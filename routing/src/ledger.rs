@@ -11,6 +11,9 @@ pub struct Pressure {
     pub decode_tokens: u64,
     /// Device memory in use.
     pub held_tokens: u64,
+    /// The parts of `queued_prefill_tokens` and `held_tokens` that yield to other requests.
+    pub batch_prefill_tokens: u64,
+    pub batch_tokens: u64,
 }
 
 impl Pressure {
@@ -20,6 +23,30 @@ impl Pressure {
             decodes: self.decodes + other.decodes,
             decode_tokens: self.decode_tokens + other.decode_tokens,
             held_tokens: self.held_tokens + other.held_tokens,
+            batch_prefill_tokens: self.batch_prefill_tokens + other.batch_prefill_tokens,
+            batch_tokens: self.batch_tokens + other.batch_tokens,
+        }
+    }
+
+    /// What is left of it for a request that batch work yields to. Its decodes still share steps.
+    pub fn without_batch_work(self) -> Self {
+        Self {
+            queued_prefill_tokens: self
+                .queued_prefill_tokens
+                .saturating_sub(self.batch_prefill_tokens),
+            held_tokens: self.held_tokens.saturating_sub(self.batch_tokens),
+            batch_prefill_tokens: 0,
+            batch_tokens: 0,
+            ..self
+        }
+    }
+
+    /// The same load, all of which yields.
+    pub fn into_batch_work(self) -> Self {
+        Self {
+            batch_prefill_tokens: self.queued_prefill_tokens,
+            batch_tokens: self.held_tokens,
+            ..self
         }
     }
 }
@@ -49,6 +76,8 @@ impl Ledger {
             decodes: load.decodes,
             decode_tokens: load.decode_tokens,
             held_tokens,
+            batch_prefill_tokens: load.batch_prefill_tokens,
+            batch_tokens: load.batch_tokens,
         };
         self.capacity_tokens = tokens_in(load.capacity_blocks).filter(|tokens| *tokens > 0);
         self.rates = load.rates.unwrap_or_default();

@@ -31,6 +31,7 @@ pub struct Report {
     pub block_changes: Vec<(Tier, Change)>,
     /// Tickets that `engine_load` counts for the first time.
     pub accepted: Vec<Ticket>,
+    pub spendings: Vec<Spending>,
     pub engine_load: Load,
     pub block_totals: BlockTotals,
     pub transfer_token_seconds: f64,
@@ -179,6 +180,7 @@ impl Reporter {
             adapters: report.adapters.clone(),
             block_changes: std::mem::take(&mut report.block_changes),
             accepted: std::mem::take(&mut report.accepted),
+            spendings: std::mem::take(&mut report.spendings),
             engine_load: report.engine_load.clone(),
             ..*report
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 pub use baton_model::LogitBias;
 use baton_protocol::wire::{EngineReading, Image, Source};
-use baton_protocol::{BlockHash, BlockSize, Ticket};
+use baton_protocol::{BlockHash, BlockSize, EvictionHint, Standing, Ticket};
 
 use crate::lease::Lease;
 use crate::lora::LoadedLora;
@@ -15,6 +15,7 @@ pub struct Request {
     pub ticket: Ticket,
     /// Empty when the router has no API keys.
     pub tenant: String,
+    pub standing: Standing,
     pub prompt: Vec<u32>,
     pub images: Option<Box<PromptImages>>,
     /// The parent of the prompt's first block.
@@ -126,6 +127,7 @@ impl Request {
         Self {
             ticket,
             tenant: String::new(),
+            standing: Standing::USUAL,
             hashes: root.chain(&prompt, block_size.get()),
             prompt,
             images: None,

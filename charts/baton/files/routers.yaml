@@ -55,7 +55,7 @@ spec:
               apiKeysSecretRef:
                 description: |-
                   Makes clients give an API key. In the Secret, each entry is named after a tenant and holds
-                  that tenant's key.
+                  that tenant's keys, one a line.
                 nullable: true
                 properties:
                   name:
@@ -107,6 +107,82 @@ spec:
                 format: int32
                 minimum: 0.0
                 type: integer
+              sendHeadersAfterSeconds:
+                description: |-
+                  For proxies that cut a silent connection: a stream begins by then, even with no token, and
+                  a later error is an event in it. By default a stream begins with its first token.
+                maximum: 65535.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              targets:
+                description: |-
+                  The latencies that 99% of requests should stay within. Autoscaling aims for them, and misses
+                  are counted. Changing them restarts nothing.
+                nullable: true
+                properties:
+                  firstToken:
+                    description: The time to a request's first token, such as `2s`.
+                    maxLength: 12
+                    nullable: true
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a time above zero, such as 2s or 50ms
+                      rule: self.matches('[1-9]')
+                  tokenGap:
+                    description: The mean gap between an answer's tokens, such as `50ms`.
+                    maxLength: 12
+                    nullable: true
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a time above zero, such as 2s or 50ms
+                      rule: self.matches('[1-9]')
+                type: object
+              tenants:
+                description: |-
+                  Each tenant's weight, priority, quota and models. One that is not listed has the defaults.
+                  Changing the list restarts nothing.
+                items:
+                  properties:
+                    models:
+                      description: The models and adapters that it may see and use. By default, all.
+                      items:
+                        type: string
+                      nullable: true
+                      type: array
+                    name:
+                      description: The name of its entry in the Secret of `apiKeysSecretRef`.
+                      minLength: 1
+                      type: string
+                    priority:
+                      description: '`Batch` work uses what is idle, and yields to `Interactive` work, which is the default.'
+                      enum:
+                      - Interactive
+                      - Batch
+                      type: string
+                    tokensPerMinute:
+                      description: |-
+                        How many tokens of prompts and answers it may use in any minute, on all of the Router's
+                        replicas together. Beyond that it gets 429. By default, there is no limit.
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    weight:
+                      description: Its share of an overloaded fleet, beside other tenants of its priority. By default, 1.
+                      maximum: 1000.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                  required:
+                  - name
+                  type: object
+                maxItems: 1000
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               waitForWorkerSeconds:
                 default: 0
                 description: |-
@@ -117,6 +193,11 @@ spec:
                 type: integer
             type: object
             default: {}
+            x-kubernetes-validations:
+            - rule: '!has(self.tenants) || size(self.tenants) == 0 || has(self.apiKeysSecretRef)'
+              message: tenants need apiKeysSecretRef, since a key tells whose a request is
+            - rule: '!has(self.disruptionBudget) || has(self.disruptionBudget.minAvailable) != has(self.disruptionBudget.maxUnavailable)'
+              message: disruptionBudget needs either minAvailable or maxUnavailable
           status:
             nullable: true
             properties:

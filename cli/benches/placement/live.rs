@@ -35,7 +35,7 @@ async fn workers(fleet: &Fleet, model: &TinyModel, count: usize) -> Vec<Worker> 
     fleet.workers(&pool("w", model, changes), count).await
 }
 
-fn addresses(workers: &[Worker]) -> Vec<SocketAddr> {
+pub fn addresses(workers: &[Worker]) -> Vec<SocketAddr> {
     workers.iter().map(|worker| worker.address).collect()
 }
 

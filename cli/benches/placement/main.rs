@@ -3,6 +3,7 @@
 
 mod live;
 mod scale;
+mod sharing;
 mod workload;
 
 use clap::{Parser, ValueEnum};
@@ -27,11 +28,16 @@ enum Part {
     HotPrefix,
     Healing,
     Routers,
+    Fidelity,
+    Priority,
+    Weights,
+    Quota,
 }
 
 #[tokio::main]
 async fn main() {
     let Arguments { parts, trace, .. } = Arguments::parse();
+    baton_e2e::allow_many_files();
     let parts = if parts.is_empty() {
         Part::value_variants()
     } else {
@@ -44,8 +50,14 @@ async fn main() {
             (Part::Router, _) => scale::router().await,
             (Part::HotPrefix, _) => live::hot_prefix().await,
             (Part::Healing, _) => live::healing().await,
+            (Part::Priority, _) => sharing::priority().await,
+            (Part::Weights, _) => sharing::weights().await,
+            (Part::Quota, _) => sharing::quota().await,
             (Part::Routers, Some(trace)) => live::several_routers(trace).await,
-            (Part::Routers, None) => println!("Several routers: left out, since it needs --trace"),
+            (Part::Fidelity, Some(trace)) => fidelity::compare(trace).await,
+            (Part::Routers | Part::Fidelity, None) => {
+                println!("A part is left out, since it needs --trace")
+            }
         }
     }
 }

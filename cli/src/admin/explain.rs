@@ -1,7 +1,7 @@
 //! `baton explain`: why a request went where it did.
 
 use anyhow::{Context, Result};
-use baton_router::explain::{Considered, Explanation, replica_of};
+use baton_router::explain::{Considered, Explanation, TokenUsage, replica_of};
 
 use super::connection::Target;
 use crate::table;

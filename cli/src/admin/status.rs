@@ -164,6 +164,56 @@ fn how_full(cached_blocks: usize, capacity_blocks: Option<u64>) -> String {
     }
 }
 
+const TENANT_HEADER: [&str; 5] = ["TENANT", "KEYS", "PRIORITY", "WEIGHT", "TOKENS A MINUTE"];
+
+fn tenant_row(tenant: &Tenant) -> [String; 5] {
+    let priority = if tenant.is_batch {
+        "Batch"
+    } else {
+        "Interactive"
+    };
+    [
+        cell(&tenant.name),
+        tenant.keys.to_string(),
+        priority.into(),
+        tenant.weight.to_string(),
+        optional_cell(tenant.tokens_per_minute),
+    ]
+}
+
+const ADAPTER_HEADER: [&str; 5] = ["ADAPTER", "MODEL", "DIGEST", "OFFERED BY", "LOADED ON"];
+
+/// An adapter has several rows while its weights are being changed.
+fn adapter_rows(topology: &Topology) -> Vec<[String; 5]> {
+    let mut is_loaded_on = BTreeMap::<_, Vec<bool>>::new();
+    for worker in &topology.workers {
+        for adapter in worker
+            .adapters
+            .iter()
+            .filter(|adapter| adapter.problem.is_empty())
+        {
+            let key = (&adapter.name, &worker.model, &adapter.digest);
+            is_loaded_on.entry(key).or_default().push(adapter.is_loaded);
+        }
+    }
+    let rows = is_loaded_on
+        .into_iter()
+        .map(|((name, model, digest), workers)| {
+            [
+                cell(name),
+                cell(model),
+                cell(digest.get(..SHORT_COMMIT_LENGTH).unwrap_or(digest)),
+                workers.len().to_string(),
+                workers
+                    .iter()
+                    .filter(|is_loaded| **is_loaded)
+                    .count()
+                    .to_string(),
+            ]
+        });
+    rows.collect()
+}
+
 const GPU_HEADER: [&str; 7] = [
     "WORKER",
     "GPU",
@@ -189,7 +239,15 @@ fn gpu_row(owner: &str, gpu: &Device) -> [String; 7] {
 /// One line for each.
 fn problems(topology: &Topology) -> Vec<String> {
     let mut lines = Vec::new();
+    if let Some(tenants) = &topology.tenants
+        && let Some(problem) = &tenants.secret_problem
+    {
+        lines.push(format!("The keys' Secret is not in force: {problem}"));
+    }
     for pool in &topology.pools {
+        if let Some(problem) = &pool.adapter_problem {
+            lines.push(format!("{}: {problem}", pool.name));
+        }
         if let Some(problem) = &pool.pairing_problem {
             lines.push(format!(
                 "{} pairs with no decode pool: {problem}",

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, bail};
 use baton_crds::names::{ADMIN_PORT, READINESS_PATH, SERVING_PORT};
 use baton_crds::{Role, WorkerPool};
 use baton_protocol::FleetToken;
+use baton_router::KeyTable;
 use baton_router::discovery::{Membership, Pool};
 use baton_worker::GpuShare;
 use baton_worker::download::{Hub, commit_of};
@@ -134,17 +135,24 @@ async fn start(
     Ok(bound_ports)
 }
 
-fn membership_without_workers(stack: &Stack) -> Membership {
-    let pools = stack.pools.iter().map(|pool| Pool {
-        name: pool.name_any(),
-        model: pool.spec.model.name.clone(),
-        role: pool.spec.role,
-        awaited: pool.spec.replicas as usize,
-    });
-    Membership {
-        pools: pools.collect(),
-        endpoints: Vec::new(),
+fn membership_without_workers(stack: &Stack) -> Result<Membership> {
+    let mut membership = Membership {
+        tenants: Some(stack.router.spec.tenants.clone()),
+        targets: stack.router.spec.targets,
+        ..Membership::default()
+    };
+    for pool in &stack.pools {
+        membership.pools.push(Pool {
+            name: pool.name_any(),
+            model: pool.spec.model.name.clone(),
+            role: pool.spec.role,
+            adapters: pool.spec.model.adapter_names(),
+            canary_percent: pool.spec.canary.map(|canary| canary.percent),
+            awaited: pool.spec.first_replicas() as usize
+                * baton_worker::data_parallel_ranks(&pool.spec)?,
+        });
     }
+    Ok(membership)
 }
 
 fn write_api_keys(stack: &Stack, scratch: &Path) -> Result<Option<PathBuf>> {
@@ -153,8 +161,13 @@ fn write_api_keys(stack: &Stack, scratch: &Path) -> Result<Option<PathBuf>> {
     };
     let folder = scratch.join("api-keys");
     std::fs::create_dir(&folder)?;
-    let keys = stack.secret(&reference.name);
-    for (tenant, key) in keys.context("spec.apiKeysSecretRef")? {
+    let keys = stack
+        .secret(&reference.name)
+        .context("spec.apiKeysSecretRef")?;
+    if let Some(problem) = KeyTable::new(keys).problem {
+        bail!("Secret {}: {problem}", reference.name);
+    }
+    for (tenant, key) in keys {
         std::fs::write(folder.join(tenant), key)?;
     }
     Ok(Some(folder))

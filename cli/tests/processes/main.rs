@@ -27,7 +27,9 @@ mod schemas;
 mod scoring;
 mod signals;
 mod simulate;
+mod sizing;
 mod takeover;
+mod tenants;
 mod tiers;
 mod up;
 

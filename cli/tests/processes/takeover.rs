@@ -139,12 +139,15 @@ async fn a_takeover_after_any_token_changes_nothing() {
     let schema = json!({"type": "string", "pattern": "^[é🙂]{5}日本語$"});
     let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
     let mut takeovers = 0.0;
+    let mut used_tokens = 0.0;
     for changes in [
         json!({"logprobs": true}),
         json!({"response_format": format, "stop": "日本"}),
     ] {
         let request = streamed(chat(merged(sampled.clone(), changes)));
         let expected = api.ask(request.clone()).await;
+        let times = 1 + expected.token_ids().len();
+        used_tokens += times as f64 * expected.usage()["total_tokens"].as_f64().unwrap();
         for sent in 0..expected.token_ids().len() {
             api.at_rest(0).await;
             tokens_left.store(sent, SeqCst);
@@ -160,6 +163,7 @@ async fn a_takeover_after_any_token_changes_nothing() {
         }
     }
     assert!(takeovers >= 55.0);
+    assert_eq!(api.metric("baton_tenant_tokens_total").await, used_tokens);
     assert_eq!(api.metric("baton_takeovers_total").await, takeovers);
 }
 

@@ -5,7 +5,7 @@ use baton_crds::{Rollout, Router, RouterSpec, Status};
 use k8s_openapi::api::core::v1::{Service, ServiceAccount, ServiceSpec};
 use k8s_openapi::api::rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject};
 use kube::ResourceExt;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::owner::{
     Child, Owner, Scaling, child_metadata, disruption_budget, pod_labels, service_port,
@@ -26,6 +26,18 @@ impl Owner for Router {
             pod_template: self.spec.pod_template.clone(),
             ..self.spec.for_process()
         }
+    }
+
+    /// Its routers would ignore tenants, so listing any replaces them, once.
+    fn pod_inputs_of_the_first_release(&self) -> RouterSpec {
+        RouterSpec {
+            tenants: self.spec.tenants.clone(),
+            ..self.pod_inputs()
+        }
+    }
+
+    fn uses_tenants(&self) -> bool {
+        !self.spec.tenants.is_empty()
     }
 
     fn pinned_image(&self) -> Option<&str> {
@@ -83,7 +95,21 @@ fn service(router: &Router) -> Service {
             ..Default::default()
         }),
         status: None,
+    };
+    // Routers follow these, so changing them restarts nothing.
+    let tenants = router.uses_tenants().then(|| json!(router.spec.tenants));
+    let targets = router.spec.targets.map(|targets| json!(targets));
+    for (annotation, value) in [(TENANTS_ANNOTATION, tenants), (TARGETS_ANNOTATION, targets)] {
+        if let Some(value) = value {
+            service
+                .labels_mut()
+                .insert(SERVES_LABEL.into(), router.name_any());
+            service
+                .annotations_mut()
+                .insert(annotation.into(), value.to_string());
+        }
     }
+    service
 }
 
 /// Lets routers find their pools and workers.

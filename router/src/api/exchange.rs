@@ -68,23 +68,52 @@ pub async fn handle<
     let parent = parent.and_then(|header| header.to_str().ok());
     baton_protocol::trace::join(&span, parent.unwrap_or_default());
 
-    let outcome = respond::<D>(&pipeline, route, &request_id, http)
-        .instrument(span)
-        .await;
-    let mut response = outcome.unwrap_or_else(|error| {
-        pipeline.metrics().count_response(status_of(error.kind));
-        error_response::<D>(error)
-    });
+    let meter = pipeline.new_meter(&request_id, head.uri.path(), span.clone());
+    let responding = async {
+        let tenant = authenticate::<C>(pipeline, &head.headers).await?;
+        meter.set_tenant(&tenant.name);
+        let body::Received { bytes, reservation } = body::read(body).await?;
+        let caller = Caller {
+            request_id: request_id.clone(),
+            tenant,
+            asked_pool: head
+                .headers
+                .get(POOL_HEADER)
+                .map(|name| String::from_utf8_lossy(name.as_bytes()).into()),
+            arrived: Instant::now(),
+            body_size: BodySize::of(bytes.len()),
+            meter: meter.clone(),
+        };
+        let parsing = pipeline.compute(caller.body_size, move || parse(&bytes));
+        let (request, wishes) = parsing.await?;
+        let arrival = Arrival {
+            caller,
+            request,
+            _reservation: reservation,
+        };
+        respond(arrival, wishes).await
+    };
+    let outcome = responding.instrument(span).await;
+    let mut response = outcome.unwrap_or_else(error_response::<C>);
+    if let Some(quota) = meter.quota() {
+        add_quota_headers(response.headers_mut(), quota);
+    }
+    meter.set_status(response.status().as_u16());
     set_header(response.headers_mut(), "x-request-id", &request_id);
     response
 }
 
-/// The tenant's name.
-pub fn authenticate<D: Dialect>(pipeline: &Pipeline, headers: &HeaderMap) -> Result<String, Error> {
-    pipeline.authenticate(D::api_key(headers)).ok_or_else(|| {
-        let message = format_args!("The API key is missing or wrong. {}", D::KEY_ADVICE);
-        Error::new(ErrorKind::Unauthenticated, message)
-    })
+pub async fn authenticate<C: Conventions>(
+    pipeline: &Pipeline,
+    headers: &HeaderMap,
+) -> Result<Arc<Tenant>, Error> {
+    pipeline
+        .authenticate(C::api_key(headers))
+        .await?
+        .ok_or_else(|| {
+            let message = format_args!("The API key is missing or wrong. {}", C::KEY_ADVICE);
+            Error::new(ErrorKind::Unauthenticated, message)
+        })
 }
 
 pub async fn respond_whole<D: Dialect>(

@@ -1,11 +1,14 @@
 //! The pipeline's errors in HTTP's terms, which are the same for every dialect.
 
+use std::time::Duration;
+
 use axum::Json;
-use axum::http::{HeaderName, HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 
-use super::dialect::Dialect;
+use super::dialect::Conventions;
 use crate::pipeline::{Error, ErrorKind};
+use crate::tenants::{QuotaState, Refusal};
 
 const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
@@ -29,11 +32,30 @@ pub fn error_response<C: Conventions>(error: Error) -> Response {
     let mut response = json_error(status_of(kind), C::error_body(error));
     // Clients would otherwise send it again, and it would crash more workers.
     if kind == ErrorKind::CrashesWorkers {
-        let headers = response.headers_mut();
-        headers.remove(header::RETRY_AFTER);
-        headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+        forbid_retries(response.headers_mut());
     }
     response
+}
+
+fn forbid_retries(headers: &mut HeaderMap) {
+    headers.remove(header::RETRY_AFTER);
+    headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+}
+
+/// OpenAI's.
+pub fn add_quota_headers(headers: &mut HeaderMap, quota: QuotaState) {
+    let seconds = |time: Duration| time.as_secs_f64().ceil() as u64;
+    let reset = HeaderValue::try_from(format!("{}s", seconds(quota.reset)));
+    headers.insert("x-ratelimit-limit-tokens", quota.limit.into());
+    headers.insert("x-ratelimit-remaining-tokens", quota.remaining.into());
+    headers.insert("x-ratelimit-reset-tokens", reset.expect("it is ASCII"));
+    match quota.refusal {
+        Some(Refusal::NoRoom { retry_after, .. }) => {
+            headers.insert(header::RETRY_AFTER, seconds(retry_after).max(1).into());
+        }
+        Some(Refusal::LargerThanTheQuota) => forbid_retries(headers),
+        None => {}
+    }
 }
 
 /// With the header that tells a client what to do about this status.

@@ -1,8 +1,12 @@
-//! Finds pools by their Services and workers by their EndpointSlices.
+//! Finds pools by their Services, workers by their EndpointSlices, and tenants and targets on the Router's own
+//! Service.
 
 use std::net::SocketAddr;
 
-use baton_crds::names::{MODEL_ANNOTATION, POOL_LABEL, ROLE_ANNOTATION, SERVES_LABEL};
+use baton_crds::names::{
+    ADAPTERS_ANNOTATION, CANARY_ANNOTATION, MODEL_ANNOTATION, POOL_LABEL, ROLE_ANNOTATION,
+    SERVES_LABEL, TARGETS_ANNOTATION, TENANTS_ANNOTATION,
+};
 use futures::{FutureExt, StreamExt, stream};
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -56,7 +60,11 @@ fn membership(services: &Store<Service>, slices: &Store<EndpointSlice>) -> Optio
     if !are_listed {
         return None;
     }
-    let mut membership = Membership::default();
+    let mut membership = Membership {
+        tenants: Some(Vec::new()),
+        targets: Some(Default::default()),
+        ..Membership::default()
+    };
     for service in services.state() {
         membership.pools.extend(pool(&service));
     }

@@ -4,13 +4,21 @@ pub mod kubernetes;
 
 use std::net::SocketAddr;
 
-use baton_crds::Role;
+use baton_crds::{Role, Targets, Tenant};
+use baton_protocol::topology::RANK_SEPARATOR;
+use baton_protocol::wire::OtherRank;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub pools: Vec<Pool>,
     pub endpoints: Vec<Endpoint>,
+    /// If they are there, they replace those of the router's spec.
+    #[serde(default)]
+    pub tenants: Option<Vec<Tenant>>,
+    /// So do these.
+    #[serde(default)]
+    pub targets: Option<Targets>,
 }
 
 /// Known even while it has no worker.

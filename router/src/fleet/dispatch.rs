@@ -129,6 +129,7 @@ impl Fleet {
                 Disaggregation::Never
             },
             may_pull: true,
+            is_batch: order.request.standing.is_batch,
         };
         let mut fit = Fit {
             revision: order.request.revision.id,

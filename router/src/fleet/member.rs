@@ -118,6 +118,9 @@ impl Member {
 
     /// Returns whether the index now agrees with the worker.
     async fn apply_changes(&self, sequence: u64, changes: Changes) -> bool {
+        for spending in &changes.spendings {
+            self.fleet.tenants.quotas.hear(spending);
+        }
         for change in &changes.blocks {
             self.apply_blocks(change).await;
         }

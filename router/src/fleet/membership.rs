@@ -9,22 +9,23 @@ use hashbrown::{HashMap, HashSet};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::link;
-use super::shared::Fleet;
+use super::shared::{FIRST_SYNC_LIMIT, Fleet};
+use super::{link, spending};
 use crate::discovery::{Endpoint, Membership};
-
-/// A new router waits at most this long for discovery and for the workers' snapshots.
-const FIRST_SYNC_LIMIT: Duration = Duration::from_secs(10);
+use crate::tenants::Tenants;
 
 impl Fleet {
     pub fn start(
         membership: watch::Receiver<Option<Membership>>,
         token: FleetToken,
         disaggregation: Disaggregation,
+        tenants: Tenants,
+        targets: Targets,
     ) -> Arc<Self> {
-        let fleet = Arc::new(Self::new(token, disaggregation));
-        tokio::spawn(follow(fleet.clone(), membership));
-        tokio::spawn(limit_first_sync(fleet.clone()));
+        let fleet = Arc::new(Self::new(token, disaggregation, tenants, targets));
+        tokio::spawn(follow(fleet.clone(), membership.clone()));
+        tokio::spawn(spending::keep_telling(fleet.clone()));
+        tokio::spawn(limit_first_sync(fleet.clone(), membership));
         fleet
     }
 }
@@ -41,6 +42,12 @@ async fn follow(fleet: Arc<Fleet>, mut updates: watch::Receiver<Option<Membershi
         let Some(membership) = updates.borrow_and_update().clone() else {
             continue;
         };
+        if let Some(tenants) = &membership.tenants {
+            fleet.tenants.set(tenants);
+        }
+        if let Some(targets) = membership.targets {
+            *fleet.targets.lock() = targets;
+        }
         let mut pools = membership.pools;
         pools.sort_by(|a, b| a.name.cmp(&b.name));
         let endpoints = one_per_worker(membership.endpoints);

@@ -28,6 +28,8 @@ mod rendering;
 mod revision;
 mod session;
 mod shared;
+mod spending;
+mod steering;
 mod subscription;
 mod topology;
 mod worker;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use baton_protocol::Standing;
 use baton_protocol::wire::start::Work;
 use baton_protocol::wire::{
     CacheScope, Decode, EngineFrontEnd, Image, Output, Prefill, Source, Start,
@@ -18,7 +19,10 @@ pub struct SharedOrder {
     pub request_id: String,
     pub trace_parent: String,
     pub revision: Arc<Revision>,
+    pub adapter: Option<PinnedAdapter>,
     pub scope: CacheScope,
+    pub standing: Standing,
+    pub steering: Steering,
     /// The front end that rendered it, unless that was Baton's own.
     pub engine: Option<Arc<EngineFrontEnd>>,
     /// A request with images has one prompt.
@@ -132,6 +136,9 @@ impl Order {
             trace_parent: self.request.trace_parent.clone(),
             images: self.request.images.clone(),
             chat_with_images: self.request.chat_with_images.clone(),
+            weight: self.request.standing.weight,
+            is_batch: self.request.standing.is_batch,
+            eviction_hint: None,
         }
     }
 }

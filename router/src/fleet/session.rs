@@ -8,7 +8,9 @@ use anyhow::{Context, Result, bail};
 use baton_protocol::wire::command::Action;
 use baton_protocol::wire::start::Work;
 use baton_protocol::wire::worker_client::WorkerClient;
-use baton_protocol::wire::{Cancel, Command, Finish, Hello, Output, OutputBatch, Source, Start};
+use baton_protocol::wire::{
+    Cancel, Command, EvictionHint, Finish, Hello, Output, OutputBatch, Source, Spending, Start,
+};
 use baton_protocol::{FleetToken, Ticket, logit_bias};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -60,6 +62,7 @@ struct QueuedCommand {
 enum QueuedAction {
     Start(Box<QueuedStart>),
     Probe,
+    Spending(Spending),
     Cancel,
 }
 
@@ -77,6 +80,7 @@ impl QueuedCommand {
             }
             // Every version of the worker refuses a request that has no work, and does so at once.
             QueuedAction::Probe => Action::Start(Start::default()),
+            QueuedAction::Spending(spending) => Action::Spending(spending),
             QueuedAction::Cancel => Action::Cancel(Cancel {}),
         };
         Command {
@@ -200,6 +204,15 @@ impl Session {
         if calls.ending.is_none() {
             calls.last_seen_alive = calls.last_seen_alive.max(Some(sent));
         }
+    }
+
+    /// Returns whether there was room for it.
+    pub(super) fn relay_spending(&self, spending: Spending) -> bool {
+        let command = QueuedCommand {
+            ticket: Ticket(0),
+            action: QueuedAction::Spending(spending),
+        };
+        self.commands.try_send(command).is_ok()
     }
 
     /// Makes room for a request. `None` if the worker has gone, reads nothing or has too many.

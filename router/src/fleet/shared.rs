@@ -7,6 +7,7 @@ use tokio::sync::watch;
 
 use super::registry::{LinkStatus, Registry};
 use crate::discovery::Endpoint;
+use crate::tenants::Tenants;
 use crate::text::TextModels;
 
 const EVICTIONS_KEPT: usize = 1 << 20;
@@ -16,6 +17,8 @@ pub struct Fleet {
     /// booked. Every request waits for it, so nothing slow is done under it. A session's lock may
     /// be taken while it is held, and never the reverse.
     pub(super) registry: Mutex<Registry>,
+    pub tenants: Tenants,
+    pub targets: Mutex<Targets>,
     pub(super) token: FleetToken,
     pub(super) disaggregation: Disaggregation,
     pub(super) text_models: TextModels,
@@ -24,8 +27,15 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub(super) fn new(token: FleetToken, disaggregation: Disaggregation) -> Self {
+    pub(super) fn new(
+        token: FleetToken,
+        disaggregation: Disaggregation,
+        tenants: Tenants,
+        targets: Targets,
+    ) -> Self {
         Self {
+            tenants,
+            targets: Mutex::new(targets),
             registry: Mutex::default(),
             token,
             disaggregation,

@@ -59,6 +59,7 @@ impl Fleet {
                 pid: std::process::id(),
                 totals,
             },
+            tenants: self.tenants.describe(),
             pools,
             workers,
             unreachable,

@@ -12,6 +12,7 @@ use super::choice::{ChoiceReader, Event};
 use super::echo::Echo;
 use super::error::Error;
 use super::generation::{CrashRecord, Generation, Opening};
+use super::meter::Meter;
 use super::piece_reader::PieceReader;
 use super::render::RenderedPrompt;
 use super::services::Services;
@@ -29,6 +30,7 @@ pub struct Choices<'a> {
     pub order: Arc<SharedOrder>,
     pub pass: &'a Pass,
     pub crashes: &'a Arc<CrashRecord>,
+    pub meter: &'a Arc<Meter>,
 }
 
 pub struct StartedChoices {
@@ -160,14 +162,30 @@ impl Choices<'_> {
             resumed_tokens: 0,
             piece_lengths: Vec::new(),
         };
-        let mut generation = Generation::new(self.services.clone(), order, self.crashes.clone());
+        let mut generation = Generation::new(
+            self.services.clone(),
+            order,
+            self.crashes.clone(),
+            self.meter.clone(),
+        );
         let is_explained = index == 0;
         let opening = generation.start(permit, is_explained).await?;
+        if index.is_multiple_of(n) {
+            self.meter
+                .count_prompt(prompt.tokens.len(), opening.cached_tokens as usize);
+        }
         let reader = if self.order.decode.engine_reading.is_some() {
             Reader::OfPieces(PieceReader::new(index, self.stops, &prompt.reply))
         } else {
             let model = self.order.revision.text.clone();
             Reader::OfTokens(ChoiceReader::new(index, model, self.stops, &prompt.reply))
+        };
+        let running = RunningChoice {
+            generation,
+            reader,
+            meter: self.meter.clone(),
+            echo: prompt.echo.clone(),
+            wants_tokens: prompt.max_tokens > 0,
         };
         Ok(StartedChoice {
             index,

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! authenticate ──▶ render ──▶ admit ──▶ place ──▶ stream, and take over
-//!     keys         render    admission     generation, choice, answer
+//!                  render    admission     generation, choice, answer
 //! ```
 //!
 //! A dialect hands [`Pipeline::start`] a [`Request`], and reads [`Event`]s from the [`Answer`], or
@@ -23,7 +23,7 @@ mod error;
 mod front_end;
 mod generation;
 mod grammar;
-mod keys;
+mod meter;
 mod piece_reader;
 mod plan;
 mod prepare;
@@ -39,8 +39,8 @@ pub use self::chat::Chat;
 pub use self::choice::{Event, FinishReason};
 pub use self::constraint::{Constraint, ConstraintError, Function, ToolChoice};
 pub use self::error::{Error, ErrorKind};
-pub use self::keys::ApiKeys;
-pub use self::request::{AskedForm, FieldNames, MaxTokens, Prompt, Request};
+pub use self::meter::Meter;
+pub use self::request::{AskedForm, FieldNames, MaxTokens, Prompt, Purpose, Request};
 pub use self::sampling::SamplingOptions;
 pub use self::services::Services;
 pub use self::start::{BodySize, Caller, Pipeline, Settings, Tokenized};

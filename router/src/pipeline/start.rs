@@ -5,24 +5,24 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_crds::ControlTokensInMessages;
-use baton_protocol::wire::{CacheScope, Decode};
+use baton_crds::{ControlTokensInMessages, Tenant};
+use baton_protocol::Standing;
+use baton_protocol::wire::Decode;
 use tokio::sync::Semaphore;
 use tracing::Span;
 
 use super::allowance::MAX_ANSWER_BYTES;
 use super::answer::Answer;
 use super::choices::Choices;
-use super::engine_render::{self, EngineOrder, EngineRenderer};
 use super::error::{Error, ErrorKind};
-use super::front_end::{self, EnginePart};
-use super::generation::{CrashRecord, WORKER_POLL};
-use super::keys::ApiKeys;
-use super::render::{self, RenderedPrompt};
-use super::request::{MaxTokens, Request};
+use super::generation::CrashRecord;
+use super::meter::Meter;
+use super::prepare::{Prepared, cache_scope};
+use super::render::RenderedPrompt;
+use super::request::{MaxTokens, Purpose, Request};
 use super::services::Services;
-use crate::fleet::{Absent, PinnedRevision, SharedOrder};
-use crate::metrics::Metrics;
+use crate::fleet::{PinnedRevision, ServedModel, SharedOrder};
+use crate::tenants::Cost;
 use crate::text::Stops;
 
 /// The largest body that is read or written without a change of thread.
@@ -31,8 +31,6 @@ const SMALL_BODY_BYTES: usize = 4096;
 pub(super) const MAX_QUOTED_CHARACTERS: usize = 200;
 
 pub struct Settings {
-    /// Without keys, all clients are one tenant.
-    pub keys: Option<Arc<ApiKeys>>,
     /// How long a request waits while its model has no worker.
     pub worker_wait: Duration,
     pub control_tokens: ControlTokensInMessages,
@@ -48,10 +46,27 @@ pub struct Pipeline {
 /// Who sent a request, and when.
 pub struct Caller {
     pub request_id: String,
-    pub tenant: String,
+    pub tenant: Arc<Tenant>,
+    pub asked_pool: Option<String>,
     /// When the body had been received.
     pub arrived: Instant,
     pub body_size: BodySize,
+    pub meter: Arc<Meter>,
+}
+
+impl Caller {
+    fn standing(&self) -> Standing {
+        Standing {
+            weight: self.tenant.weight_or_default().into(),
+            is_batch: self.tenant.is_batch(),
+        }
+    }
+}
+
+/// A prompt as a worker would get it.
+pub struct Tokenized {
+    pub tokens: Vec<u32>,
+    pub pinned: PinnedRevision,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,31 +96,36 @@ impl Pipeline {
         }
     }
 
-    pub fn metrics(&self) -> &Metrics {
-        &self.services.metrics
+    pub fn new_meter(&self, request_id: &str, route: &str, span: tracing::Span) -> Arc<Meter> {
+        Meter::new(self.services.clone(), request_id, route, span)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.services.fleet.is_ready()
     }
 
     pub fn new_request_id(&self) -> String {
         crate::explain::new_request_id(&self.services.replica)
     }
 
-    /// The tenant that `key` belongs to, if any. The one tenant of a Router without keys has an
-    /// empty name.
-    pub fn authenticate(&self, key: Option<&[u8]>) -> Option<String> {
-        match &self.settings.keys {
-            Some(keys) => keys.tenant(key?),
-            None => Some(String::new()),
-        }
+    /// The tenant that `key` belongs to, if any. Until discovery has looked once, a tenant's limits
+    /// and the pools are not known, so this waits for that.
+    pub async fn authenticate(&self, key: Option<&[u8]>) -> Result<Option<Arc<Tenant>>, Error> {
+        let synced = self.services.fleet.first_sync().await;
+        synced.map_err(|cause| Error::new(ErrorKind::NoWorker, cause))?;
+        Ok(self.services.fleet.tenants.authenticate(key))
     }
 
-    /// Every model of the pools, with its longest context while a worker is up.
-    pub async fn models(&self) -> BTreeMap<String, Option<u32>> {
-        self.services.fleet.first_sync().await;
-        self.services.fleet.models()
+    /// Every model and adapter that the tenant may use.
+    pub fn models(&self, tenant: &Tenant) -> BTreeMap<String, ServedModel> {
+        let mut models = self.services.fleet.models();
+        models.retain(|name, _| tenant.may_use(name));
+        models
     }
 
-    pub fn unknown_model(&self, model: &str) -> Error {
-        let served: Vec<_> = self.services.fleet.models().into_keys().collect();
+    /// To a tenant, a model that it may not use does not exist.
+    pub fn unknown_model(&self, tenant: &Tenant, model: &str) -> Error {
+        let served: Vec<_> = self.models(tenant).into_keys().collect();
         let model: String = model.chars().take(MAX_QUOTED_CHARACTERS).collect();
         let message = format!("The model {model:?} does not exist. This router serves {served:?}.");
         Error::new(ErrorKind::UnknownModel, message).in_field("model")
@@ -167,6 +187,7 @@ impl Pipeline {
                 order: Arc::new(order),
                 pass: &pass,
                 crashes: &crashes,
+                meter: &caller.meter,
             };
             let error = match choices.start().await {
                 Ok(started) => break started,
@@ -184,8 +205,7 @@ impl Pipeline {
             } = self.prepare(&caller, &request).await?;
         };
         pass.note_started();
-        let waited = caller.arrived.elapsed();
-        services.metrics.first_token(&request.model, waited);
+        caller.meter.note_started(caller.arrived.elapsed());
         Ok(Answer::new(
             caller.request_id,
             request.model.clone(),
@@ -213,75 +233,20 @@ impl Pipeline {
     fn is_outdated(&self, order: &SharedOrder) -> bool {
         let fleet = &self.services.fleet;
         let is_gone = |engine| !fleet.has_engine_front_end(&order.revision, engine);
-        fleet.has_replaced(&order.revision) || order.engine.as_deref().is_some_and(is_gone)
+        fleet.has_replaced(order) || order.engine.as_deref().is_some_and(is_gone)
     }
+}
 
-    /// Waits for a worker for as long as the Router says, and counts as demand meanwhile.
-    async fn pin(&self, caller: &Caller, model: &str) -> Result<PinnedRevision, Error> {
-        let mut waiting = None;
-        loop {
-            let reason = match self.services.fleet.pin(model) {
-                Ok(pinned) => return Ok(pinned),
-                Err(Absent::UnknownModel) => return Err(self.unknown_model(model)),
-                Err(Absent::NoWorker(reason)) => reason,
-            };
-            let queue = self.services.admission.queue(model);
-            if caller.arrived.elapsed() >= self.settings.worker_wait {
-                queue.note_unserved();
-                return Err(Error::new(ErrorKind::NoWorker, reason));
-            }
-            if waiting.is_none() {
-                waiting = Some(queue.await_worker().map_err(Error::overloaded)?);
-            }
-            tokio::time::sleep(WORKER_POLL).await;
-        }
-    }
-
-    /// With the front end that suits the request.
-    async fn render(
-        &self,
-        caller: &Caller,
-        request: &Arc<Request>,
-        pinned: &PinnedRevision,
-    ) -> Result<(Vec<RenderedPrompt>, EngineOrder), Error> {
-        let fleet = &self.services.fleet;
-        let mut engine = pinned.engine.clone();
-        if engine.is_none() && front_end::has_images(request) {
-            engine = fleet.any_engine_front_end(&pinned.revision);
-        }
-        if let Some(engine) = engine {
-            let part = front_end::engine_part(request, &pinned.revision.text, &engine)?;
-            if part != EnginePart::Nothing {
-                let copy = request.clone();
-                let work = move || engine_render::requests(&copy, part);
-                let requests = self.compute(caller.body_size, work).await?;
-                let renderer = EngineRenderer {
-                    fleet,
-                    request,
-                    pinned,
-                    engine,
-                    part,
-                };
-                // Boxed, since most fleets never need it.
-                return Box::pin(renderer.render(requests)).await;
-            }
-        }
-        let prompts = self.render_here(caller, request, pinned).await?;
-        Ok((prompts, EngineOrder::default()))
-    }
-
-    async fn render_here(
-        &self,
-        caller: &Caller,
-        request: &Arc<Request>,
-        pinned: &PinnedRevision,
-    ) -> Result<Vec<RenderedPrompt>, Error> {
-        let request = request.clone();
-        let pinned = pinned.clone();
-        let tenant = caller.tenant.clone();
-        let control_tokens = self.settings.control_tokens;
-        let work = move || render::prompts(&request, &pinned, &tenant, control_tokens);
-        self.compute(caller.body_size, work).await
+fn cost(request: &Request, prompts: &[RenderedPrompt]) -> Cost {
+    let allowances = prompts.iter().map(|prompt| u64::from(prompt.max_tokens));
+    Cost {
+        prompts: prompts
+            .iter()
+            .map(|prompt| prompt.tokens.len() as u64)
+            .sum(),
+        choices: request.choices() as u64,
+        most_output: allowances.sum::<u64>() * u64::from(request.choices_per_prompt),
+        is_output_asked: matches!(request.max_tokens, MaxTokens::Asked(_)),
     }
 }
 

@@ -244,7 +244,11 @@ impl Picker {
                     (None, Some(size)) if has_choice => return Err(Unpicked::NeedsHashes(size)),
                     (None, _) => 0,
                 };
-                shortlist.offer(slot, &summary.sketch, held_tokens);
+                let sketch = summary
+                    .sketch
+                    .seen_by(&query.job)
+                    .delayed_by(query.adapter_seconds(slot).unwrap_or(0.0));
+                shortlist.offer(slot, &sketch, held_tokens);
             }
         }
         Ok(shortlist.into_slots())
@@ -273,12 +277,18 @@ impl Picker {
     }
 
     fn book(&mut self, plan: &Plan, query: &Query) {
+        let mut book_on = |slot, ticket, mut load: Pressure| {
+            if query.job.is_batch {
+                load = load.into_batch_work();
+            }
+            self.edit(slot, |worker| worker.ledger.book(ticket, load));
+        };
         let prompt_tokens = u64::from(query.job.prompt_tokens);
         let mut on_decode = Pressure {
-            queued_prefill_tokens: 0,
             decodes: 1,
             decode_tokens: prompt_tokens,
             held_tokens: prompt_tokens,
+            ..Pressure::default()
         };
         match plan.prefill {
             Some(prefill) => {
@@ -287,15 +297,11 @@ impl Picker {
                     held_tokens: prompt_tokens,
                     ..Pressure::default()
                 };
-                self.edit(prefill, |worker| {
-                    worker.ledger.book(query.tickets.prefill, on_prefill);
-                });
+                book_on(prefill, query.tickets.prefill, on_prefill);
             }
             None => on_decode.queued_prefill_tokens = plan.uncached_tokens.into(),
         }
-        self.edit(plan.decode, |worker| {
-            worker.ledger.book(query.tickets.decode, on_decode);
-        });
+        book_on(plan.decode, query.tickets.decode, on_decode);
     }
 }
 

@@ -54,6 +54,7 @@ fn query(ticket: u64, hashed: &[HashedPrompt]) -> Query<'_> {
             output_tokens: 100,
             disaggregation: Disaggregation::Auto,
             may_pull: false,
+            is_batch: false,
         },
         fit: FIT,
         avoided: &[],
@@ -133,4 +134,26 @@ fn requests_share_a_class_when_they_fit_the_same_workers() {
     assert_eq!(eligible(901).workers, 2);
     let unsplit = picker.eligible(Tokens(10), FIT, Disaggregation::Never);
     assert_eq!(unsplit.workers, 2);
+}
+
+#[test]
+fn batch_work_is_in_the_way_of_batch_work_alone() {
+    let mut picker = Picker::default();
+    let warm = join(&mut picker, Role::Both, 4096, 16);
+    let prompts = [hashed(16)];
+    for hash in &prompts[0].hashes[..30] {
+        picker.index.insert(warm, Tier::Device, *hash);
+    }
+    let pick = |picker: &mut Picker, ticket, is_batch| {
+        let mut query = query(ticket, &prompts);
+        query.job.is_batch = is_batch;
+        picker.pick(&query).unwrap().plan.decode
+    };
+    for ticket in 0..3 {
+        pick(&mut picker, ticket, true);
+    }
+    let cold = join(&mut picker, Role::Both, 4096, 16);
+    assert_eq!(pick(&mut picker, 3, true), cold);
+    picker.release(cold, Ticket(3));
+    assert_eq!(pick(&mut picker, 4, false), warm);
 }

@@ -30,6 +30,8 @@ pub struct Job {
     pub disaggregation: Disaggregation,
     /// Whether a worker may pull a prefix from a peer.
     pub may_pull: bool,
+    /// Other requests do not wait for it.
+    pub is_batch: bool,
 }
 
 /// Where a worker runs. The numbers are only compared.

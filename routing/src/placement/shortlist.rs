@@ -18,6 +18,7 @@ const TYPICAL: Job = Job {
     output_tokens: 256,
     disaggregation: Disaggregation::Auto,
     may_pull: false,
+    is_batch: false,
 };
 
 /// As much of a worker's load as the shortlist needs.
@@ -26,20 +27,44 @@ pub struct LoadSketch {
     pub role: Role,
     /// What its load would cost a typical request.
     backlog_seconds: f32,
+    /// What it would cost a batch request on top of that.
+    batch_backlog_seconds: f32,
     token_seconds: f32,
+    answers: u32,
 }
 
 impl LoadSketch {
     pub fn of(worker: &Candidate) -> Self {
-        let mut backlog_seconds = worker.queue_seconds(&TYPICAL);
+        let without_batch_work = Candidate {
+            pressure: worker.pressure.without_batch_work(),
+            ..*worker
+        };
+        let mut backlog_seconds = without_batch_work.queue_seconds(&TYPICAL);
+        let batch_backlog_seconds = worker.queue_seconds(&TYPICAL) - backlog_seconds;
         if !worker.is_prefill() {
-            backlog_seconds += DECODE_WEIGHT * worker.decode_seconds(&TYPICAL);
+            backlog_seconds += decode_weight(TYPICAL_ANSWERS) * worker.decode_seconds(&TYPICAL);
         }
         Self {
             role: worker.role,
             backlog_seconds: backlog_seconds as f32,
+            batch_backlog_seconds: batch_backlog_seconds as f32,
             token_seconds: worker.rates.token_seconds as f32,
+            answers: worker.pressure.decodes,
         }
+    }
+
+    #[inline]
+    pub fn seen_by(mut self, job: &Job) -> Self {
+        if job.is_batch {
+            self.backlog_seconds += self.batch_backlog_seconds;
+        }
+        self
+    }
+
+    #[inline]
+    pub fn delayed_by(mut self, seconds: f64) -> Self {
+        self.backlog_seconds += seconds as f32;
+        self
     }
 
     fn cost(&self, tokens: u32, weight: f64) -> f64 {

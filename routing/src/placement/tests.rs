@@ -18,6 +18,7 @@ const JOB: Job = Job {
     output_tokens: 500,
     disaggregation: Disaggregation::Auto,
     may_pull: false,
+    is_batch: false,
 };
 const PULLING: Job = Job {
     may_pull: true,

@@ -186,6 +186,7 @@ impl PublisherTask {
             blocks: self.inventory.apply(block_changes),
             accepted: report.accepted.iter().map(|ticket| ticket.0).collect(),
             load: Some(load),
+            spendings: report.spendings,
             inventory_digests: self.inventory.digests(),
         };
         self.sequence += 1;

@@ -1,10 +1,13 @@
 //! Which requests get blocks, and which lose them.
 //!
 //! Tenants take turns, and each one's requests go in order. A request that keeps its tenant within
-//! an equal share of the worker may pass other tenants' requests that do not fit, and may preempt
-//! tenants that are above their share. A tenant within its share is never preempted for another, so
-//! two tenants cannot take the same blocks back and forth.
+//! its share of the worker may pass other tenants' requests that do not fit, and may preempt
+//! tenants that are above their share. A tenant within its share is never preempted for another of
+//! its priority, so two tenants cannot take the same blocks back and forth.
+//!
+//! Batch tenants get what the others leave, and are preempted for any of them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -76,7 +79,7 @@ impl Stages {
         self.leased.retain(|prefill| keep(&prefill.sequence));
     }
 
-    /// Shares are equal parts among the tenants that have requests here.
+    /// Only tenants that have requests here have a share.
     pub fn forget_idle_tenants(&mut self) {
         let mut idle = self.queues.tenants_with_none_waiting();
         idle.retain(|tenant| self.block_holders().all(|holder| holder.tenant != *tenant));
@@ -85,23 +88,43 @@ impl Stages {
         }
     }
 
-    /// Gives each tenant in turn what is left of the step's prompt tokens. One that uses any has
-    /// its turn last in the next step.
-    pub fn take_turns(&mut self, mut budget: Tokens, now: Instant) -> Admitting {
+    /// Gives each tenant in turn what is left of the step's prompt tokens.
+    pub fn take_turns(&mut self, chunk: Tokens, now: Instant) -> Admitting {
+        let mut budget = chunk;
         let mut admitting = Admitting::Any;
-        for tenant in self.queues.turn_order() {
-            let budget_before = budget;
-            for sequence in &mut self.running {
-                if sequence.tenant == tenant {
-                    sequence.schedule(&self.cache, &mut budget);
-                }
-            }
-            admitting = self.admit(tenant, admitting, &mut budget, now);
-            if budget < budget_before {
-                self.queues.move_to_back(tenant);
+        let is_batch = |tenant: &TenantId| self.queues.standing(*tenant).is_batch;
+        let (batch, interactive): (Vec<_>, Vec<_>) =
+            self.queues.turn_order().into_iter().partition(is_batch);
+        for tenant in interactive {
+            admitting = self.take_turn(tenant, admitting, &mut budget, now);
+        }
+        // More prompt tokens would make the step longer, and so delay a first token.
+        if budget < chunk {
+            budget = Tokens(0);
+        }
+        if admitting != Admitting::Any {
+            admitting = Admitting::Nothing;
+        }
+        for tenant in batch {
+            admitting = self.take_turn(tenant, admitting, &mut budget, now);
+        }
+        self.queues.count_step(&self.running, chunk);
+        admitting
+    }
+
+    fn take_turn(
+        &mut self,
+        tenant: TenantId,
+        admitting: Admitting,
+        budget: &mut Tokens,
+        now: Instant,
+    ) -> Admitting {
+        for sequence in &mut self.running {
+            if sequence.tenant == tenant {
+                sequence.schedule(&self.cache, budget);
             }
         }
-        admitting
+        self.admit(tenant, admitting, budget, now)
     }
 
     /// Starts a tenant's waiting requests in order. One that must compute waits for budget, so that
@@ -122,7 +145,10 @@ impl Stages {
                 continue;
             }
             let needed = sequence.needed_blocks();
-            let is_within_share = self.usage(tenant).with_request(needed).fits(self.share());
+            let is_within_share = self
+                .usage(tenant)
+                .with_request(needed)
+                .fits(self.share(tenant));
             match admitting {
                 Admitting::Any => {}
                 Admitting::WithinShare if is_within_share => {}
@@ -131,7 +157,7 @@ impl Stages {
 
             if self.try_start(tenant, index, budget)
                 || self.tiers.release_old_device_blocks(MAX_OFFLOAD_DELAY, now)
-                || (is_within_share && self.preempt_above_share())
+                || self.preempt_for(tenant, is_within_share)
             {
                 continue;
             }
@@ -183,11 +209,16 @@ impl Stages {
         now.duration_since(*since) >= MAX_STARVATION
     }
 
-    /// Frees something that a tenant above its share holds, and says whether there was anything.
-    fn preempt_above_share(&mut self) -> bool {
-        let share = self.share();
+    /// Frees something that must yield to the next request of `waiter`, and says whether there was
+    /// anything.
+    fn preempt_for(&mut self, waiter: TenantId, is_within_share: bool) -> bool {
+        let is_waiter_batch = self.queues.standing(waiter).is_batch;
         for (tenant, usage) in self.tenants_by_usage() {
-            if usage.fits(share) {
+            let is_batch = self.queues.standing(tenant).is_batch;
+            let is_outranked = is_batch && !is_waiter_batch;
+            let is_greedier =
+                is_batch == is_waiter_batch && is_within_share && !usage.fits(self.share(tenant));
+            if !is_outranked && !is_greedier {
                 continue;
             }
             // Blocks that are being copied would stay held after their request was preempted.
@@ -206,8 +237,9 @@ impl Stages {
                 self.preemptions += 1;
                 return true;
             }
-            let can_lose =
-                |sequence: &Sequence| sequence.tenant == tenant && sequence.has_progressed();
+            let can_lose = |sequence: &Sequence| {
+                sequence.tenant == tenant && (is_outranked || sequence.has_progressed())
+            };
             if let Some(youngest) = self.running.iter().rposition(can_lose) {
                 self.preempt(youngest);
                 return true;
@@ -267,8 +299,10 @@ impl Stages {
         }
     }
 
-    fn share(&self) -> Usage {
-        self.capacity().split_among(self.queues.tenant_count())
+    fn share(&self, tenant: TenantId) -> Usage {
+        let standing = self.queues.standing(tenant);
+        self.capacity()
+            .part(standing.fraction(self.queues.standings()))
     }
 
     fn usage(&self, tenant: TenantId) -> Usage {
@@ -281,16 +315,18 @@ impl Stages {
         usage
     }
 
-    /// The tenants that hold blocks, heaviest first.
+    /// The tenants that hold blocks: batch tenants first, and then the heaviest for their weight.
     fn tenants_by_usage(&self) -> Vec<(TenantId, Usage)> {
         let mut usages = BTreeMap::<TenantId, Usage>::new();
         for sequence in self.block_holders() {
             let usage = usages.entry(sequence.tenant).or_default();
             *usage = usage.with_request(sequence.needed_blocks());
         }
-        let fraction = |usage: &Usage| usage.dominant_fraction(self.capacity());
         let mut tenants = Vec::from_iter(usages);
-        tenants.sort_by(|(_, a), (_, b)| fraction(b).total_cmp(&fraction(a)));
+        tenants.sort_by_key(|(tenant, usage)| {
+            let fraction = usage.dominant_fraction(self.capacity());
+            Reverse(self.queues.standing(*tenant).claim(fraction))
+        });
         tenants
     }
 

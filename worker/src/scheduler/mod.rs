@@ -73,13 +73,12 @@ impl Scheduler {
     /// The request, with its output, must fit the empty cache.
     pub fn submit(&mut self, request: Request) {
         self.totals.requests += 1;
+        let standing = request.standing;
         let mut sequence = Sequence::new(request, self.totals.requests, self.settings.block_size);
         sequence.note_cached_prefix(&self.stages.cache, &self.stages.tiers);
-        self.stages
-            .queues
-            .of(sequence.tenant)
-            .waiting
-            .push_back(sequence);
+        let queue = self.stages.queues.of(sequence.tenant);
+        queue.standing = standing;
+        queue.waiting.push_back(sequence);
     }
 
     /// Must follow for each request that has a prefill worker, when that has started on it or never
@@ -277,7 +276,12 @@ impl Scheduler {
             .chain(&self.stages.fetching)
             .chain(self.stages.queues.iter())
         {
-            load.queued_prefill_tokens += sequence.expected_prefill().0 as u64;
+            let prefill_tokens = sequence.expected_prefill().0 as u64;
+            load.queued_prefill_tokens += prefill_tokens;
+            if self.stages.queues.standing(sequence.tenant).is_batch {
+                load.batch_prefill_tokens += prefill_tokens;
+                load.batch_tokens += sequence.tokens.len() as u64;
+            }
             if sequence.generates() {
                 load.decodes += 1;
                 load.decode_tokens += sequence.tokens.len() as u64;

@@ -4,15 +4,24 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use baton_protocol::{Standing, Tokens};
+
 use super::sequence::Sequence;
 use super::shares::TenantId;
 
-/// The tenant whose turn is first is at the front.
+/// A tenant that has had more than others waits for them for at most this many of its own turns.
+const MAX_LEAD_IN_CHUNKS: usize = 4;
+
+/// Of tenants that have had the same, the one at the front goes first.
 #[derive(Default)]
 pub struct TenantQueues(VecDeque<TenantQueue>);
 
 pub struct TenantQueue {
     tenant: TenantId,
+    /// That of its latest request.
+    pub standing: Standing,
+    /// The tokens that it has had beyond its share, beside the waiting tenant that has had least.
+    lead: f64,
     /// Preempted requests first, and then by arrival.
     pub waiting: VecDeque<Sequence>,
     /// Since when its next request has not fitted although the tenant holds nothing.
@@ -27,6 +36,8 @@ impl TenantQueues {
         }
         self.0.push_front(TenantQueue {
             tenant,
+            standing: Standing::USUAL,
+            lead: 0.0,
             waiting: VecDeque::new(),
             starved_since: None,
         });
@@ -37,19 +48,45 @@ impl TenantQueues {
         self.0.iter().position(|queue| queue.tenant == tenant)
     }
 
-    pub fn tenant_count(&self) -> usize {
-        self.0.len()
+    /// For a tenant that has a request here.
+    pub fn standing(&self, tenant: TenantId) -> Standing {
+        let index = self
+            .position(tenant)
+            .expect("a tenant stays while it has requests");
+        self.0[index].standing
     }
 
+    pub fn standings(&self) -> impl Iterator<Item = Standing> {
+        self.0.iter().map(|queue| queue.standing)
+    }
+
+    /// Batch tenants come last.
     pub fn turn_order(&self) -> Vec<TenantId> {
-        self.0.iter().map(|queue| queue.tenant).collect()
+        let mut queues = Vec::from_iter(&self.0);
+        queues.sort_by_key(|queue| queue.standing.claim(queue.lead));
+        queues.iter().map(|queue| queue.tenant).collect()
     }
 
-    pub fn move_to_back(&mut self, tenant: TenantId) {
-        if let Some(index) = self.position(tenant)
-            && let Some(queue) = self.0.remove(index)
-        {
-            self.0.push_back(queue);
+    /// Counts the step that has been planned towards each tenant's lead. A tenant that wants no
+    /// more than it gets is no measure for the others, and saves nothing up.
+    pub fn count_step(&mut self, running: &[Sequence], chunk: Tokens) {
+        // By whether they are batch tenants: the least lead for its weight of one that wants more.
+        let mut least = [f64::INFINITY; 2];
+        for queue in &mut self.0 {
+            let mut wants_more = !queue.waiting.is_empty();
+            for sequence in running.iter().filter(|one| one.tenant == queue.tenant) {
+                queue.lead += sequence.newly_scheduled().0 as f64;
+                wants_more |= sequence.has_prompt_to_compute();
+            }
+            if wants_more {
+                let least = &mut least[usize::from(queue.standing.is_batch)];
+                *least = least.min(queue.lead / f64::from(queue.standing.weight));
+            }
+        }
+        for queue in &mut self.0 {
+            let due =
+                least[usize::from(queue.standing.is_batch)] * f64::from(queue.standing.weight);
+            queue.lead = (queue.lead - due).clamp(0.0, (MAX_LEAD_IN_CHUNKS * chunk.0) as f64);
         }
     }
 

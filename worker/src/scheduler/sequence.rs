@@ -161,7 +161,7 @@ impl Sequence {
     }
 
     /// Whether more than the last token is left, so that it shares the step's token budget.
-    pub(super) fn has_prompt_to_compute(&self) -> bool {
+    pub fn has_prompt_to_compute(&self) -> bool {
         self.remaining() > 1
     }
 
@@ -356,6 +356,12 @@ impl Sequence {
     /// that it ends however often that happens.
     pub(super) fn has_progressed(&self) -> bool {
         self.computed > self.preempted_at.unwrap_or(0)
+    }
+
+    /// Those of the coming step, without any that it had computed before it was preempted.
+    pub(super) fn newly_scheduled(&self) -> Tokens {
+        let known = self.computed.max(self.preempted_at.unwrap_or(0));
+        Tokens((self.computed + self.scheduled).saturating_sub(known))
     }
 
     /// Gives up all blocks. The complete ones stay cached until they are evicted.

@@ -32,11 +32,11 @@ impl Usage {
         }
     }
 
-    /// An equal part of this capacity, with room for at least one request.
-    pub fn split_among(self, tenants: usize) -> Self {
+    /// A part of this capacity, with room for at least one request.
+    pub fn part(self, fraction: f64) -> Self {
         Self {
-            blocks: self.blocks / tenants,
-            requests: (self.requests / tenants).max(1),
+            blocks: (self.blocks as f64 * fraction) as usize,
+            requests: ((self.requests as f64 * fraction) as usize).max(1),
         }
     }
 

@@ -41,6 +41,8 @@ impl Rig {
     fn submit_for(&mut self, tenant: &str, ticket: u64, prompt: &[u32], work: Work) {
         let mut request = Request::new(Ticket(ticket), prompt.to_vec(), ROOT, block_size(), work);
         request.tenant = tenant.into();
+        request.standing.weight = if tenant == "heavy" { 3 } else { 1 };
+        request.standing.is_batch = tenant == "batch";
         self.scheduler.submit(request);
     }
 
@@ -64,6 +66,11 @@ impl Rig {
             }
         }
         panic!("the scheduler never came to rest");
+    }
+
+    fn tokens_of(&self, tickets: std::ops::Range<u64>) -> f64 {
+        let answers = tickets.filter_map(|ticket| self.answers.get(&ticket));
+        answers.map(|answer| answer.tokens.len() as f64).sum()
     }
 
     fn totals(&self) -> Totals {
@@ -241,8 +248,8 @@ fn random_traffic_in_a_small_cache_gives_the_right_answers_and_leaks_nothing() {
             let mut tokens = prompt(random.u32(0..20));
             tokens.extend((0..random.usize(1..8)).map(|_| random.u32(..3)));
             let count = random.usize(1..=20);
-            let tenant = random.u64(..=seed % 3).to_string();
-            rig.submit_for(&tenant, ticket, &tokens, decode(count as u32));
+            let tenant = ["a", "batch", "heavy", "b"][random.usize(..=seed as usize % 4)];
+            rig.submit_for(tenant, ticket, &tokens, decode(count as u32));
             wanted.insert(ticket, (expected_answer(&tokens, count), tokens.len()));
             for _ in 0..random.u8(..6) {
                 rig.step();
@@ -360,11 +367,7 @@ fn two_tenants_that_both_fill_the_worker_are_served_alike() {
     for _ in 0..200 {
         rig.step();
     }
-    let tokens_of = |tickets: std::ops::Range<u64>| -> usize {
-        let answers = tickets.filter_map(|ticket| rig.answers.get(&ticket));
-        answers.map(|answer| answer.tokens.len()).sum()
-    };
-    let ratio = tokens_of(0..100) as f64 / tokens_of(100..200) as f64;
+    let ratio = rig.tokens_of(0..100) / rig.tokens_of(100..200);
     assert!((0.8..1.25).contains(&ratio), "{ratio}");
 }
 
@@ -383,4 +386,65 @@ fn a_request_that_needs_the_whole_cache_is_not_passed_for_ever() {
         rig.answers[&0].tokens,
         expected_answer(&distinct_prompt(0, 61), 3)
     );
+}
+
+#[test]
+fn tenants_get_tokens_by_weight_whatever_is_scarce() {
+    // The step's prompt tokens, the blocks, and the places in the batch.
+    for (blocks, chunk, prompt_tokens, output_tokens, count) in [
+        (4000, 16, 40, 1, 200),
+        (160, 64, 8, 24, 400),
+        (4000, 4000, 2, 20, 4000),
+    ] {
+        let mut rig = Rig::new(Blocks(blocks), Tokens(chunk));
+        // A tenant that wants little must not blur the shares of those that want more.
+        rig.submit_for(
+            "quiet",
+            99_999,
+            &prompt(2),
+            decode(if blocks > 160 { 400 } else { 1 }),
+        );
+        for ticket in 0..2 * count {
+            let tenant = if ticket < count { "heavy" } else { "b" };
+            let prompt = distinct_prompt(ticket, prompt_tokens);
+            rig.submit_for(tenant, ticket, &prompt, decode(output_tokens));
+        }
+        for _ in 0..300 {
+            rig.step();
+        }
+        let ratio = rig.tokens_of(0..count) / rig.tokens_of(count..2 * count);
+        assert!((2.7..3.3).contains(&ratio), "{ratio} with {blocks} blocks");
+    }
+}
+
+#[test]
+fn batch_work_gives_up_the_whole_cache_and_loses_no_token() {
+    let mut rig = Rig::new(Blocks(40), Tokens(1000));
+    for ticket in 1..=12 {
+        rig.submit_for("batch", ticket, &distinct_prompt(ticket, 37), decode(40));
+    }
+    rig.step();
+    assert_eq!(rig.scheduler.load().batch_prefill_tokens, 8 * 37);
+    for ticket in 21..=24 {
+        rig.submit_for("a", ticket, &distinct_prompt(ticket, 37), decode(1));
+    }
+    rig.step();
+    assert_eq!(rig.tokens_of(21..25), 4.0);
+    rig.run();
+    for ticket in 1..=12 {
+        let expected = expected_answer(&distinct_prompt(ticket, 37), 40);
+        assert_eq!(rig.answers[&ticket].tokens, expected);
+    }
+}
+
+#[test]
+fn batch_prompts_do_not_lengthen_a_step_that_computes_another_prompt() {
+    let mut rig = Rig::new(Blocks(4000), Tokens(64));
+    rig.submit_for("batch", 1, &distinct_prompt(1, 1000), decode(1));
+    rig.step();
+    rig.submit_for("a", 2, &distinct_prompt(2, 100), decode(5));
+    for tokens in [64, 36, 65] {
+        assert_eq!(rig.step().unwrap().tokens, tokens);
+    }
+    assert_eq!(rig.answers[&2].tokens.len(), 2);
 }

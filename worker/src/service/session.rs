@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::wire::{self, Output, Role, command::Action};
-use baton_protocol::{BlockHash, Blocks, Ticket};
+use baton_protocol::{BlockHash, Blocks, EvictionHint, Standing, Ticket, Tokens};
 use tonic::Streaming;
 
 use super::work::{self, SharedSettings};
@@ -45,6 +45,7 @@ impl Sessions {
                     self.outputs.close(ticket);
                     self.commands.send(Command::Cancel(ticket)).await;
                 }
+                Some(Action::Spending(spending)) => self.reporter.relay(spending),
                 None => {}
             }
         }
@@ -93,6 +94,7 @@ impl Sessions {
         if self.reporter.is_draining() {
             return Err("the worker is shutting down".into());
         }
+        let standing = Standing::of(&start);
         let work = start.work.ok_or("the request has no work")?;
         work::check(&start.prompt, &work, self.role, &self.engine)?;
         let work = work::from_wire(work, &self.shared_settings);
@@ -114,6 +116,7 @@ impl Sessions {
         let block_size = self.engine.block_size;
         let mut request = Request::new(ticket, start.prompt, root, block_size, work);
         request.tenant = scope.tenant;
+        request.standing = standing;
         request.peer = start.peer;
         if !start.images.is_empty() {
             let images = PromptImages {

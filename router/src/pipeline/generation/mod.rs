@@ -16,6 +16,7 @@ pub use self::crashes::CrashRecord;
 use self::setbacks::Setbacks;
 use super::admission::Permit;
 use super::error::{Error, ErrorKind};
+use super::meter::Meter;
 use super::services::Services;
 use crate::explain::{Explanation, Outcomes};
 use crate::fleet::{Assignment, Attempt, Dispatch, Order, Session, Unplaced};
@@ -42,7 +43,9 @@ pub struct Generation {
     /// What the first worker to fail had been expected to find. A later one also finds what was
     /// computed meanwhile.
     reuse_limit: Option<u32>,
-    metrics: StreamMetrics,
+    meter: Arc<Meter>,
+    /// Those of its present worker's pool, once it has had a worker.
+    metrics: Option<StreamMetrics>,
     span: Span,
 }
 
@@ -54,9 +57,18 @@ pub struct Opening {
 }
 
 impl Generation {
-    pub fn new(services: Arc<Services>, order: Order, crashes: Arc<CrashRecord>) -> Self {
+    pub fn new(
+        services: Arc<Services>,
+        order: Order,
+        crashes: Arc<CrashRecord>,
+        meter: Arc<Meter>,
+    ) -> Self {
+        if !order.request.standing.is_batch {
+            meter.hold_to_targets();
+        }
         Self {
-            metrics: services.metrics.stream(&order.request.revision.model),
+            meter,
+            metrics: None,
             services,
             order,
             dispatch: None,
@@ -233,7 +245,7 @@ impl Generation {
                 let message = format!("The engine refused the request: {}.", output.error);
                 return Err(Error::new(ErrorKind::Invalid, message));
             }
-            _ if self.order.max_tokens == 0 => Finish::Length,
+            _ if self.order.max_tokens == 0 && self.order.resumed_tokens > 0 => Finish::Length,
             Finish::Length if self.has_filled_shorter_context() => {
                 self.dispatch = None;
                 self.has_outgrown_worker = true;

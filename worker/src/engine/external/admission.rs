@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::shares::{QueueOrder, Shares};
+use crate::request::Request;
 
 /// The most requests of one tenant that wait inside the engine. That keeps its steps full, while
 /// one tenant's burst cannot bury another's request in its HTTP server.
@@ -62,12 +63,20 @@ impl Admission {
     /// For a request that is about to be sent.
     pub fn enter(
         self: &Arc<Self>,
-        ticket: Ticket,
-        tenant: &str,
+        request: &Request,
         size: Tokens,
         slots: Option<QueueSlots>,
     ) -> Share {
-        let rank = self.shares.lock().add(ticket, tenant, size, self.order);
+        let Request {
+            ticket,
+            ref tenant,
+            standing,
+            ..
+        } = *request;
+        let rank = self
+            .shares
+            .lock()
+            .add(ticket, tenant, standing, size, self.order);
         Share {
             admission: self.clone(),
             ticket,

@@ -151,9 +151,7 @@ impl<'a> Attempt<'a> {
         let prompt = [request.prompt.as_slice(), &record.answer].concat();
         let decode = record.remaining_work();
         let size = Tokens(prompt.len() + decode.max_tokens.min(MAX_COUNTED_ANSWER) as usize);
-        let share = engine
-            .admission
-            .enter(request.ticket, &request.tenant, size, slots);
+        let share = engine.admission.enter(request, size, slots);
         let notices = engine.connector.subscribe();
 
         let stored_events = engine.mirror.lock().stored_events();

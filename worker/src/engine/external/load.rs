@@ -37,6 +37,7 @@ pub struct RequestLoad {
     /// False for a prefill.
     pub generates: bool,
     pub is_sent: bool,
+    pub is_batch: bool,
 }
 
 #[derive(Default)]
@@ -230,6 +231,10 @@ impl Accounts {
         };
         for request in self.requests.values() {
             load.queued_prefill_tokens += request.uncomputed.0 as u64;
+            if request.is_batch {
+                load.batch_prefill_tokens += request.uncomputed.0 as u64;
+                load.batch_tokens += request.prompt.0 as u64;
+            }
             if request.generates {
                 load.decodes += 1;
                 load.decode_tokens += request.prompt.0 as u64;

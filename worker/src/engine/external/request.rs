@@ -50,6 +50,7 @@ impl RequestTask {
             uncomputed,
             generates: request.work.as_decode().is_some(),
             is_sent: false,
+            is_batch: request.standing.is_batch,
         };
         let record = RequestRecord {
             load: engine.load.add(request.ticket, load),

@@ -5,12 +5,15 @@
 //! So the worker does: it takes requests back from the engine, and sends them again at once, behind
 //! the one that waited. That costs little while their blocks stay in the engine's cache.
 
-use baton_protocol::{Ticket, Tokens};
+use baton_protocol::{Claim, Standing, Ticket, Tokens};
 use hashbrown::HashMap;
 
 /// A request that the engine has reported as waiting this often has been passed over, not just
 /// received.
 const REPORTS_BEFORE_PREEMPTING: u32 = 2;
+
+/// Added to the rank of batch work. No other request reaches it.
+const BATCH_RANK: u64 = 1 << 52;
 
 #[derive(Default)]
 pub struct Shares {
@@ -23,6 +26,7 @@ pub struct Shares {
 
 struct SentRequest {
     tenant: String,
+    standing: Standing,
     size: Tokens,
     /// The engine serves lower ones first.
     rank: u64,
@@ -41,6 +45,13 @@ enum Stage {
     Leaving,
 }
 
+impl SentRequest {
+    /// That of its tenant, if it held this many tokens.
+    fn claim(&self, held: usize) -> Claim {
+        self.standing.claim(held as f64)
+    }
+}
+
 /// How the engine orders its queue.
 #[derive(Clone, Copy, PartialEq)]
 pub enum QueueOrder {
@@ -52,20 +63,22 @@ pub enum QueueOrder {
 impl Shares {
     /// Returns the request's rank, which is its priority for an engine that takes one. One tenant's
     /// requests keep their order, and a tenant with less in the engine goes ahead of one with more.
-    pub fn add(&mut self, ticket: Ticket, tenant: &str, size: Tokens, order: QueueOrder) -> u64 {
+    pub fn add(
+        &mut self,
+        ticket: Ticket,
+        tenant: &str,
+        standing: Standing,
+        size: Tokens,
+        order: QueueOrder,
+    ) -> u64 {
         self.sent_count += 1;
         let rank = match order {
             QueueOrder::Arrival => self.sent_count,
-            QueueOrder::Priority => {
-                let own = self
-                    .requests
-                    .values()
-                    .filter(|request| request.tenant == tenant);
-                self.finished_tokens + own.map(|request| request.size.0 as u64).sum::<u64>()
-            }
+            QueueOrder::Priority => self.priority(tenant, standing),
         };
         let request = SentRequest {
             tenant: tenant.to_owned(),
+            standing,
             size,
             rank,
             stage: Stage::Queued { waiting_reports: 0 },
@@ -73,6 +86,24 @@ impl Shares {
         };
         self.requests.insert(ticket, request);
         rank
+    }
+
+    /// What `finished_tokens` will be when the tenant's earlier requests have ended, if it gets
+    /// exactly its share of the engine.
+    fn priority(&self, tenant: &str, standing: Standing) -> u64 {
+        let mut standings = HashMap::<&str, Standing>::from([(tenant, standing)]);
+        let mut own_tokens = 0;
+        let mut last_rank = 0;
+        for request in self.requests.values() {
+            standings.entry(&request.tenant).or_insert(request.standing);
+            if request.tenant == tenant && request.standing == standing {
+                own_tokens += request.size.0;
+                last_rank = last_rank.max(request.rank);
+            }
+        }
+        let wait = own_tokens as f64 / standing.fraction(standings.into_values());
+        let start = if standing.is_batch { BATCH_RANK } else { 0 };
+        last_rank.max(start + self.finished_tokens + wait as u64)
     }
 
     pub fn note_waiting(&mut self, ticket: Ticket) {
@@ -145,15 +176,17 @@ impl Shares {
         };
         // Only a tenant that has more than the waiter's will have must yield, so it never preempts
         // in return.
-        let fair_share = held[waiter.tenant.as_str()] + waiter.size.0;
+        let fair_share = waiter.claim(held[waiter.tenant.as_str()] + waiter.size.0);
         let mut candidates: Vec<(&Ticket, &SentRequest)> = self
             .requests
             .iter()
             .filter(|(_, request)| {
-                request.is_preemptible && held[request.tenant.as_str()] > fair_share
+                request.is_preemptible && request.claim(held[request.tenant.as_str()]) > fair_share
             })
             .collect();
-        candidates.sort_by_key(|(_, request)| std::cmp::Reverse(request.rank));
+        candidates.sort_by_key(|(_, request)| {
+            std::cmp::Reverse((request.standing.is_batch, request.rank))
+        });
 
         // Those ahead of it in the queue lose no work, and may be all that is in its way.
         let ahead: Vec<Ticket> = candidates
@@ -169,7 +202,10 @@ impl Shares {
         let mut freed = 0;
         for (ticket, request) in candidates {
             let share = held.entry(&request.tenant).or_default();
-            if request.stage == Stage::Admitted && *share > fair_share && freed < waiter.size.0 {
+            if request.stage == Stage::Admitted
+                && request.claim(*share) > fair_share
+                && freed < waiter.size.0
+            {
                 *share -= request.size.0;
                 freed += request.size.0;
                 victims.push(*ticket);
@@ -205,7 +241,7 @@ impl Shares {
             }
         }
         let waiters = first_by_tenant.into_values();
-        waiters.min_by_key(|request| held[request.tenant.as_str()] + request.size.0)
+        waiters.min_by_key(|request| request.claim(held[request.tenant.as_str()] + request.size.0))
     }
 
     fn request(&mut self, ticket: Ticket) -> &mut SentRequest {
@@ -233,9 +269,13 @@ mod tests {
         }
 
         fn send(&mut self, ticket: u64, tenant: &str, size: usize) -> u64 {
+            let standing = Standing {
+                weight: if tenant == "heavy" { 3 } else { 1 },
+                is_batch: tenant == "batch",
+            };
             let rank = self
                 .shares
-                .add(Ticket(ticket), tenant, Tokens(size), self.order);
+                .add(Ticket(ticket), tenant, standing, Tokens(size), self.order);
             self.shares.set_preemptible(Ticket(ticket), true);
             rank
         }
@@ -339,5 +379,35 @@ mod tests {
         scene.shares.set_preemptible(Ticket(2), false);
         assert!(!scene.shares.is_leaving(Ticket(2)));
         assert_eq!(scene.victims(), [1]);
+    }
+
+    #[test]
+    fn an_engine_that_serves_by_rank_serves_by_weight() {
+        let mut scene = Scene::new(QueueOrder::Priority);
+        let mut queue = std::collections::BTreeSet::new();
+        for ticket in 0..40 {
+            let tenant = ["heavy", "b"][ticket as usize % 2];
+            queue.insert((scene.send(ticket, tenant, 100), ticket, tenant));
+        }
+        let mut served_heavy = 0;
+        for ticket in 40..1040 {
+            let (_, done, tenant) = queue.pop_first().unwrap();
+            served_heavy += usize::from(tenant == "heavy");
+            scene.shares.remove(Ticket(done));
+            queue.insert((scene.send(ticket, tenant, 100), ticket, tenant));
+        }
+        assert!((735..765).contains(&served_heavy), "{served_heavy}");
+    }
+
+    #[test]
+    fn batch_work_yields_however_little_it_has_and_preempts_nothing_else() {
+        let mut scene = Scene::new(QueueOrder::Priority);
+        scene.run(1, "a", 5000);
+        scene.run(2, "batch", 100);
+        scene.queue(3, "batch", 100);
+        assert!(scene.victims().is_empty());
+        assert!(scene.send(4, "a", 100) < scene.send(5, "batch", 100));
+        scene.pass_over(4);
+        assert_eq!(scene.victims(), [2]);
     }
 }

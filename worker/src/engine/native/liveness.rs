@@ -225,6 +225,7 @@ impl TestFleet {
             let root = BlockHash([tenant / 2; 16]);
             let mut request = Request::new(ticket, prompt.clone(), root, block_size(), work);
             request.tenant = tenant.to_string();
+            request.standing.is_batch = tenant == 2;
             request
         };
         let decode_worker = random.choice(&self.decode_workers).unwrap();

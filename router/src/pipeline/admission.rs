@@ -3,19 +3,17 @@
 //! Each model has a queue. Within it, choices that fit the same workers share a [`Lane`], so a
 //! choice never waits for workers that it could not use.
 
-mod lane;
-
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::Tokens;
+use baton_protocol::{Standing, Tokens};
+use baton_routing::lane::{Arrival, Lane, Work};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 
-use self::lane::{Arrival, Lane, Work};
 use crate::fleet::{Eligible, WorkerClass};
 
 /// In requests.
@@ -50,6 +48,7 @@ struct QueueState {
 /// A request whose next choice waits in a lane.
 struct Waiter {
     tenant: Arc<str>,
+    standing: Standing,
     class: WorkerClass,
     /// That choice, and those behind it.
     choices: usize,
@@ -71,6 +70,7 @@ pub struct Pass {
     queue: Queue,
     arrival: Arrival,
     tenant: Arc<str>,
+    standing: Standing,
     choices: usize,
     is_starting: bool,
 }
@@ -106,7 +106,7 @@ impl Admission {
 }
 
 impl Queue {
-    pub fn enter(&self, tenant: &str, choices: usize) -> Pass {
+    pub fn enter(&self, tenant: &str, standing: Standing, choices: usize) -> Pass {
         let mut state = self.0.lock();
         state.arrivals += 1;
         state.choices += choices;
@@ -115,6 +115,7 @@ impl Queue {
             queue: self.clone(),
             arrival: Arrival(state.arrivals),
             tenant: tenant.into(),
+            standing,
             choices,
             is_starting: true,
         }
@@ -171,7 +172,8 @@ impl QueueState {
         }
     }
 
-    /// The newest request of the tenant that has the most waiting.
+    /// The newest request of the tenant that has the most waiting for its weight. Batch work goes
+    /// first.
     fn request_to_shed(&self) -> Option<Arrival> {
         let mut counts = HashMap::<&str, usize>::new();
         for waiter in self.waiters.values() {
@@ -180,7 +182,7 @@ impl QueueState {
         // Of several that are equal, `max_by_key` gives the last.
         self.waiters
             .iter()
-            .max_by_key(|(_, waiter)| counts[&*waiter.tenant])
+            .max_by_key(|(_, waiter)| waiter.standing.claim(counts[&*waiter.tenant] as f64))
             .map(|(arrival, _)| *arrival)
     }
 }
@@ -207,6 +209,7 @@ impl Pass {
         let (admit, admission) = oneshot::channel();
         let waiter = Waiter {
             tenant: self.tenant.clone(),
+            standing: self.standing,
             class,
             choices: choice.choices_left,
             admit,
@@ -215,7 +218,7 @@ impl Pass {
         state.waiters.insert(self.arrival, waiter);
         state.update_lane(class, |lane| {
             lane.set_workers(choice.eligible.workers);
-            lane.enqueue(&self.tenant, self.arrival, work);
+            lane.enqueue(&self.tenant, self.standing, self.arrival, work);
         });
         if state.waiters.len() > MAX_WAITING
             && let Some(arrival) = state.request_to_shed()
@@ -322,8 +325,12 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_flood_costs_only_its_own_tenant() {
         let queue = Queue::default();
-        let flood: Vec<_> = (0..1041).map(|_| queue.enter("flood", 1)).collect();
-        let quiet: Vec<_> = (0..9).map(|_| queue.enter("quiet", 1)).collect();
+        let flood: Vec<_> = (0..1041)
+            .map(|_| queue.enter("flood", Standing::USUAL, 1))
+            .collect();
+        let quiet: Vec<_> = (0..9)
+            .map(|_| queue.enter("quiet", Standing::USUAL, 1))
+            .collect();
         let flood_permits = admit_all(&flood[..16]);
         let mut flood_waiting: Vec<_> = flood[16..1040]
             .iter()
@@ -356,7 +363,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn demand_counts_every_choice_and_a_cached_prompt_makes_room() {
         let queue = Queue::default();
-        let mut pass = queue.enter("a", 200);
+        let mut pass = queue.enter("a", Standing::USUAL, 200);
         let long_choice = |choices_left| NextChoice {
             tokens_to_compute: Tokens(100_000),
             ..short_choice(choices_left)
