@@ -15,6 +15,7 @@ pub struct Api {
     pub admin_url: String,
     /// Sent as the bearer token, to either port.
     pub key: Option<String>,
+    headers: Vec<(&'static str, String)>,
     client: reqwest::Client,
 }
 
@@ -28,6 +29,7 @@ impl Api {
             url: url.into(),
             admin_url: admin_url.into(),
             key: None,
+            headers: Vec::new(),
             client,
         }
     }
@@ -39,7 +41,16 @@ impl Api {
         }
     }
 
+    pub fn with_header(&self, name: &'static str, value: &str) -> Self {
+        let mut api = self.clone();
+        api.headers.push((name, value.into()));
+        api
+    }
+
     async fn send(&self, mut request: RequestBuilder) -> Response {
+        for (name, value) in &self.headers {
+            request = request.header(*name, value);
+        }
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
         }

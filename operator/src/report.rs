@@ -85,7 +85,9 @@ pub fn reports_by_pool(topology: &Topology) -> BTreeMap<String, PoolReport> {
     }
     let mut reports = BTreeMap::new();
     for (name, workers) in pools {
+        let pool = topology.pools.iter().find(|pool| pool.name == name);
         let report = PoolReport {
+            canary_percent: pool.and_then(|pool| pool.canary_percent),
             routing: workers.iter().copied().find_map(routing_problem),
             blocks: workers.iter().copied().find_map(block_problem),
             front_end: front_end(&workers),

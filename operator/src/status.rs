@@ -127,6 +127,9 @@ pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -
     };
     if let Some(report) = findings.report {
         let conditions = &mut status.conditions;
+        if let Some(percent) = resource.canary_percent() {
+            conditions.push(condition(CANARY_IN_FORCE, report.canary_problem(percent)));
+        }
         conditions.push(condition(CACHE_AWARE_ROUTING, report.routing));
         conditions.push(condition(BLOCKS_MANAGED, report.blocks));
         if let Some(pairing) = report.pairing {

@@ -69,6 +69,9 @@ pub struct Pool {
     pub name: String,
     pub model: String,
     pub role: Role,
+    /// The share of its model's conversations, if it is a canary.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary_percent: Option<u8>,
     /// For a Prefill pool: why no decode worker can pair with it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pairing_problem: Option<String>,
@@ -115,6 +118,8 @@ pub struct Worker {
     pub pid: u32,
     pub address: String,
     pub model: String,
+    /// Equal for workers with the same weights and text files. Empty from an older router.
+    pub revision: String,
     /// The longest request that it takes, prompt and output together.
     pub max_tokens: u32,
     /// The Hub commit that its model is from.

@@ -64,16 +64,12 @@ pub fn register<M: Metric + Clone>(
     metric
 }
 
+/// To Prometheus an empty label is an absent one, so it is left out.
 pub fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
-    pairs.map(|(name, value)| (name, escape(value))).into()
-}
-
-/// The library writes a label's value as it is.
-fn escape(value: &str) -> String {
-    value
-        .replace('\\', r"\\")
-        .replace('"', "\\\"")
-        .replace('\n', r"\n")
+    let known = pairs.into_iter().filter(|(_, value)| !value.is_empty());
+    known
+        .map(|(name, value)| (name, escape_label(value)))
+        .collect()
 }
 
 /// From 1 ms to about two minutes.
@@ -135,30 +131,39 @@ impl Metrics {
     pub fn count_prompt(&self, model: &str, outcomes: &Outcomes) {
         for (outcome, tokens) in outcomes.by_name() {
             if tokens > 0 {
-                self.prompt_tokens
-                    .get_or_create(&labels([("model", model), ("outcome", outcome)]))
+                self.prompt_counter(model, pool, outcome)
                     .inc_by(tokens.into());
             }
         }
     }
 
-    pub fn count_takeover(&self, model: &str, cause: TakeoverCause) {
-        self.takeovers
-            .get_or_create(&labels([("model", model), ("cause", cause.label())]))
-            .inc();
+    fn prompt_counter(&self, model: &str, pool: &str, outcome: &str) -> Counter {
+        let labels = labels([("model", model), ("outcome", outcome), ("pool", pool)]);
+        self.prompt_tokens.get_or_create_owned(&labels)
     }
 
-    pub fn first_token(&self, model: &str, took: Duration) {
+    /// The `pool` is that of the worker which the request has left.
+    pub fn count_takeover(&self, model: &str, pool: &str, cause: TakeoverCause) {
+        self.takeover_counter(model, pool, cause).inc();
+    }
+
+    fn takeover_counter(&self, model: &str, pool: &str, cause: TakeoverCause) -> Counter {
+        let labels = labels([("model", model), ("cause", cause.label()), ("pool", pool)]);
+        self.takeovers.get_or_create_owned(&labels)
+    }
+
+    pub fn first_token(&self, model: &str, pool: &str, took: Duration) {
         self.first_token
-            .get_or_create(&labels([("model", model)]))
+            .get_or_create(&labels([("model", model), ("pool", pool)]))
             .observe(took.as_secs_f64());
     }
 
-    pub fn stream(&self, model: &str) -> StreamMetrics {
-        let model = labels([("model", model)]);
+    pub fn stream(&self, model: &str, pool: &str) -> StreamMetrics {
+        let labels = labels([("model", model), ("pool", pool)]);
         StreamMetrics {
-            tokens: self.output_tokens.get_or_create_owned(&model),
-            gaps: self.inter_token.get_or_create_owned(&model),
+            tokens: self.output_tokens.get_or_create_owned(&labels),
+            gaps: self.inter_token.get_or_create_owned(&labels),
+            first_token: None,
             last_token: None,
         }
     }
@@ -203,6 +208,17 @@ impl TenantCounters {
 }
 
 impl StreamMetrics {
+    /// After a takeover, the next gap includes the time that it took.
+    pub fn follow(&mut self, earlier: &Self) {
+        self.first_token = earlier.first_token;
+        self.last_token = earlier.last_token;
+    }
+
+    /// Up to the last token.
+    pub fn since_first_token(&self) -> Option<Duration> {
+        Some(self.last_token? - self.first_token?)
+    }
+
     pub fn count_tokens(&mut self, count: u32) {
         let now = Instant::now();
         self.tokens.inc_by(count.into());

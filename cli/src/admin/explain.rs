@@ -46,11 +46,42 @@ fn describe(explanation: &Explanation) -> String {
         basis,
         ..
     } = explanation;
+    let details = details(explanation);
     let plans = plans_table(&explanation.candidates);
     let outcomes = outcomes_table(explanation);
     format!(
-        "Request {request_id}: {prompt_tokens} prompt tokens for {model}, placed by {basis}.\n\n\
-         The cheapest plans, with their costs in ms (* was chosen):\n{plans}\n{outcomes}"
+        "Request {request_id}: {prompt_tokens} prompt tokens for {model}, placed by {basis}.\n{details}\n\
+         The best plans. Each cost is a weighted score, and the lowest total wins (* was chosen):\n{plans}\n{outcomes}"
+    )
+}
+
+/// Empty for a router of the first release.
+fn details(explanation: &Explanation) -> String {
+    let Explanation {
+        tenant,
+        pool,
+        revision,
+        ..
+    } = explanation;
+    let Some(TokenUsage {
+        computed,
+        cached,
+        output,
+    }) = explanation.usage
+    else {
+        return String::new();
+    };
+    let user = match tenant.as_str() {
+        "" => "It".to_owned(),
+        name => format!("The tenant {name}"),
+    };
+    let why = match &explanation.reasons[..] {
+        [] => String::new(),
+        reasons => format!(", because {}", reasons.join(", and ")),
+    };
+    format!(
+        "It went to the revision {revision} in the pool {pool}{why}.\n\
+         {user} has used {computed} computed, {cached} cached and {output} output tokens.\n"
     )
 }
 

@@ -94,7 +94,7 @@ fn describe(topology: &Topology) -> String {
     sections.join("\n").trim_end().to_owned()
 }
 
-const POOL_HEADER: [&str; 7] = [
+const POOL_HEADER: [&str; 9] = [
     "POOL",
     "ROLE",
     "MODEL",
@@ -102,9 +102,11 @@ const POOL_HEADER: [&str; 7] = [
     "COMMIT",
     "FRONT END",
     "REPLY FORMAT",
+    "REVISION",
+    "CANARY",
 ];
 
-fn pool_row(pool: &Pool, topology: &Topology) -> [String; 7] {
+fn pool_row(pool: &Pool, topology: &Topology) -> [String; 9] {
     let mut workers: Vec<_> = topology.workers.iter().collect();
     workers.retain(|worker| worker.pool == pool.name);
     let is_ready = |worker: &&&Worker| worker.state == WorkerState::Ready;
@@ -120,6 +122,8 @@ fn pool_row(pool: &Pool, topology: &Topology) -> [String; 7] {
         distinct(&workers, short_commit),
         distinct(&workers, |worker| optional_cell(worker.front_end.as_ref())),
         distinct(&workers, |worker| cell(&worker.reply_format)),
+        distinct(&workers, |worker| cell(&worker.revision)),
+        optional_cell(pool.canary_percent.map(|percent| format!("{percent}%"))),
     ]
 }
 

@@ -24,7 +24,7 @@ async fn a_worker_finishes_its_stream_or_hands_it_over_in_time() {
 
         let reply = Reply::read(response).await;
         assert_eq!(reply.token_ids(), stack.ask(request).await.token_ids());
-        let takeovers = "baton_takeovers_total{model=\"m\",cause=\"leaving\"}";
+        let takeovers = "baton_takeovers_total{model=\"m\",cause=\"leaving\"";
         assert_eq!(stack.metric(takeovers).await, handed_over);
     }
 }

@@ -95,7 +95,7 @@ async fn each_role_at_each_stage(fault: Signal) {
     let model = TinyModel::heavy(1);
     let stack = split(&model, json!({"replicas": 2, "engine": {"threads": 1}})).await;
     let expected = stack.ask(slow_request()).await;
-    let failovers = "baton_takeovers_total{model=\"m\",cause=\"failed\"}";
+    let failovers = "baton_takeovers_total{model=\"m\",cause=\"failed\"";
     for role in ["Prefill", "Decode"] {
         for stage in [Stage::Queued, Stage::Prefill, Stage::Decode] {
             let case = format!("{role} at {stage:?}");

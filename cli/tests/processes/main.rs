@@ -3,6 +3,7 @@
 mod adapters;
 mod api;
 mod burst;
+mod canaries;
 mod chaos;
 mod commits;
 mod control_plane;

@@ -243,8 +243,9 @@ async fn every_prompt_token_gets_one_outcome_in_explain_and_in_the_metric() {
     );
     let metrics = stack.admin("/metrics").await.raw;
     for (outcome, tokens) in [("reused_device", 32), ("evicted", 64), ("new", 234)] {
-        let line =
-            format!("baton_prompt_tokens_total{{model=\"m\",outcome=\"{outcome}\"}} {tokens}\n");
+        let line = format!(
+            "baton_prompt_tokens_total{{model=\"m\",outcome=\"{outcome}\",pool=\"w\"}} {tokens}\n"
+        );
         assert!(metrics.contains(&line), "{metrics} lacks {line}");
     }
 

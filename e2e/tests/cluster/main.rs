@@ -24,6 +24,7 @@ mod quickstart;
 mod refusals;
 mod released;
 mod rollouts;
+mod sharing;
 
 use baton_e2e::eventually;
 

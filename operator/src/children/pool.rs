@@ -127,6 +127,13 @@ fn headless_service(pool: &WorkerPool) -> Service {
     let annotations = service.annotations_mut();
     annotations.insert(MODEL_ANNOTATION.into(), pool.spec.model.name.clone());
     annotations.insert(ROLE_ANNOTATION.into(), format!("{:?}", pool.spec.role));
+    if let Some(canary) = pool.spec.canary {
+        annotations.insert(CANARY_ANNOTATION.into(), canary.percent.to_string());
+    }
+    let adapters = pool.spec.model.adapter_names();
+    if !adapters.is_empty() {
+        annotations.insert(ADAPTERS_ANNOTATION.into(), json!(adapters).to_string());
+    }
     service
 }
 

@@ -146,6 +146,8 @@ pub fn worker_headers(summary: &Summary) -> HeaderMap {
         "x-baton-decode-worker",
         &summary.decode_worker,
     );
+    set_header(&mut headers, POOL_HEADER, &summary.pool);
+    set_header(&mut headers, "x-baton-revision", &summary.revision.name);
     if let Some(worker) = &summary.prefill_worker {
         set_header(&mut headers, "x-baton-prefill-worker", worker);
     }

@@ -140,6 +140,7 @@ impl Fleet {
             decode: random_ticket(),
             prefill: random_ticket(),
         };
+        let mut pool_sets = &order.request.steering.pool_sets[..];
         let mut hashed = Vec::new();
         let mut took = Duration::ZERO;
         loop {
@@ -150,6 +151,15 @@ impl Fleet {
                 .filter_map(|session| registry.slot_of(session))
                 .collect();
             avoided.extend(unable_workers(&registry, &order.request));
+            if let Some(pools) = pool_sets.first() {
+                let others = registry
+                    .workers()
+                    .filter(|(_, worker)| !pools.contains(&worker.endpoint.pool));
+                avoided.extend(others.map(|(slot, _)| slot));
+            }
+            avoided.sort_unstable();
+            let adapter = order.request.adapter.as_ref();
+            let adapter_costs = adapter.map(|adapter| costs_of(&registry, adapter));
             let query = Query {
                 job,
                 fit,
@@ -177,6 +187,7 @@ impl Fleet {
             match unpicked {
                 Unpicked::NeedsHashes(block_size) => hashed.push(hash(order, block_size)),
                 Unpicked::NoWorker if least_room < fit.room => fit.room = least_room,
+                Unpicked::NoWorker if pool_sets.len() > 1 => pool_sets = &pool_sets[1..],
                 Unpicked::NoWorker => return Err(Unplaced::NoWorker),
             }
         }
@@ -187,7 +198,7 @@ impl Fleet {
         self: &Arc<Self>,
         registry: &Registry,
         reservation: Reservation,
-        job: &Job,
+        order: &Order,
     ) -> Dispatch {
         let Reservation {
             booking,
@@ -204,7 +215,7 @@ impl Fleet {
         Dispatch {
             decode: assignment(booking.plan.decode, decode),
             context: registry.worker(booking.plan.decode).profile.context,
-            decision: decision(registry, &booking, job),
+            decision: decision(registry, &booking, order),
             prefill_source: prefill.as_ref().map(|prefill| {
                 let decode = registry.worker(booking.plan.decode);
                 let worker = registry.worker(prefill.slot);
@@ -313,7 +324,8 @@ fn count(registry: &mut Registry, booking: &Booking, query: &Query, attempt: &At
     worker.heat.add(reused_tokens, Instant::now());
 }
 
-fn decision(registry: &Registry, booking: &Booking, job: &Job) -> Decision {
+fn decision(registry: &Registry, booking: &Booking, order: &Order) -> Decision {
+    let is_steered = !order.request.steering.reasons.is_empty();
     let id = |slot| registry.worker(slot).endpoint.id.clone();
     let plans = std::iter::once(&booking.plan).chain(&booking.runners_up);
     let considered = plans.map(|plan| Considered {
@@ -327,6 +339,7 @@ fn decision(registry: &Registry, booking: &Booking, job: &Job) -> Decision {
     Decision {
         basis: match booking.basis {
             Basis::CacheAndLoad => "cache and load",
+            Basis::OnlyPlan if is_steered => "the only plan on its revision and pool",
             Basis::OnlyPlan => "the only possible plan",
             Basis::LoadAlone => "load alone: no worker's cache is known",
         },

@@ -76,7 +76,7 @@ async fn follow(fleet: &Arc<Fleet>, endpoint: &Endpoint) -> Result<Infallible> {
     let front_end = FrontEnd::choose(&hello, &revision, client.clone()).await?;
     let (session, outputs) = timeout(
         SILENCE_LIMIT,
-        Session::open(client.clone(), &endpoint.id, &hello),
+        Session::open(client.clone(), endpoint, &hello),
     )
     .await??;
     let other_ranks = hello.other_ranks.iter();

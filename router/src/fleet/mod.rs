@@ -10,8 +10,12 @@
 //! ```
 
 mod abilities;
+mod absence;
+mod adapters;
+mod canary;
 mod clear;
 mod comparison;
+mod conversation;
 mod cursor;
 mod dispatch;
 mod front_end;
@@ -36,7 +40,9 @@ mod worker;
 
 pub use baton_routing::{Eligible, WorkerClass};
 
+pub use self::absence::Absent;
 pub use self::clear::{Cleared, Selection};
+pub use self::conversation::Conversation;
 pub use self::dispatch::{Assignment, Attempt, Dispatch, Unplaced};
 pub use self::order::{Order, SharedOrder};
 pub use self::pinning::{PinnedRevision, ServedModel};

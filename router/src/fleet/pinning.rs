@@ -4,13 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_crds::Role;
-use baton_protocol::wire::EngineFrontEnd;
+use baton_protocol::wire::{CacheScope, EngineFrontEnd};
+use baton_protocol::{BlockHash, Tokens};
 use baton_routing::RevisionId;
 
+use super::absence::{Absent, why_absent};
+use super::adapters::{PinnedAdapter, parent_of};
+use super::conversation::Conversation;
+use super::order::SharedOrder;
 use super::registry::Registry;
 use super::revision::Revision;
 use super::shared::Fleet;
+use super::steering::{self, Offer, Steering};
 use super::worker::ConnectedWorker;
+use crate::discovery::Pool;
 
 #[derive(Clone)]
 pub struct PinnedRevision {
@@ -24,6 +31,7 @@ pub struct PinnedRevision {
     pub scores_prompts: bool,
     /// What renders its chats, unless the router does.
     pub engine: Option<Arc<EngineFrontEnd>>,
+    pub steering: Steering,
 }
 
 /// A name that clients can ask for.
@@ -99,40 +107,87 @@ impl Fleet {
         models
     }
 
-    /// Draws one of the model's revisions, each in proportion to its decode workers.
-    pub fn pin(&self, model: &str) -> Result<PinnedRevision, Absent> {
+    /// The revisions of a model or an adapter that may serve a request: at least one, and the
+    /// conversation's own first.
+    pub fn pin(
+        &self,
+        name: &str,
+        asked_pool: Option<&str>,
+        conversation: impl FnOnce() -> Conversation,
+    ) -> Result<Vec<PinnedRevision>, Absent> {
         let registry = self.registry.lock();
-        let mut drawn = None;
-        let mut workers_seen = 0;
-        for served in registry.picker.served_revisions() {
-            let revision = registry.revisions.get(served.id);
-            let Some(revision) = revision.filter(|revision| revision.model == model) else {
-                continue;
+        let (model, adapter) = match parent_of(&registry.pools, name) {
+            Some(model) => (model.to_owned(), Some(name)),
+            None if asked_pool.is_none()
+                && let Some(only) = only_revision(&registry, name) =>
+            {
+                return Ok(vec![only.with_abilities(&registry)]);
+            }
+            None => (name.to_owned(), None),
+        };
+        let pools = registry.pools.iter().filter(|pool| pool.model == model);
+        let pools: Vec<Pool> = pools.cloned().collect();
+        let asked = asked_pool.map(|name| find_pool(&pools, name)).transpose()?;
+        let offers = offers(&registry, &model, adapter);
+        if offers.iter().all(|offer| offer.is_prefill) {
+            return Err(why_absent(&registry, &model, adapter));
+        }
+        drop(registry);
+
+        let conversation = conversation();
+        let Some(mut steering) = steering::choose_pools(&pools, &offers, asked, conversation)
+        else {
+            let cause = match asked {
+                Some(pool) => format!("the pool {} has none that is ready", pool.name),
+                None => "only a canary with 0% has any".to_owned(),
             };
-            // Reservoir sampling.
-            workers_seen += served.decode_workers;
-            if fastrand::u32(..workers_seen) < served.decode_workers {
-                drawn = Some(PinnedRevision {
-                    revision,
-                    context: served.longest_context,
-                    follows_grammars: true,
-                    reads_min_tokens: true,
-                    engine: None,
-                });
+            let reason = format!("No worker can serve {name} now: {cause}.");
+            return Err(Absent::NoWorker { model, reason });
+        };
+        let ranked = steering::rank_revisions(&offers, &steering, conversation);
+        if ranked.len() > 1 {
+            let reason = format!(
+                "its conversation keeps to one of {} revisions",
+                ranked.len()
+            );
+            steering.reasons.push(reason);
+        }
+        let registry = self.registry.lock();
+        let pin = |offer: Offer| PinnedRevision {
+            adapter: offer.adapter,
+            steering: steering.clone(),
+            ..PinnedRevision::new(offer.revision, offer.context)
+        };
+        Ok(ranked
+            .into_iter()
+            .map(|offer| pin(offer).with_abilities(&registry))
+            .collect())
+    }
+
+    /// The longest prefix of the prompt that any worker of the revision holds.
+    pub fn longest_held(&self, revision: &Revision, scope: &CacheScope, prompt: &[u32]) -> Tokens {
+        let mut slots_by_block_size = BTreeMap::<usize, Vec<usize>>::new();
+        for (slot, worker) in self.registry.lock().workers() {
+            if let Some(size) = worker
+                .block_size()
+                .filter(|_| worker.revision.id == revision.id)
+            {
+                slots_by_block_size
+                    .entry(size.get())
+                    .or_default()
+                    .push(slot.index());
             }
         }
-        let mut pinned = drawn.ok_or_else(|| why_absent(&registry, model))?;
-        if registry.has_unusual_workers() {
-            let workers: Vec<_> = decode_workers(&registry, pinned.revision.id).collect();
-            // Its pools may differ in their front ends, as they do while one is being changed.
-            let drawn = fastrand::choice(&workers);
-            pinned.engine = drawn.and_then(|worker| worker.front_end.for_text().cloned());
-            for worker in workers {
-                pinned.follows_grammars &= worker.hello.follows_grammars;
-                pinned.reads_min_tokens &= worker.hello.reads_min_tokens;
+        let root = BlockHash::root(&revision.weights_digest, scope);
+        let mut longest = 0;
+        for (block_size, slots) in slots_by_block_size {
+            let hashes = root.chain(prompt, block_size);
+            let blocks_held = self.registry.lock().picker.index.lookup(&hashes);
+            for held in slots.into_iter().filter_map(|slot| blocks_held.get(slot)) {
+                longest = longest.max(held.disk as usize * block_size);
             }
         }
-        Ok(pinned)
+        Tokens(longest)
     }
 
     /// The front end of one of the revision's engines, if any has one.
@@ -170,37 +225,71 @@ impl Fleet {
     }
 }
 
+fn served_revisions(registry: &Registry, model: &str) -> impl Iterator<Item = PinnedRevision> {
+    let served = registry.picker.served_revisions().into_iter();
+    served.filter_map(move |served| {
+        let revision = registry.revisions.get(served.id)?;
+        (revision.model == model).then(|| PinnedRevision::new(revision, served.longest_context))
+    })
+}
+
+/// The usual case, which needs no look at each worker: one revision, and no canary.
+fn only_revision(registry: &Registry, model: &str) -> Option<PinnedRevision> {
+    let is_canary = |pool: &Pool| pool.model == model && pool.canary_percent.is_some();
+    let mut revisions = served_revisions(registry, model);
+    let first = revisions.next()?;
+    (revisions.next().is_none() && !registry.pools.iter().any(is_canary)).then_some(first)
+}
+
+/// `pools` are one model's.
+fn find_pool<'a>(pools: &'a [Pool], name: &str) -> Result<&'a Pool, Absent> {
+    if pools.is_empty() {
+        return Err(Absent::UnknownModel);
+    }
+    let decoding = pools.iter().filter(|pool| pool.role != Role::Prefill);
+    let found = decoding.clone().find(|pool| pool.name == name);
+    found.ok_or_else(|| Absent::UnknownPool(decoding.map(|pool| pool.name.clone()).collect()))
+}
+
+/// Workers differ in an adapter's weights while it is being changed.
+fn offers(registry: &Registry, model: &str, adapter: Option<&str>) -> Vec<Offer> {
+    let mut offers: Vec<Offer> = Vec::new();
+    for (_, worker) in registry.workers() {
+        let offered = adapter.map(|name| worker.adapters.usable(name));
+        if !worker.takes_requests()
+            || worker.revision.model != model
+            || matches!(offered, Some(None))
+        {
+            continue;
+        }
+        let offer = Offer {
+            pool: worker.endpoint.pool.clone(),
+            is_prefill: worker.is_prefill(),
+            revision: worker.revision.clone(),
+            adapter: offered.flatten().map(|offered| PinnedAdapter {
+                name: offered.name.clone(),
+                digest: offered.digest.clone(),
+            }),
+            workers: 1,
+            context: worker.profile.context,
+        };
+        let is_same = |known: &&mut Offer| {
+            known.is_alike(&offer)
+                && known.pool == offer.pool
+                && known.is_prefill == offer.is_prefill
+        };
+        match offers.iter_mut().find(is_same) {
+            Some(known) => known.absorb(&offer),
+            None => offers.push(offer),
+        }
+    }
+    offers
+}
+
 fn decode_workers(
     registry: &Registry,
     revision: RevisionId,
 ) -> impl Iterator<Item = &ConnectedWorker> {
     let workers = registry.workers().map(|(_, worker)| worker);
-    workers.filter(move |worker| {
-        worker.revision.id == revision && !worker.is_prefill() && worker.takes_requests()
-    })
-}
-
-fn why_absent(registry: &Registry, model: &str) -> Absent {
-    if !registry.pools.iter().any(|pool| pool.model == model) {
-        return Absent::UnknownModel;
-    }
-    let decode_pools: Vec<_> = registry
-        .pools
-        .iter()
-        .filter(|pool| pool.model == model && pool.role != Role::Prefill)
-        .map(|pool| &pool.name)
-        .collect();
-    let decode_workers = registry
-        .endpoints
-        .keys()
-        .filter(|endpoint| decode_pools.contains(&&endpoint.pool))
-        .count();
-    let reason = if decode_pools.is_empty() {
-        "it has only Prefill pools, and needs one with the role Decode or Both".to_owned()
-    } else if decode_workers == 0 {
-        "its Decode and Both pools have no running worker".to_owned()
-    } else {
-        format!("its {decode_workers} decode worker(s) are starting, stopping or out of reach")
-    };
-    Absent::NoWorker(format!("No worker can serve {model} now: {reason}."))
+    workers.filter(move |worker| worker.revision.id == revision && worker.can_decode())
 }

@@ -9,10 +9,14 @@ use parking_lot::Mutex;
 
 use crate::text::TextModel;
 
+const NAME_LENGTH: usize = 12;
+
 /// One set of weights and text files. A request stays with one from start to end.
 pub struct Revision {
     /// Never used again.
     pub(super) id: RevisionId,
+    /// For people. It is the same on every router.
+    pub name: String,
     pub model: String,
     pub weights_digest: Vec<u8>,
     pub text: Arc<TextModel>,
@@ -47,6 +51,7 @@ impl Revisions {
         self.last_id = Some(id);
         let revision = Arc::new(Revision {
             id,
+            name: name_of(model),
             model: model.name.clone(),
             weights_digest: model.weights_digest.clone(),
             text,
@@ -66,4 +71,9 @@ impl Revisions {
     fn iter(&self) -> impl Iterator<Item = Arc<Revision>> {
         self.living.iter().filter_map(Weak::upgrade)
     }
+}
+
+fn name_of(model: &wire::Model) -> String {
+    let digest = blake3::hash(&[&model.weights_digest[..], &model.text_digest].concat());
+    digest.to_hex()[..NAME_LENGTH].to_owned()
 }

@@ -23,6 +23,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
 use super::order::{Order, Task};
+use crate::discovery::Endpoint;
 
 /// Each request keeps one place for its cancellation, so this also bounds the requests on a worker.
 const COMMAND_QUEUE: usize = 8192;
@@ -31,6 +32,7 @@ pub(super) type Client = WorkerClient<InterceptedService<Channel, FleetToken>>;
 
 pub struct Session {
     pub worker_id: String,
+    pub pool: String,
     pub(super) client: Client,
     commands: mpsc::Sender<QueuedCommand>,
     calls: Mutex<Calls>,
@@ -122,7 +124,7 @@ impl Mailbox {
 impl Session {
     pub(super) async fn open(
         mut client: Client,
-        worker_id: &str,
+        endpoint: &Endpoint,
         hello: &Hello,
     ) -> Result<(Arc<Self>, Streaming<OutputBatch>)> {
         let (commands, queue) = mpsc::channel(COMMAND_QUEUE);
@@ -140,7 +142,8 @@ impl Session {
             .context("cannot open a request stream")?
             .into_inner();
         let session = Self {
-            worker_id: worker_id.to_owned(),
+            worker_id: endpoint.id.clone(),
+            pool: endpoint.pool.clone(),
             client,
             commands,
             calls: Mutex::default(),

@@ -76,7 +76,10 @@ fn describe_pool(pool: &Pool) -> topology::Pool {
             baton_crds::Role::Decode => topology::Role::Decode,
             baton_crds::Role::Both => topology::Role::Both,
         },
+        canary_percent: pool.canary_percent,
         pairing_problem: None,
+        adapter_problem: None,
+        traffic: None,
     }
 }
 
@@ -138,6 +141,7 @@ fn describe_worker(snapshot: &WorkerSnapshot) -> topology::Worker {
         pid: worker.hello.pid,
         address: worker.endpoint.address.to_string(),
         model: worker.revision.model.clone(),
+        revision: worker.revision.name.clone(),
         max_tokens: worker.profile.context,
         commit: commit.filter(|commit| !commit.is_empty()),
         engine: engine.map(describe_engine),

@@ -96,6 +96,10 @@ impl ConnectedWorker {
         self.mirrored.is_some() && !self.load.draining
     }
 
+    pub fn can_decode(&self) -> bool {
+        !self.is_prefill() && self.takes_requests()
+    }
+
     /// An engine may reveal them only once it has served.
     pub fn cache_groups(&self) -> &[CacheGroup] {
         if self.load.cache_groups.is_empty() {

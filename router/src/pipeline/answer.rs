@@ -31,6 +31,8 @@ pub struct Summary {
     pub prompts: Vec<Vec<u32>>,
     /// The worker that gave the first choice its first token.
     pub decode_worker: String,
+    /// That worker's.
+    pub pool: String,
     /// The worker that computed that choice's prompt, if it was another.
     pub prefill_worker: Option<String>,
     /// Up to the last event that has been read.
@@ -85,6 +87,7 @@ impl Answer {
                 revision,
                 prompts: prompts.into_iter().map(|prompt| prompt.tokens).collect(),
                 decode_worker: first.decode_worker,
+                pool: first.pool,
                 prefill_worker: first.prefill_worker,
                 usage,
             },

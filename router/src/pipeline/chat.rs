@@ -50,6 +50,21 @@ impl Chat {
             .filter_map(|part| part["image_url"]["url"].as_str())
     }
 
+    /// The texts and the images' URLs of its messages, up to the end of the user's first.
+    pub fn opening(&self) -> impl Iterator<Item = &str> {
+        let messages = self.messages();
+        let first = messages
+            .iter()
+            .position(|message| message["role"] == "user");
+        let opening = messages.iter().take(first.unwrap_or(0) + 1);
+        let values = opening.flat_map(|message| {
+            let parts = parts(message).iter();
+            let parts = parts.flat_map(|part| [&part["text"], &part["image_url"]["url"]]);
+            parts.chain([&message["content"]])
+        });
+        values.filter_map(Value::as_str)
+    }
+
     /// Of the text of the user's messages. A template may leave out other text, but not this.
     pub fn user_bytes(&self) -> usize {
         let bytes = |text: &Value| text.as_str().map_or(0, |text| text.trim().len());

@@ -47,7 +47,6 @@ pub struct WorkerClass {
 
 pub struct ServedRevision {
     pub id: RevisionId,
-    pub decode_workers: u32,
     pub longest_context: u32,
 }
 
@@ -134,12 +133,11 @@ impl Picker {
             };
             match served.iter_mut().find(|revision| revision.id == id) {
                 Some(revision) => {
-                    revision.decode_workers += 1;
                     revision.longest_context = revision.longest_context.max(summary.context);
                 }
                 None => served.push(ServedRevision {
                     id,
-                    decode_workers: 1,
+
                     longest_context: summary.context,
                 }),
             }

@@ -53,6 +53,7 @@ pub struct Generation {
 pub struct Opening {
     pub cached_tokens: u32,
     pub decode_worker: String,
+    pub pool: String,
     pub prefill_worker: Option<String>,
 }
 
@@ -187,13 +188,14 @@ impl Generation {
         }
         let request = &self.order.request;
         let prompt_tokens = self.order.prompt.len() as u32;
+        let pool = dispatch.decode.session().pool.clone();
         let decision = &mut dispatch.decision;
         let tokens = Outcomes::of(prompt_tokens, decision, first);
         self.services
             .metrics
-            .count_prompt(&request.revision.model, &tokens);
+            .count_prompt(&request.revision.model, &pool, &tokens);
         if is_explained {
-            self.services.explanations.keep(Explanation {
+            let explanation = Explanation {
                 request_id: request.request_id.clone(),
                 model: request.revision.model.clone(),
                 prompt_tokens,
@@ -201,7 +203,15 @@ impl Generation {
                 placement_microseconds: decision.took.as_secs_f64() * 1e6,
                 candidates: std::mem::take(&mut decision.considered),
                 tokens,
-            });
+                tenant: request.scope.tenant.clone(),
+                pool: pool.clone(),
+                revision: request.revision.name.clone(),
+                reasons: request.steering.reasons.clone(),
+                usage: None,
+            };
+            self.services
+                .explanations
+                .keep(explanation, self.meter.usage.clone());
         }
 
         // Its blocks have been handed over by now, so this releases its lease.
@@ -216,6 +226,7 @@ impl Generation {
         Opening {
             cached_tokens: self.reuse_limit.map_or(reused, |limit| reused.min(limit)),
             decode_worker,
+            pool,
             prefill_worker,
         }
     }
@@ -294,6 +305,7 @@ impl Generation {
             cause = last.error,
             "trying another worker"
         );
+        let pool = session.pool.clone();
         let cause = if last.finish() == Finish::Leaving {
             self.setbacks.note_leaving(session, &last.error);
             TakeoverCause::Leaving
@@ -303,7 +315,7 @@ impl Generation {
             TakeoverCause::Failed
         };
         let model = &self.order.request.revision.model;
-        self.services.metrics.count_takeover(model, cause);
+        self.services.metrics.count_takeover(model, &pool, cause);
         self.reuse_limit
             .get_or_insert(dispatch.decision.longest_held);
     }
@@ -331,6 +343,7 @@ impl Generation {
                     }
                     if !session.has_ended() {
                         dispatch.start(&self.order);
+                        self.count_towards(&session.pool);
                         return Ok(dispatch);
                     }
                 }
@@ -343,14 +356,23 @@ impl Generation {
         }
     }
 
+    fn count_towards(&mut self, pool: &str) {
+        self.meter.set_pool(pool);
+        let mut metrics = self
+            .services
+            .metrics
+            .stream(&self.order.request.revision.model, pool);
+        if let Some(earlier) = &self.metrics {
+            metrics.follow(earlier);
+        }
+        self.metrics = Some(metrics);
+    }
+
     async fn wait_for_worker(&mut self, deadline: Instant) -> Result<(), Error> {
         // Without a token yet, it is better off starting again on a revision that has replaced
         // its own.
-        let should_start_again = self.order.resumed_tokens == 0
-            && self
-                .services
-                .fleet
-                .has_replaced(&self.order.request.revision);
+        let should_start_again =
+            self.order.resumed_tokens == 0 && self.services.fleet.has_replaced(&self.order.request);
         let now = Instant::now();
         if now >= deadline || should_start_again {
             let cause = self.setbacks.last_cause().unwrap_or("its worker has left");
