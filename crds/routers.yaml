@@ -74,6 +74,29 @@ spec:
                 - Text
                 - Parse
                 type: string
+              disruptionBudget:
+                description: How many pods a node's drain may take at once. By default, one.
+                nullable: true
+                properties:
+                  maxUnavailable:
+                    description: How many may be unavailable, instead of `minAvailable`.
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number, or a percentage from 0% to 100%
+                      rule: type(self) == int || self.matches('^(100|[1-9]?[0-9])%$')
+                  minAvailable:
+                    description: 'How many must stay available: a number or a percentage.'
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number, or a percentage from 0% to 100%
+                      rule: type(self) == int || self.matches('^(100|[1-9]?[0-9])%$')
+                type: object
               image:
                 description: The Baton image. By default, the operator's.
                 nullable: true

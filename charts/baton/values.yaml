@@ -5,6 +5,15 @@ image:
   # By default, the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
+  # The whole name of the image for the Native engine with GPUs. By default, the one above with -cuda
+  # added to its tag. An image that is given by digest has no such variant, so name it here.
+  cuda: ""
+
+# Replace running routers and workers whose image is not the operator's, unless their resource names it.
+upgradePods: false
+
+# Leave pods' user and group to the cluster. It is turned on where OpenShift's API is found.
+openShift: false
 
 # Look after the release's namespace alone, with a Role instead of a ClusterRole.
 singleNamespace: false

@@ -51,6 +51,21 @@ pub struct OperatorArguments {
     /// Their pull policy
     #[arg(long, env = "BATON_IMAGE_PULL_POLICY", default_value = "IfNotPresent")]
     image_pull_policy: String,
+    /// The image for the Native engine with GPUs. By default, --image with -cuda added to its tag
+    #[arg(long, env = "BATON_CUDA_IMAGE")]
+    cuda_image: Option<String>,
+    /// Replace running pods that have another image, unless their resource names it
+    #[arg(long, env = "BATON_UPGRADE_PODS")]
+    upgrade_pods: bool,
+    /// Leave pods' user and group to the cluster, as OpenShift asks
+    #[arg(long, env = "BATON_NO_FIXED_USER")]
+    no_fixed_user: bool,
+    /// The port for /metrics. By default, there is none
+    #[arg(long, env = "BATON_METRICS_PORT")]
+    metrics_port: Option<u16>,
+    /// The address that it listens on
+    #[arg(long, env = HOST_VARIABLE, default_value = "127.0.0.1")]
+    host: IpAddr,
     /// The one namespace to look after. By default, all
     #[arg(long)]
     namespace: Option<String>,
@@ -236,6 +251,9 @@ pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
     let image = baton_operator::OperatorImage {
         name: arguments.image,
         pull_policy: arguments.image_pull_policy,
+        cuda_name: arguments.cuda_image,
+        has_fixed_user: !arguments.no_fixed_user,
+        upgrades_pods: arguments.upgrade_pods,
     };
     let scope = baton_operator::Scope {
         client: cluster().await?,

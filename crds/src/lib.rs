@@ -3,9 +3,11 @@
 // Clippy mistakes printer columns of the same type for a repeated attribute.
 #![allow(clippy::duplicated_attributes)]
 
+mod amount;
 mod byte_size;
 mod common;
 mod definitions;
+mod memory;
 pub mod names;
 mod pool;
 mod reply_formats;
@@ -19,6 +21,7 @@ pub use amount::{Amount, DisruptionBudget};
 pub use byte_size::ByteSize;
 pub use common::{PodTemplate, SecretKeyRef, SecretRef, Status};
 pub use definitions::definitions;
+pub use memory::DEFAULT_CACHE_IN_RAM;
 pub use pool::*;
 pub use reply_formats::REPLY_FORMATS;
 pub use router::*;

@@ -7,7 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::common::{MAX_NAME_LENGTH, NAME_PATTERN, one};
-use crate::{ByteSize, PodTemplate, SecretKeyRef, Status, reply_formats};
+use crate::{
+    Amount, Autoscaling, ByteSize, DisruptionBudget, PodTemplate, SecretKeyRef, Status,
+    reply_formats,
+};
 
 pub(crate) const MAX_BLOCK_SIZE: u32 = 4096;
 pub const MAX_NODES: u16 = 64;
@@ -57,9 +60,25 @@ pub struct WorkerPoolSpec {
     /// How pods are replaced when the spec changes.
     #[serde(default)]
     pub rollout: Rollout,
-    /// GPUs per worker. With 0, workers run on the CPU.
+    /// How many workers a node's drain may take at once. By default, one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disruption_budget: Option<DisruptionBudget>,
+    /// Makes it a canary, which gets a fixed share of its model's conversations whatever its
+    /// replicas. Changing it restarts nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<Canary>,
+    /// GPUs per pod. With 0, workers run on the CPU.
     #[serde(default)]
     pub gpus: u16,
+    /// The resource by which the cluster grants `gpus`, such as `amd.com/gpu` or a MIG profile. Pods
+    /// tolerate a taint of that name. By default, `nvidia.com/gpu`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 317), regex(pattern = r"^[a-z0-9.-]+/[A-Za-z0-9._-]+$"))]
+    pub gpu_resource: Option<String>,
+    /// Pods per worker, for a model that does not fit on one node. By default, 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NODES))]
+    pub nodes: Option<u16>,
     /// The model to serve.
     pub model: Model,
     /// The engine that runs the model.
@@ -85,17 +104,26 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Rollout {
-    /// How many pods beyond `replicas` may exist during a rollout.
-    pub max_surge: u16,
-    /// How many pods may be unavailable during a rollout. Raise it when there is no spare GPU.
-    pub max_unavailable: u16,
+    /// How many workers beyond `replicas` may exist during a rollout: a number, or a percentage.
+    pub max_surge: Amount,
+    /// How many workers may be unavailable during a rollout: a number, or a percentage.
+    /// Raise it when there is no spare GPU.
+    pub max_unavailable: Amount,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Canary {
+    /// With 0, it serves only requests that ask for it in the header `x-baton-pool`.
+    #[schemars(range(min = 0, max = 100))]
+    pub percent: u8,
 }
 
 impl Default for Rollout {
     fn default() -> Self {
         Self {
-            max_surge: 1,
-            max_unavailable: 0,
+            max_surge: Amount::Count(1),
+            max_unavailable: Amount::Count(0),
         }
     }
 }
@@ -341,7 +369,16 @@ impl WorkerPoolSpec {
             replicas: 1,
             image: None,
             rollout: Rollout::default(),
+            disruption_budget: None,
+            canary: None,
+            gpu_resource: None,
+            nodes: self.nodes.filter(|nodes| *nodes != 1),
             pod_template: None,
+            // Workers read the list from elsewhere, and need only know that there is one.
+            model: Model {
+                adapters: self.model.adapters.as_ref().map(|_| Vec::new()),
+                ..self.model.clone()
+            },
             ..self.clone()
         }
     }

@@ -42,6 +42,9 @@ pub struct RouterSpec {
     /// The Baton image. By default, the operator's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// How many pods a node's drain may take at once. By default, one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disruption_budget: Option<DisruptionBudget>,
     /// How requests are placed on workers.
     #[serde(default)]
     pub placement: Placement,

@@ -117,8 +117,20 @@ pub(crate) const POOL_RULES: &[Rule] = &[
     Rule {
         field: "spec.rollout",
         problem: "maxSurge and maxUnavailable cannot both be 0",
-        cel: Some("self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0"),
-        holds: |spec| spec.rollout.max_surge > 0 || spec.rollout.max_unavailable > 0,
+        cel: Some(
+            "![self.rollout.maxSurge, self.rollout.maxUnavailable].all(amount, \
+             type(amount) == int ? amount == 0 : amount == '0%')",
+        ),
+        holds: |spec| !spec.rollout.max_surge.is_zero() || !spec.rollout.max_unavailable.is_zero(),
+    },
+    Rule {
+        field: "spec.disruptionBudget",
+        problem: BUDGET_RULE,
+        cel: Some(BUDGET_CEL),
+        holds: |spec| {
+            spec.disruption_budget
+                .is_none_or(DisruptionBudget::is_valid)
+        },
     },
     Rule {
         field: "spec.gpus",
@@ -131,6 +143,24 @@ pub(crate) const POOL_RULES: &[Rule] = &[
         problem: "must be 0 for the Simulated engine",
         cel: Some("self.engine.kind != 'Simulated' || self.gpus == 0"),
         holds: |spec| spec.engine.kind != EngineKind::Simulated || spec.gpus == 0,
+    },
+    Rule {
+        field: "spec.gpuResource",
+        problem: "must be a resource's name, such as amd.com/gpu",
+        cel: None,
+        holds: |spec| is_extended_resource(spec.gpu_resource_or_default()),
+    },
+    Rule {
+        field: "spec.gpuResource",
+        problem: "must be one of nvidia.com for the Native engine, which runs on CUDA",
+        cel: Some(
+            "self.engine.kind != 'Native' || !has(self.gpuResource) \
+             || self.gpuResource.startsWith('nvidia.com/')",
+        ),
+        holds: |spec| {
+            spec.engine.kind != EngineKind::Native
+                || spec.gpu_resource_or_default().starts_with("nvidia.com/")
+        },
     },
     Rule {
         field: "spec.engine.threads",
@@ -286,6 +316,18 @@ fn is_complete(reference: &Option<SecretKeyRef>) -> bool {
         Some(reference) => !reference.name.is_empty() && !reference.key.is_empty(),
         None => true,
     }
+}
+
+fn is_extended_resource(name: &str) -> bool {
+    let is_word = |word: &str| {
+        !word.is_empty()
+            && word
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    name.split_once('/').is_some_and(|(domain, name)| {
+        is_word(domain) && is_word(name) && domain == domain.to_lowercase()
+    })
 }
 
 fn is_redis_url(url: &str) -> bool {

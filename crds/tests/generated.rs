@@ -39,6 +39,7 @@ fn describe(schema: &serde_json::Value, prefix: &str, table: &mut String) {
                 .filter(|value| !value.is_empty())
                 .collect::<Vec<_>>()
                 .join(", "),
+            None if field["type"].is_null() && field["pattern"].is_null() => "amount".to_owned(),
             None => field["type"].as_str().unwrap_or("size").to_owned(),
         };
         let required = schema["required"]
@@ -63,8 +64,8 @@ fn describe(schema: &serde_json::Value, prefix: &str, table: &mut String) {
 fn the_field_reference_is_current() {
     let mut page = String::from(
         "# Resources\n\nBoth kinds are namespaced, in `serving.baton.dev/v1alpha1` and in the \
-         category `baton`. A size is a number of bytes or a string such as `512Mi`. This page is \
-         generated from `crds/src`.\n",
+         category `baton`. A size is a number of bytes or a string such as `512Mi`, and an \
+         amount is a number or a percentage such as `25%`. This page is generated from `crds/src`.\n",
     );
     for crd in baton_crds::definitions() {
         let spec = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];

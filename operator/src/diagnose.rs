@@ -86,8 +86,14 @@ pub fn why_not_rolled_out(
 /// In a rollout, an old pod may hold the GPU that its replacement waits for.
 fn explain_a_missing_spare_gpu(problem: Problem, status: &DeploymentStatus) -> Problem {
     let has_old_pods = status.replicas > status.updated_replicas && status.ready_replicas > Some(0);
-    let lacks_a_gpu = problem.reason == Reason::Unschedulable
-        && problem.message.contains("Insufficient nvidia.com/gpu");
+    // Only a device plugin's resource has a slash in its name.
+    let mut lacking = problem
+        .message
+        .split("Insufficient ")
+        .skip(1)
+        .filter_map(|rest| rest.split(' ').next());
+    let lacks_a_gpu =
+        problem.reason == Reason::Unschedulable && lacking.any(|name| name.contains('/'));
     if !(has_old_pods && lacks_a_gpu) {
         return problem;
     }

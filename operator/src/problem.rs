@@ -39,6 +39,8 @@ pub enum Reason {
     // Of `BlocksManaged`.
     LayoutUnsupported,
     TierDegraded,
+    // Of `CachesFit`.
+    MemoryLimit,
     // Of `ReplyFormatKnown`.
     ReplyFormatUnknown,
     // Of `EngineVersionTested`.

@@ -141,6 +141,15 @@ async fn apply_children<K: Owner>(
     for child in resource.supporting_children() {
         apply(client, child).await?;
     }
+    if let Some(child) = resource.optional_child() {
+        match apply(client, child).await {
+            Ok(_) | Err(Failure::NameTaken { .. }) => {}
+            Err(failure) => return Err(failure),
+        }
+    }
+    if resource.is_pool() {
+        adapters::publish(client, resource).await?;
+    }
     let plan = DeploymentPlan::new(resource, &context.image, live);
     if let Some(live) = live
         && let Some(router) = resource.router()

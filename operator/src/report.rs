@@ -11,6 +11,7 @@ use crate::problem::{Problem, Reason};
 pub struct PoolReport {
     pub routing: Option<Problem>,
     pub blocks: Option<Problem>,
+    pub memory: Option<Problem>,
     /// `None` from a router of the first release.
     pub front_end: Option<FrontEndReport>,
     /// Only for a Prefill pool.
@@ -90,6 +91,13 @@ pub fn reports_by_pool(topology: &Topology) -> BTreeMap<String, PoolReport> {
             canary_percent: pool.and_then(|pool| pool.canary_percent),
             routing: workers.iter().copied().find_map(routing_problem),
             blocks: workers.iter().copied().find_map(block_problem),
+            memory: workers.iter().find_map(|worker| {
+                Some(Problem::of_pod(
+                    &worker.id,
+                    Reason::MemoryLimit,
+                    worker.memory_problem.as_ref()?,
+                ))
+            }),
             front_end: front_end(&workers),
             pairing: pairing(topology, &name, &workers),
             engine_version: engine_version(&workers),

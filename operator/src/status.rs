@@ -32,6 +32,11 @@ const BLOCKS_MANAGED: ConditionKind = ConditionKind {
     reason: "Working",
     message: "every worker's tiers and transfers are in use",
 };
+const CACHES_FIT: ConditionKind = ConditionKind {
+    name: "CachesFit",
+    reason: "Working",
+    message: "no worker has shrunk its caches to stay within its memory limit",
+};
 const REPLY_FORMAT_KNOWN: ConditionKind = ConditionKind {
     name: "ReplyFormatKnown",
     reason: "Working",

@@ -148,6 +148,8 @@ pub struct Worker {
     pub routed_by: RoutedBy,
     /// Why it has no lower tiers and exchanges no blocks.
     pub block_problem: Option<String>,
+    /// Which caches it has shrunk to stay within its memory limit.
+    pub memory_problem: Option<String>,
     /// Requests that hold blocks.
     pub running: u32,
     /// Requests that wait for blocks.

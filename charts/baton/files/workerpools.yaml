@@ -101,6 +101,14 @@ spec:
                     - Nixl
                     type: string
                 type: object
+              gpuResource:
+                description: |-
+                  The resource by which the cluster grants `gpus`, such as `amd.com/gpu` or a MIG profile. Pods
+                  tolerate a taint of that name. By default, `nvidia.com/gpu`.
+                maxLength: 317
+                nullable: true
+                pattern: ^[a-z0-9.-]+/[A-Za-z0-9._-]+$
+                type: string
               gpus:
                 default: 0
                 description: GPUs per pod. With 0, workers run on the CPU.
@@ -351,16 +359,26 @@ spec:
                 properties:
                   maxSurge:
                     default: 1
-                    description: How many pods beyond `replicas` may exist during a rollout.
+                    description: 'How many workers beyond `replicas` may exist during a rollout: a number, or a percentage.'
                     maximum: 65535.0
                     minimum: 0.0
-                    type: integer
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number, or a percentage from 0% to 100%
+                      rule: type(self) == int || self.matches('^(100|[1-9]?[0-9])%$')
                   maxUnavailable:
                     default: 0
-                    description: How many pods may be unavailable during a rollout. Raise it when there is no spare GPU.
+                    description: |-
+                      How many workers may be unavailable during a rollout: a number, or a percentage.
+                      Raise it when there is no spare GPU.
                     maximum: 65535.0
                     minimum: 0.0
-                    type: integer
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number, or a percentage from 0% to 100%
+                      rule: type(self) == int || self.matches('^(100|[1-9]?[0-9])%$')
                 type: object
               router:
                 description: The Router, in the same namespace, that sends requests to this pool.
@@ -381,12 +399,18 @@ spec:
             - rule: '![self.rollout.maxSurge, self.rollout.maxUnavailable].all(amount, type(amount) == int ? amount == 0 : amount == ''0%'')'
               message: maxSurge and maxUnavailable cannot both be 0
               fieldPath: .rollout
+            - rule: '!has(self.disruptionBudget) || has(self.disruptionBudget.minAvailable) != has(self.disruptionBudget.maxUnavailable)'
+              message: needs either minAvailable or maxUnavailable
+              fieldPath: .disruptionBudget
             - rule: self.engine.kind != 'Native' || self.gpus <= 1
               message: must be 0 or 1 for the Native engine; VLLM and SGLang can use more
               fieldPath: .gpus
             - rule: self.engine.kind != 'Simulated' || self.gpus == 0
               message: must be 0 for the Simulated engine
               fieldPath: .gpus
+            - rule: self.engine.kind != 'Native' || !has(self.gpuResource) || self.gpuResource.startsWith('nvidia.com/')
+              message: must be one of nvidia.com for the Native engine, which runs on CUDA
+              fieldPath: .gpuResource
             - rule: '!has(self.engine.threads) || (self.engine.kind == ''Native'' && self.gpus == 0)'
               message: is for the Native engine on a CPU
               fieldPath: .engine.threads

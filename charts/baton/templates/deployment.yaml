@@ -1,3 +1,4 @@
+{{- $openShift := or .Values.openShift (.Capabilities.APIVersions.Has "security.openshift.io/v1") -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,8 +17,10 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
+        {{- if not $openShift }}
         runAsUser: 65532
         runAsGroup: 65532
+        {{- end }}
         seccompProfile:
           type: RuntimeDefault
       containers:

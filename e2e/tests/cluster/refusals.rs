@@ -190,6 +190,18 @@ async fn the_examples_are_accepted() {
     .unwrap();
 }
 
+fn pool_with_too_little_memory() -> Value {
+    let spec = json!({
+        "router": "odd",
+        "model": {"name": "tight"},
+        "kvCache": {"device": "1Gi", "host": "2Gi"},
+    });
+    let mut pool = merged(resource("WorkerPool", "tight", spec), model_from_node());
+    let container = &mut pool["spec"]["podTemplate"]["spec"]["containers"][0];
+    container["resources"] = json!({"limits": {"memory": "800Mi"}, "requests": {"cpu": "10m"}});
+    pool
+}
+
 /// All at once, which also shows that no broken resource holds up another.
 async fn the_status_has_the_cause_of_trouble() {
     let pool = |name, changes| {
@@ -229,6 +241,7 @@ async fn the_status_has_the_cause_of_trouble() {
             model_from_node(),
         ),
         simulated_pool("no-redis", "odd", absent_redis),
+        pool_with_too_little_memory(),
         pool("no-gpus", json!({"gpus": 999, "engine": {"kind": "VLLM"}})),
         pool("no-image", json!({"image": "localhost/absent:1"})),
         pool("no-claim", json!({"model": {"cacheClaimName": "models"}})),

@@ -4,7 +4,6 @@ use baton_crds::Spec;
 use k8s_openapi::api::apps::v1::{
     Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment,
 };
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -22,11 +21,31 @@ pub struct OperatorImage {
     pub name: String,
     /// For every image of Baton that a pod runs.
     pub pull_policy: String,
+    /// For the Native engine with GPUs, in place of `name` with `-cuda`.
+    pub cuda_name: Option<String>,
+    /// Whether pods name their user and group. OpenShift chooses them instead.
+    pub has_fixed_user: bool,
+    /// Whether running pods are replaced to take it up.
+    pub upgrades_pods: bool,
 }
 
 impl OperatorImage {
     fn with_cuda(&self) -> String {
-        format!("{}-cuda", self.name)
+        match &self.cuda_name {
+            Some(name) => name.clone(),
+            // A digest names one image, and has no variant.
+            None if self.name.contains('@') => self.name.clone(),
+            None => format!("{}-cuda", self.name),
+        }
+    }
+
+    /// The image that the resource's next pods get, unless it pins one.
+    pub fn for_pods_of(&self, owner: &impl Owner) -> String {
+        if owner.needs_cuda_image() {
+            self.with_cuda()
+        } else {
+            self.name.clone()
+        }
     }
 }
 
@@ -51,6 +70,7 @@ impl TemplateRecord {
         let mut template = owner.pod_template(&image);
         // After the `podTemplate`, because the Deployment and the Service select by this label.
         pod::set_label(&mut template, K::LABEL, &owner.name_any());
+        pod::spread_over_nodes(&mut template, K::LABEL, &owner.name_any());
         Self {
             version: Some(RECORD_VERSION),
             inputs: owner.pod_inputs().to_json(),
@@ -152,6 +172,7 @@ fn choose_image<K: Owner>(
         is_the_operators: name == operator.name || name == operator.with_cuda(),
         name,
         pull_policy: operator.pull_policy.clone(),
+        has_fixed_user: operator.has_fixed_user,
     }
 }
 

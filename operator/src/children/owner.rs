@@ -56,6 +56,10 @@ pub trait Owner:
     fn scaling(&self) -> Scaling;
     /// All children but the Deployment.
     fn supporting_children(&self) -> Vec<Child>;
+    /// One that it does without if something else has the name.
+    fn optional_child(&self) -> Option<Child> {
+        None
+    }
     fn status(&self) -> Option<&Status>;
     /// For a pool, the Router that it serves.
     fn router(&self) -> Option<&str>;
@@ -170,14 +174,18 @@ pub fn service_port(name: &str, port: u16) -> ServicePort {
     }
 }
 
-pub fn disruption_budget<K: Owner>(owner: &K) -> PodDisruptionBudget {
+pub fn disruption_budget<K: Owner>(
+    owner: &K,
+    budget: Option<DisruptionBudget>,
+) -> PodDisruptionBudget {
+    let budget = budget.unwrap_or_default();
     PodDisruptionBudget {
         metadata: child_metadata(owner, owner.child_name()),
         spec: Some(PodDisruptionBudgetSpec {
             selector: Some(pod_selector(owner)),
-            max_unavailable: Some(IntOrString::Int(1)),
+            min_available: budget.min_available.map(Into::into),
+            max_unavailable: budget.max_unavailable.map(Into::into),
             unhealthy_pod_eviction_policy: Some("AlwaysAllow".into()),
-            ..Default::default()
         }),
         status: None,
     }

@@ -1,17 +1,20 @@
 //! A WorkerPool's children.
 
 use baton_crds::names::{
-    MODEL_ANNOTATION, POOL_LABEL, POOL_SUFFIX, ROLE_ANNOTATION, ROUTER_LABEL, SERVES_LABEL,
+    ADAPTERS_ANNOTATION, CANARY_ANNOTATION, FOLLOWERS_SUFFIX, GROUP_PORT, MODEL_ANNOTATION,
+    POOL_LABEL, POOL_SUFFIX, ROLE_ANNOTATION, ROUTER_LABEL, SERVES_LABEL, TRANSFER_PORT,
     WORKER_PORT,
 };
-use baton_crds::{EngineKind, Status, WorkerPool, WorkerPoolSpec};
-use k8s_openapi::api::core::v1::{Service, ServiceSpec};
+use baton_crds::{Adapter, Autoscaling, EngineKind, Status, WorkerPool, WorkerPoolSpec};
+use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::api::networking::v1::{
     NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicySpec,
 };
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::owner::{
     Child, Owner, Scaling, child_metadata, disruption_budget, pod_labels, pod_selector,
@@ -34,6 +37,7 @@ impl Owner for WorkerPool {
         let inputs = WorkerPoolSpec {
             image: self.pinned_image().map(String::from),
             pod_template: self.spec.pod_template.clone(),
+            gpu_resource: self.spec.gpu_resource.clone(),
             ..self.spec.for_process()
         };
         if inputs.engine_chooses_block_size() {
@@ -112,12 +116,20 @@ impl Owner for WorkerPool {
 
 /// Routers find the pool by this Service, and its workers by the Service's EndpointSlices.
 fn headless_service(pool: &WorkerPool) -> Service {
+    // A mesh lets pods dial only the ports that a Service names.
+    let mut ports = vec![
+        service_port("grpc", WORKER_PORT),
+        tcp_port("transfer", TRANSFER_PORT),
+    ];
+    if pool.spec.pods_per_worker() > 1 {
+        ports.push(tcp_port("group", GROUP_PORT));
+    }
     let mut service = Service {
         metadata: child_metadata(pool, pool.child_name()),
         spec: Some(ServiceSpec {
             cluster_ip: Some("None".into()),
             selector: Some(pod_labels(pool)),
-            ports: Some(vec![service_port("grpc", WORKER_PORT)]),
+            ports: Some(ports),
             ..Default::default()
         }),
         status: None,
@@ -135,6 +147,51 @@ fn headless_service(pool: &WorkerPool) -> Service {
         annotations.insert(ADAPTERS_ANNOTATION.into(), json!(adapters).to_string());
     }
     service
+}
+
+/// A mesh would otherwise try to tell the protocol from the first bytes.
+fn tcp_port(name: &str, port: u16) -> ServicePort {
+    ServicePort {
+        app_protocol: Some("tcp".into()),
+        ..service_port(name, port)
+    }
+}
+
+/// Leaders and followers.
+fn all_members(pool: &WorkerPool) -> LabelSelector {
+    if pool.spec.pods_per_worker() == 1 {
+        return pod_selector(pool);
+    }
+    LabelSelector {
+        match_labels: None,
+        match_expressions: Some(vec![LabelSelectorRequirement {
+            key: POOL_LABEL.into(),
+            operator: "In".into(),
+            values: Some(vec![pool.name_any(), pool.name_any() + FOLLOWERS_SUFFIX]),
+        }]),
+    }
+}
+
+/// It lets as many pods be evicted as groups may be. A pod's whole group then turns unready, so the
+/// group's other pods may go too, and no more groups than were allowed.
+fn disruption_budget_in_groups(pool: &WorkerPool) -> PodDisruptionBudget {
+    let mut budget = disruption_budget(pool, pool.spec.disruption_budget);
+    let nodes = pool.spec.pods_per_worker() as i32;
+    if let Some(spec) = &mut budget.spec
+        && nodes > 1
+    {
+        // For `maxUnavailable`, Kubernetes would need a replica count for the followers.
+        let pods = pool.spec.replicas.saturating_mul(nodes);
+        let groups = pool
+            .spec
+            .disruption_budget
+            .unwrap_or_default()
+            .allowed_disruptions(pool.spec.replicas as u32);
+        spec.max_unavailable = None;
+        spec.min_available = Some(IntOrString::Int((pods - groups as i32).max(0)));
+        spec.selector = Some(all_members(pool));
+    }
+    budget
 }
 
 fn network_policy(pool: &WorkerPool) -> NetworkPolicy {

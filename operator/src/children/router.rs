@@ -1,6 +1,9 @@
 //! A Router's children.
 
-use baton_crds::names::{ROUTER_LABEL, ROUTER_SUFFIX, SERVING_PORT};
+use baton_crds::names::{
+    ADMIN_PORT, ROUTER_LABEL, ROUTER_SUFFIX, SERVES_LABEL, SERVING_PORT, TARGETS_ANNOTATION,
+    TENANTS_ANNOTATION,
+};
 use baton_crds::{Rollout, Router, RouterSpec, Status};
 use k8s_openapi::api::core::v1::{Service, ServiceAccount, ServiceSpec};
 use k8s_openapi::api::rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject};
@@ -56,10 +59,7 @@ impl Owner for Router {
         Scaling {
             replicas: self.spec.replicas,
             min_ready_seconds: None,
-            rollout: Rollout {
-                max_surge: 1,
-                max_unavailable: 0,
-            },
+            rollout: Rollout::default(),
         }
     }
 
@@ -73,8 +73,22 @@ impl Owner for Router {
             Child::new(account),
             Child::new(discovery_role(self)),
             Child::new(role_binding(self)),
-            Child::new(disruption_budget(self)),
+            Child::new(disruption_budget(self, self.spec.disruption_budget)),
         ]
+    }
+
+    /// The operator and Prometheus dial each pod's admin port, which a mesh must find in a Service.
+    fn optional_child(&self) -> Option<Child> {
+        Some(Child::new(Service {
+            metadata: child_metadata(self, self.child_name()),
+            spec: Some(ServiceSpec {
+                cluster_ip: Some("None".into()),
+                selector: Some(pod_labels(self)),
+                ports: Some(vec![service_port("admin", ADMIN_PORT)]),
+                ..Default::default()
+            }),
+            status: None,
+        }))
     }
 
     fn status(&self) -> Option<&Status> {
@@ -87,7 +101,7 @@ impl Owner for Router {
 }
 
 fn service(router: &Router) -> Service {
-    Service {
+    let mut service = Service {
         metadata: child_metadata(router, router.name_any()),
         spec: Some(ServiceSpec {
             selector: Some(pod_labels(router)),

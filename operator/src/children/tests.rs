@@ -14,14 +14,25 @@ fn pool(changes: Value) -> WorkerPool {
     from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
 }
 
-fn deployment<K: Owner>(owner: &K, operator_image: &str, live: Option<&Value>) -> Value {
-    let live = live.map(|live| from_value(live.clone()).unwrap());
-    let image = OperatorImage {
-        name: operator_image.into(),
+fn operator(image: &str) -> OperatorImage {
+    OperatorImage {
+        name: image.into(),
         pull_policy: "Never".into(),
-    };
-    let plan = DeploymentPlan::new(owner, &image, live.as_ref());
-    plan.into_child().object
+        cuda_name: None,
+        has_fixed_user: true,
+        upgrades_pods: false,
+    }
+}
+
+fn deployment<K: Owner>(owner: &K, operator_image: &str, live: Option<&Value>) -> Value {
+    under(&operator(operator_image), owner, live)
+}
+
+fn under<K: Owner>(operator: &OperatorImage, owner: &K, live: Option<&Value>) -> Value {
+    let live = live.map(|live| from_value(live.clone()).unwrap());
+    DeploymentPlan::new(owner, operator, live.as_ref())
+        .into_child()
+        .object
 }
 
 fn build(changes: Value, operator_image: &str, live: Option<&Value>) -> Value {
@@ -277,7 +288,12 @@ fn the_children_of_the_first_release_stay_as_they_are() {
     fn check<K: Owner>(recorded: &Value) {
         let owner: K = from_value(recorded["resource"].clone()).unwrap();
         let others = owner.supporting_children().into_iter();
-        let others: Value = others.map(|child| child.object).collect();
+        let mut others: Value = others.map(|child| child.object).collect();
+        // A pool's Service has gained a port since, which restarts nothing.
+        if owner.is_pool() {
+            let added = others[0]["spec"]["ports"].as_array_mut().unwrap().pop();
+            assert_eq!(added.unwrap()["name"], "transfer");
+        }
         assert_eq!(others, recorded["others"]);
 
         let live = &recorded["deployment"];
@@ -303,4 +319,144 @@ fn the_children_of_the_first_release_stay_as_they_are() {
             check::<WorkerPool>(&recorded);
         }
     }
+}
+
+#[test]
+fn a_rollout_and_a_budget_take_percentages_count_groups_and_restart_nothing() {
+    let first = build(json!({}), "baton:1", None);
+    let changes =
+        json!({"rollout": {"maxSurge": "25%"}, "disruptionBudget": {"minAvailable": "50%"}});
+    let later = build(changes.clone(), "baton:2", Some(&first));
+    assert_eq!(later["spec"]["template"], first["spec"]["template"]);
+    assert_eq!(
+        later["spec"]["strategy"]["rollingUpdate"]["maxSurge"],
+        "25%"
+    );
+
+    let budget = |pool: WorkerPool| pool.supporting_children().pop().unwrap().object["spec"].take();
+    let of_pods = budget(pool(changes.clone()));
+    assert_eq!(
+        [&of_pods["minAvailable"], &of_pods["maxUnavailable"]],
+        [&json!("50%"), &Value::Null]
+    );
+    let mut in_groups = pool(changes).with_replicas(5);
+    in_groups.spec.nodes = Some(2);
+    assert_eq!(budget(in_groups)["minAvailable"], 8);
+}
+
+#[test]
+fn requests_and_volumes_follow_the_spec_unless_the_pod_template_has_its_own() {
+    let cache = json!({"device": "1Gi", "host": "2Gi", "disk": {"size": "20Gi"}});
+    let built = build(
+        json!({"kvCache": cache, "engine": {"threads": 4}}),
+        "baton:1",
+        None,
+    );
+    let requests = json!({"cpu": "1000m", "ephemeral-storage": "22592Mi", "memory": "3664Mi"});
+    assert_eq!(
+        container(&built)["resources"],
+        json!({"requests": requests})
+    );
+    let volumes = built["spec"]["template"]["spec"]["volumes"].to_string();
+    assert!(volumes.contains(r#""sizeLimit":"21568Mi""#), "{volumes}");
+    assert!(
+        !container(&built)["env"]
+            .to_string()
+            .contains("BATON_CPU_REQUEST")
+    );
+
+    let own = json!({"limits": {"memory": "400Mi"}, "requests": {"cpu": "3"}});
+    let pod = json!({"spec": {"containers": [{"name": "worker", "resources": own}]}});
+    let built = build(
+        json!({"kvCache": cache, "podTemplate": pod}),
+        "baton:1",
+        None,
+    );
+    let requests = &container(&built)["resources"]["requests"];
+    assert_eq!(
+        [&requests["cpu"], &requests["memory"]],
+        [&json!("3"), &Value::Null]
+    );
+    assert!(
+        container(&built)["env"]
+            .to_string()
+            .contains("BATON_CPU_REQUEST")
+    );
+}
+
+#[test]
+fn a_gpu_resource_is_granted_and_tolerated_and_a_pool_without_one_sees_no_gpu() {
+    let spot = json!({"key": "spot", "operator": "Exists"});
+    let changes = json!({
+        "gpus": 2, "gpuResource": "amd.com/gpu", "engine": {"kind": "VLLM"},
+        "podTemplate": {"spec": {"tolerations": [spot]}},
+    });
+    let built = build(changes, "baton:1", None);
+    assert_eq!(
+        container(&built)["resources"]["limits"],
+        json!({"amd.com/gpu": "2"})
+    );
+    let pod = &built["spec"]["template"]["spec"];
+    assert_eq!(
+        [&pod["tolerations"][0]["key"], &pod["tolerations"][1]["key"]],
+        ["spot", "amd.com/gpu"]
+    );
+    assert_eq!(
+        pod["topologySpreadConstraints"][0]["topologyKey"],
+        "kubernetes.io/hostname"
+    );
+
+    let visible = |deployment: &Value| variable(deployment, "NVIDIA_VISIBLE_DEVICES");
+    assert_eq!(visible(&built), Value::Null);
+    assert_eq!(visible(&build(json!({}), "baton:1", None)), "void");
+    let worker = json!({"name": "worker", "resources": {"limits": {"nvidia.com/gpu": 1}}});
+    let by_hand = json!({"podTemplate": {"spec": {"containers": [worker]}}});
+    assert_eq!(visible(&build(by_hand, "baton:1", None)), Value::Null);
+}
+
+#[test]
+fn an_image_given_by_digest_gets_no_suffix() {
+    let mut operator = operator("baton:1@sha256:abc");
+    let image = |operator: &_| {
+        container(&under(operator, &pool(json!({"gpus": 1})), None))["image"].clone()
+    };
+    assert_eq!(image(&operator), "baton:1@sha256:abc");
+    operator.cuda_name = Some("baton@sha256:def".into());
+    assert_eq!(image(&operator), "baton@sha256:def");
+}
+
+#[test]
+fn an_upgrade_of_pods_moves_all_but_those_that_pin_an_image() {
+    let upgrading = OperatorImage {
+        upgrades_pods: true,
+        ..operator("baton:2")
+    };
+    for (changes, expected) in [
+        (json!({}), "baton:2"),
+        (json!({"image": "baton:1"}), "baton:1"),
+    ] {
+        let first = build(changes.clone(), "baton:1", None);
+        assert_eq!(
+            container(&under(&upgrading, &pool(changes), Some(&first)))["image"],
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_cluster_that_chooses_users_gets_pods_that_name_none() {
+    let on_openshift = OperatorImage {
+        has_fixed_user: false,
+        ..operator("baton:1")
+    };
+    let built = under(
+        &on_openshift,
+        &pool(json!({"engine": {"kind": "VLLM"}})),
+        None,
+    );
+    assert!(!built.to_string().contains("65532"));
+    assert_eq!(
+        built["spec"]["template"]["spec"]["securityContext"]["runAsNonRoot"],
+        true
+    );
 }

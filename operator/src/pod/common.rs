@@ -13,6 +13,7 @@ use super::merge::merge;
 
 /// The `nonroot` user of distroless images.
 pub const USER: i64 = 65532;
+pub const WORKER_CONTAINER: &str = "worker";
 const FLEET_TOKEN_FOLDER: &str = "/etc/baton/fleet";
 /// Time for long answers to finish. A pod with none under way stops at once.
 const DEFAULT_GRACE_SECONDS: i64 = 300;
@@ -23,6 +24,7 @@ pub struct Image {
     pub pull_policy: String,
     /// Any other image may hold an older release.
     pub is_the_operators: bool,
+    pub has_fixed_user: bool,
 }
 
 impl Image {
@@ -79,7 +81,7 @@ impl PodBuilder {
             termination_grace_period_seconds: Some(grace_seconds),
             // A Service named `baton` would otherwise put BATON_* variables into every pod.
             enable_service_links: Some(false),
-            security_context: Some(unprivileged_user()),
+            security_context: Some(unprivileged_user(image.has_fixed_user.then_some(USER))),
             ..Default::default()
         };
         let mut builder = Self {
@@ -186,6 +188,16 @@ impl PodBuilder {
         self.has_override(&self.main.name, "command") || self.has_override(&self.main.name, "args")
     }
 
+    /// The `resources` that the `podTemplate` gives the main container, or null.
+    pub fn resources_override(&self) -> Value {
+        let mut containers = self.overrides["spec"]["containers"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let main = containers.find(|container| container["name"] == self.main.name);
+        main.map_or(Value::Null, |main| main["resources"].clone())
+    }
+
     fn has_override(&self, name: &str, field: &str) -> bool {
         let pod = &self.overrides["spec"];
         let lists = [&pod["containers"], &pod["initContainers"]];
@@ -205,12 +217,12 @@ impl PodBuilder {
     }
 }
 
-fn unprivileged_user() -> PodSecurityContext {
+fn unprivileged_user(user: Option<i64>) -> PodSecurityContext {
     PodSecurityContext {
         run_as_non_root: Some(true),
-        run_as_user: Some(USER),
-        run_as_group: Some(USER),
-        fs_group: Some(USER),
+        run_as_user: user,
+        run_as_group: user,
+        fs_group: user,
         fs_group_change_policy: Some("OnRootMismatch".into()),
         seccomp_profile: Some(SeccompProfile {
             type_: "RuntimeDefault".into(),
@@ -223,4 +235,22 @@ fn unprivileged_user() -> PodSecurityContext {
 /// Sets a label on a finished template, whatever shape the user's `podTemplate` has given it.
 pub fn set_label(template: &mut Value, label: &str, value: &str) {
     merge(template, json!({"metadata": {"labels": {label: value}}}));
+}
+
+/// For a finished template whose pods have this label, unless the `podTemplate` has spread them.
+pub fn spread_over_nodes(template: &mut Value, label: &str, value: &str) {
+    if template["spec"]["topologySpreadConstraints"].is_null() {
+        let constraint = json!({
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": {label: value}},
+            // Pods that a rollout is about to remove do not count.
+            "matchLabelKeys": [super::resolver::ROLLOUT_LABEL],
+        });
+        merge(
+            template,
+            json!({"spec": {"topologySpreadConstraints": [constraint]}}),
+        );
+    }
 }

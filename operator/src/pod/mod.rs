@@ -8,7 +8,10 @@ pub mod group;
 mod merge;
 mod probes;
 pub mod resolver;
+mod resources;
 pub mod router;
 pub mod worker;
 
-pub use self::common::{Image, set_label};
+pub use self::common::{Image, set_label, spread_over_nodes};
+#[cfg(test)]
+pub use self::merge::merge;

@@ -11,7 +11,6 @@ use k8s_openapi::api::core::v1::{
     HostPathVolumeSource, PersistentVolumeClaimVolumeSource, SecretKeySelector, SecurityContext,
     Volume,
 };
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::Value;
 
 use super::common::{Image, PodBuilder, USER, WORKER_CONTAINER, locked_down, set_label};
@@ -54,7 +53,12 @@ fn template_without_labels(spec: &WorkerPoolSpec, image: &Image, config_maps: Co
     if let Some(disk) = &mut process_spec.kv_cache.disk {
         disk.path = Some(DISK_FOLDER.into());
     }
-    let mut builder = PodBuilder::new(CONTAINER, &process_spec, image, spec.pod_template.as_ref());
+    let mut builder = PodBuilder::new(
+        WORKER_CONTAINER,
+        &process_spec,
+        image,
+        spec.pod_template.as_ref(),
+    );
     builder.pod.automount_service_account_token = Some(false);
     builder.set_variable_from_field("BATON_NODE", "spec.nodeName");
     builder.set_variable("HF_HOME", MODEL_CACHE_FOLDER);
@@ -79,13 +83,7 @@ fn template_without_labels(spec: &WorkerPoolSpec, image: &Image, config_maps: Co
     }
     // As PID 1 it would miss a SIGTERM that came before its handler, and use up its grace period.
     builder.delay_sigterm(1);
-    if spec.gpus > 0 {
-        let gpus = Quantity(spec.gpus.to_string());
-        builder.main.resources = Some(ResourceRequirements {
-            limits: Some([("nvidia.com/gpu".into(), gpus)].into()),
-            ..Default::default()
-        });
-    }
+    resources::add(&mut builder, spec);
     builder.mount(model_cache(&spec.model), MODEL_CACHE_FOLDER);
     if let Some(disk) = &spec.kv_cache.disk {
         add_disk_tier(&mut builder, disk, resources::disk_tier_volume(spec), image);
@@ -96,6 +94,12 @@ fn template_without_labels(spec: &WorkerPoolSpec, image: &Image, config_maps: Co
     let mut program = "baton";
     if let Some(engine_image) = engine_image(&spec.engine) {
         run_in_the_engines_image(&mut builder, engine_image, image);
+        // Tensor parallelism needs far more than a container's 64 MiB.
+        let size = resources::shared_memory_volume(spec);
+        builder.mount(
+            sized_empty_dir("baton-shm", Some("Memory"), size),
+            "/dev/shm",
+        );
         program = INSTALLED_PROGRAM;
         if spec.model.cache_claim_name.is_some() {
             keep_kernels_with_the_models(&mut builder, spec.engine.kind);
@@ -159,7 +163,7 @@ fn add_adapters(builder: &mut PodBuilder, config_map: &str) {
 fn add_disk_tier(builder: &mut PodBuilder, disk: &DiskTier, size: Option<ByteSize>, image: &Image) {
     const NAME: &str = "baton-disk-tier";
     let Some(path) = &disk.path else {
-        builder.mount(empty_dir(NAME), DISK_FOLDER);
+        builder.mount(sized_empty_dir(NAME, None, size), DISK_FOLDER);
         return;
     };
     let on_node = Volume {
@@ -218,17 +222,6 @@ fn run_in_the_engines_image(builder: &mut PodBuilder, engine_image: &str, image:
     builder.set_variable("HOME", "/tmp");
     builder.set_variable("USER", "baton");
     builder.mount(empty_dir("baton-tmp"), "/tmp");
-
-    // Tensor parallelism needs far more than a container's 64 MiB.
-    let shared_memory = Volume {
-        name: "baton-shm".into(),
-        empty_dir: Some(EmptyDirVolumeSource {
-            medium: Some("Memory".into()),
-            size_limit: None,
-        }),
-        ..Default::default()
-    };
-    builder.mount(shared_memory, "/dev/shm");
 }
 
 /// Compiling them takes minutes, which only the first pod then has to spend.
@@ -240,9 +233,16 @@ fn keep_kernels_with_the_models(builder: &mut PodBuilder, engine: EngineKind) {
 }
 
 fn empty_dir(name: &str) -> Volume {
+    sized_empty_dir(name, None, None)
+}
+
+fn sized_empty_dir(name: &str, medium: Option<&str>, size: Option<ByteSize>) -> Volume {
     Volume {
         name: name.into(),
-        empty_dir: Some(EmptyDirVolumeSource::default()),
+        empty_dir: Some(EmptyDirVolumeSource {
+            medium: medium.map(String::from),
+            size_limit: size.map(resources::quantity),
+        }),
         ..Default::default()
     }
 }

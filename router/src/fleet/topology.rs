@@ -164,6 +164,8 @@ fn describe_worker(snapshot: &WorkerSnapshot) -> topology::Worker {
         cache_groups: worker.cache_groups().iter().map(Into::into).collect(),
         routed_by,
         block_problem: (!load.block_problem.is_empty()).then(|| load.block_problem.clone()),
+        memory_problem: Some(worker.hello.memory_problem.clone())
+            .filter(|problem| !problem.is_empty()),
         running: load.running,
         waiting: load.waiting,
         booked: snapshot.bookings,

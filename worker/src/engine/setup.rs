@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use baton_blocks::BlockCache;
 use baton_blocks::tiers::Tiers;
-use baton_crds::WorkerPoolSpec;
+use baton_crds::{KvCache, WorkerPoolSpec};
 use baton_cuda::Gpu;
 use baton_protocol::wire::{CacheGroup, CacheIdentity, Device, EngineVersion};
 use baton_protocol::{BlockSize, FleetToken, Identity};

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use baton_blocks::{BlockCache, OpenBlock, SealedBlock};
-use baton_crds::WorkerPoolSpec;
+use baton_crds::{DEFAULT_CACHE_IN_RAM, WorkerPoolSpec};
 use baton_model::{Checkpoint, Config, CpuModel, Isa, KvLayout, SequenceChunk};
 use baton_protocol::wire::CacheIdentity;
 use baton_protocol::{BlockSize, Tokens};

@@ -14,9 +14,6 @@ use crate::scheduler::{Sequence, StepShape, StepTime};
 use crate::stall_detector::StallDetector;
 use crate::store::tiers::BlockBytes;
 
-/// The default `kvCache.device` of an engine whose blocks are in RAM.
-pub const DEFAULT_CACHE_IN_RAM: ByteSize = ByteSize(1 << 30);
-
 pub trait Executor: Send {
     /// Is given its cache, and says how fast it expects to be, so that routers have rates before
     /// the first request.
