@@ -97,15 +97,8 @@ impl Fleet {
         workers: &[SocketAddr],
         flags: &[&str],
     ) -> (Process, Api) {
-        let mut command = self.command("router", &spec);
-        command
-            .args(["--port", "0", "--admin-port", "0"])
-            .args(flags)
-            .envs([baton_crds::names::HUGE_PAGES]);
-        let mut process = Process::spawn(&mut command);
-        let [serving, admin] = announced_addresses(&mut process).await;
+        let (mut process, api) = self.router_without_discovery(spec, flags).await;
         Self::set_workers(&mut process, workers).await;
-        let api = Api::new(&format!("http://{serving}"), &format!("http://{admin}"));
         eventually("the router is ready", async || {
             (api.admin("/readyz").await.status == 200).then_some(())
         })
@@ -113,11 +106,57 @@ impl Fleet {
         (process, api)
     }
 
+    pub async fn router_without_discovery(&self, spec: Value, flags: &[&str]) -> (Process, Api) {
+        let mut command = self.command("router", &spec);
+        command
+            .args(["--port", "0", "--admin-port", "0"])
+            .args(flags)
+            .envs([baton_crds::names::HUGE_PAGES]);
+        let mut process = Process::spawn(&mut command);
+        let [serving, admin] = announced_addresses(&mut process).await;
+        (
+            process,
+            Api::new(&format!("http://{serving}"), &format!("http://{admin}")),
+        )
+    }
+
     /// Replaces the workers that a router knows of, as discovery would.
     pub async fn set_workers(router: &mut Process, workers: &[SocketAddr]) {
-        let line = format!("{}\n", json!(membership(workers)));
+        Self::set_membership(router, &Self::membership(workers)).await;
+    }
+
+    pub async fn set_membership(router: &mut Process, membership: &Membership) {
+        let line = format!("{}\n", json!(membership));
         let input = router.child.stdin.as_mut().unwrap();
         input.write_all(line.as_bytes()).await.unwrap();
+    }
+
+    /// One pool, named `pool`.
+    pub fn membership(workers: &[SocketAddr]) -> Membership {
+        let pool = Pool {
+            name: "pool".into(),
+            model: "m".into(),
+            role: baton_crds::Role::Both,
+            adapters: Vec::new(),
+            canary_percent: None,
+            awaited: workers.len(),
+        };
+        let mut endpoints = Vec::new();
+        for (index, address) in workers.iter().enumerate() {
+            endpoints.push(Endpoint {
+                id: format!("w{index}"),
+                pool: pool.name.clone(),
+                address: *address,
+                node: String::new(),
+                zone: String::new(),
+            });
+        }
+        Membership {
+            tenants: None,
+            targets: None,
+            pools: vec![pool],
+            endpoints,
+        }
     }
 
     /// `baton worker` or `baton router`, as `baton up` runs it. The command's name is also its id.
@@ -136,29 +175,6 @@ impl Fleet {
 async fn announced_addresses<const N: usize>(process: &mut Process) -> [SocketAddr; N] {
     let addresses: Vec<SocketAddr> = serde_json::from_str(&process.line("[").await).unwrap();
     *addresses.first_chunk().expect("too few addresses")
-}
-
-fn membership(workers: &[SocketAddr]) -> Membership {
-    let pool = Pool {
-        name: "pool".into(),
-        model: "m".into(),
-        role: baton_crds::Role::Both,
-        awaited: workers.len(),
-    };
-    let mut endpoints = Vec::new();
-    for (index, address) in workers.iter().enumerate() {
-        endpoints.push(Endpoint {
-            id: format!("w{index}"),
-            pool: pool.name.clone(),
-            address: *address,
-            node: String::new(),
-            zone: String::new(),
-        });
-    }
-    Membership {
-        pools: vec![pool],
-        endpoints,
-    }
 }
 
 impl Worker {

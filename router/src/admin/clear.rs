@@ -23,7 +23,8 @@ pub async fn clear(
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     filters.extend(filters_in(&body)?);
     let (selection, request) = parse(filters)?;
-    services.fleet.first_sync().await;
+    let synced = services.fleet.first_sync().await;
+    synced.map_err(|cause| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause))?;
     let workers = services
         .fleet
         .clear(&selection, request)

@@ -30,7 +30,11 @@ impl Fleet {
     }
 }
 
-async fn limit_first_sync(fleet: Arc<Fleet>) {
+/// Without discovery it would know no model, so only the wait for workers has a limit.
+async fn limit_first_sync(fleet: Arc<Fleet>, mut membership: watch::Receiver<Option<Membership>>) {
+    if membership.wait_for(Option::is_some).await.is_err() {
+        return;
+    }
     tokio::time::sleep(FIRST_SYNC_LIMIT).await;
     fleet.end_first_sync();
 }
@@ -56,7 +60,7 @@ async fn follow(fleet: Arc<Fleet>, mut updates: watch::Receiver<Option<Membershi
             registry.pools = pools;
             registry
                 .endpoints
-                .retain(|known, _| endpoints.contains(known));
+                .retain(|known, _| endpoints.contains(known) || !known.is_from_discovery());
             for endpoint in endpoints.iter().filter(|new| !links.contains_key(*new)) {
                 registry.endpoints.entry(endpoint.clone()).or_default();
             }

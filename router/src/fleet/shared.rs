@@ -1,6 +1,8 @@
 //! What the links to workers and the requests share.
 
-use baton_crds::Disaggregation;
+use std::time::Duration;
+
+use baton_crds::{Disaggregation, Targets};
 use baton_protocol::{FleetToken, RecentEvictions};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -11,6 +13,8 @@ use crate::tenants::Tenants;
 use crate::text::TextModels;
 
 const EVICTIONS_KEPT: usize = 1 << 20;
+/// A new router waits at most this long for the workers' snapshots.
+pub(super) const FIRST_SYNC_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Fleet {
     /// One lock, so that choosing and booking are one step and a worker that has left is never
@@ -67,8 +71,19 @@ impl Fleet {
         *self.has_synced.borrow()
     }
 
-    pub async fn first_sync(&self) {
-        let _ = self.has_synced.subscribe().wait_for(|synced| *synced).await;
+    /// The error is for a client, if discovery has not answered in as long as a first sync may take.
+    pub async fn first_sync(&self) -> Result<(), &'static str> {
+        if self.has_synced() {
+            return Ok(());
+        }
+        let mut has_synced = self.has_synced.subscribe();
+        let waiting = has_synced.wait_for(|synced| *synced);
+        match tokio::time::timeout(FIRST_SYNC_LIMIT, waiting).await {
+            Ok(_) => Ok(()),
+            Err(_) => {
+                Err("This router knows no pool yet, since it has not reached the API server.")
+            }
+        }
     }
 
     pub fn is_ready(&self) -> bool {
