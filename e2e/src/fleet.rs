@@ -26,7 +26,8 @@ pub type Client = WorkerClient<InterceptedService<Channel, FleetToken>>;
 
 pub struct Fleet {
     binary: PathBuf,
-    token_file: tempfile::NamedTempFile,
+    /// Stands for the Secret.
+    secret: tempfile::TempDir,
 }
 
 pub struct Worker {
@@ -43,9 +44,16 @@ impl Default for Fleet {
 impl Fleet {
     /// All fleets have the same token, so processes of different binaries can work together.
     pub fn with_binary(binary: PathBuf) -> Self {
-        let token_file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&token_file, TOKEN).unwrap();
-        Self { binary, token_file }
+        let fleet = Self {
+            binary,
+            secret: tempfile::tempdir().unwrap(),
+        };
+        fleet.set_secret("token", TOKEN);
+        fleet
+    }
+
+    pub fn set_secret(&self, entry: &str, value: &str) {
+        std::fs::write(self.secret.path().join(entry), value).unwrap();
     }
 
     pub fn token() -> FleetToken {
@@ -166,7 +174,7 @@ impl Fleet {
             .args([name, "--supervised", "--id", name])
             .args(["--spec", &spec.to_string()])
             .arg("--fleet-token-file")
-            .arg(self.token_file.path());
+            .arg(self.secret.path().join("token"));
         command
     }
 }

@@ -20,6 +20,7 @@ mod pod;
 mod problem;
 mod reconcile;
 mod report;
+mod rotation;
 mod status;
 
 use futures::future::LocalBoxFuture;

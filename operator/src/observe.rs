@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET, ROUTER_LABEL};
+use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_SECRET, ROUTER_LABEL};
+use baton_protocol::PREVIOUS_TOKEN_HEADER;
 use baton_protocol::topology::Topology;
 use futures::channel::mpsc::UnboundedSender;
 use futures::{StreamExt, stream};
@@ -166,9 +167,7 @@ impl Observer {
     async fn fleet_token(&self, namespace: &str) -> Result<String> {
         let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
         let secret = secrets.get(FLEET_TOKEN_SECRET).await?;
-        let token = secret.data.unwrap_or_default().remove(FLEET_TOKEN_KEY);
-        let token = token.context("the Secret has no token")?;
-        Ok(String::from_utf8(token.0)?)
+        Entries::of(&secret).context("the Secret has no token")
     }
 }
 

@@ -1,4 +1,8 @@
 //! The secret that routers and workers show each other.
+//!
+//! While it is being changed, some pods have the new token and some only the old. A pod that has
+//! both accepts either, and offers both. It knows the old one from having had it, or from the
+//! Secret's entry `previous`.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,17 +15,24 @@ use tonic::{Request, Status};
 const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 /// Kubelets bring a changed Secret to their pods at different times, up to about two minutes apart.
 const OVERLAP: Duration = Duration::from_secs(180);
+/// The file beside the token's, and the Secret's entry.
+pub const PREVIOUS_TOKEN_KEY: &str = "previous";
+/// As `authorization`, for the previous token.
+pub const PREVIOUS_TOKEN_HEADER: &str = "x-baton-previous-authorization";
+const HEADERS: [&str; 2] = ["authorization", PREVIOUS_TOKEN_HEADER];
 
 #[derive(Clone)]
 pub struct FleetToken(Arc<RwLock<Tokens>>);
 
 struct Tokens {
     current: String,
-    previous: Option<ReplacedToken>,
+    /// From its file.
+    listed_previous: Option<String>,
+    replaced: Option<ReplacedToken>,
 }
 
 struct ReplacedToken {
-    digest: blake3::Hash,
+    token: String,
     replaced_at: Instant,
 }
 
@@ -35,13 +46,16 @@ impl FleetToken {
     pub fn fixed(token: &str) -> Self {
         Self(Arc::new(RwLock::new(Tokens {
             current: token.to_owned(),
-            previous: None,
+            listed_previous: None,
+            replaced: None,
         })))
     }
 
     /// Reads `path` now, and again in the background for as long as the token is in use.
     pub fn from_file(path: PathBuf) -> io::Result<Self> {
         let token = Self::fixed(&read(&path)?);
+        let previous_path = path.with_file_name(PREVIOUS_TOKEN_KEY);
+        token.0.write().listed_previous = read(&previous_path).ok();
         let in_use = Arc::downgrade(&token.0);
         tokio::spawn(async move {
             loop {
@@ -49,6 +63,8 @@ impl FleetToken {
                 let Some(tokens) = in_use.upgrade() else {
                     return;
                 };
+                let listed_previous = read(&previous_path).ok();
+                tokens.write().listed_previous = listed_previous;
                 match read(&path) {
                     Ok(latest) => Self(tokens).replace(latest),
                     Err(error) => tracing::debug!(%error, "keeping the last fleet token"),
@@ -61,12 +77,27 @@ impl FleetToken {
     fn replace(&self, latest: String) {
         let mut tokens = self.0.write();
         if tokens.current != latest {
-            tokens.previous = Some(ReplacedToken {
-                digest: blake3::hash(tokens.current.as_bytes()),
+            tokens.replaced = Some(ReplacedToken {
+                token: std::mem::replace(&mut tokens.current, latest),
                 replaced_at: Instant::now(),
             });
-            tokens.current = latest;
         }
+    }
+
+    /// The token that others may still have, if it is being changed.
+    pub fn previous(&self) -> Option<Self> {
+        let tokens = self.0.read();
+        let listed = tokens
+            .listed_previous
+            .as_ref()
+            .filter(|listed| **listed != tokens.current);
+        let replaced = tokens
+            .replaced
+            .as_ref()
+            .filter(|replaced| replaced.replaced_at.elapsed() < OVERLAP);
+        Some(Self::fixed(
+            listed.or(replaced.map(|replaced| &replaced.token))?,
+        ))
     }
 
     /// The token in a fixed size, for the block transfer's header.
@@ -77,13 +108,10 @@ impl FleetToken {
     /// `blake3::Hash` compares in constant time.
     pub fn accepts_digest(&self, digest: [u8; 32]) -> bool {
         let shown = blake3::Hash::from(digest);
-        if shown == self.digest() {
-            return true;
-        }
-        match &self.0.read().previous {
-            Some(previous) => shown == previous.digest && previous.replaced_at.elapsed() < OVERLAP,
-            None => false,
-        }
+        shown == self.digest()
+            || self
+                .previous()
+                .is_some_and(|previous| shown == previous.digest())
     }
 
     /// Checks the value of an `authorization` header.
@@ -95,23 +123,27 @@ impl FleetToken {
 
     /// A gRPC interceptor for servers.
     pub fn check(&self, request: Request<()>) -> Result<Request<()>, Status> {
-        match request.metadata().get("authorization") {
-            Some(header) if self.accepts_header(header.as_bytes()) => Ok(request),
-            _ => Err(Status::unauthenticated(
+        let mut shown = HEADERS
+            .iter()
+            .filter_map(|name| request.metadata().get(*name));
+        if !shown.any(|header| self.accepts_header(header.as_bytes())) {
+            return Err(Status::unauthenticated(
                 "the fleet token is missing or wrong",
-            )),
+            ));
         }
+        Ok(request)
     }
 }
 
 /// For gRPC clients.
 impl tonic::service::Interceptor for FleetToken {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let header = format!("Bearer {}", self.0.read().current).parse();
-        request.metadata_mut().insert(
-            "authorization",
-            header.map_err(|_| Status::internal("unprintable fleet token"))?,
-        );
+        let tokens = std::iter::once(self.clone()).chain(self.previous());
+        for (name, token) in HEADERS.into_iter().zip(tokens) {
+            let header = format!("Bearer {}", token.0.read().current).parse();
+            let header = header.map_err(|_| Status::internal("unprintable fleet token"))?;
+            request.metadata_mut().insert(name, header);
+        }
         Ok(request)
     }
 }

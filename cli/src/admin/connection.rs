@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use baton_crds::names::{ADMIN_PORT, FLEET_TOKEN_KEY, FLEET_TOKEN_SECRET, ROUTER_LABEL};
+use baton_protocol::{PREVIOUS_TOKEN_HEADER, PREVIOUS_TOKEN_KEY};
 use baton_router::TOKEN_HEADER;
 use http::{Method, StatusCode};
 use k8s_openapi::api::core::v1::{Pod, Secret};
@@ -94,14 +95,39 @@ impl Target {
             config.default_namespace = namespace;
         }
         let client = kube::Client::try_from(config)?;
-        let token = fleet_token(&client).await?;
-        Ok(Connection {
-            route: Route::Pod {
-                name: choose_pod(&client).await?,
+        let (token, previous) = fleet_tokens(&client).await?;
+        let name = choose_pod(&client).await?;
+        let mut connection = Connection::new(
+            Route::Pod {
                 client,
+                name,
+                port: ADMIN_PORT,
             },
-            token: Some(token),
-        })
+            Some(token),
+        );
+        if let Some(previous) = previous {
+            connection.add_header(
+                PREVIOUS_TOKEN_HEADER,
+                &format!("Bearer {}", previous.trim()),
+            );
+        }
+        Ok(connection)
+    }
+}
+
+/// To `baton up`, on its default admin port.
+async fn connect_locally(token: Option<String>, why: InferConfigError) -> Result<Connection> {
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, ADMIN_PORT));
+    if TcpStream::connect(address).await.is_err() {
+        bail!("there is no usable kubeconfig, and no `baton up` at {address}; try --url ({why})");
+    }
+    Ok(Connection::new(Route::to_url(&address.to_string()), token))
+}
+
+impl Route {
+    fn to_url(url: &str) -> Self {
+        let scheme = if url.contains("://") { "" } else { "http://" };
+        Self::Url(format!("{scheme}{}", url.trim_end_matches('/')))
     }
 }
 
@@ -148,18 +174,20 @@ async fn ready_pod(client: &kube::Client, router: Option<&str>) -> Result<String
         .with_context(|| format!("the Router {router} has no ready pod"))
 }
 
-async fn fleet_token(client: &kube::Client) -> Result<String> {
+/// With the previous one, which a router may still have.
+async fn fleet_tokens(client: &kube::Client) -> Result<(String, Option<String>)> {
     let namespace = client.default_namespace();
     let secret = Api::<Secret>::default_namespaced(client.clone())
         .get_opt(FLEET_TOKEN_SECRET)
         .await;
     let secret = secret
         .with_context(|| format!("cannot read the fleet token from the cluster ({LOCAL_HINT})"))?;
-    let token = secret.and_then(|secret| secret.data?.remove(FLEET_TOKEN_KEY));
-    let token = token.with_context(|| {
+    let mut entries = secret.and_then(|secret| secret.data).unwrap_or_default();
+    let mut entry = |key| String::from_utf8(entries.remove(key)?.0).ok();
+    let token = entry(FLEET_TOKEN_KEY).with_context(|| {
         format!("the namespace {namespace} runs no Baton; try --namespace, or {LOCAL_HINT}")
     })?;
-    Ok(String::from_utf8(token.0)?)
+    Ok((token, entry(PREVIOUS_TOKEN_KEY)))
 }
 
 impl Connection {

@@ -11,8 +11,8 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use baton_protocol::FleetToken;
 use baton_protocol::topology::Topology;
+use baton_protocol::{FleetToken, PREVIOUS_TOKEN_HEADER};
 
 use crate::api::ApiError;
 use crate::explain::Explanation;
@@ -44,7 +44,10 @@ async fn require_token(
         .get(TOKEN_HEADER)
         .or(headers.get(header::AUTHORIZATION));
     let is_allowed = match token {
-        Some(token) => shown.is_some_and(|header| token.accepts_header(header.as_bytes())),
+        Some(token) => {
+            let mut both = shown.into_iter().chain(headers.get(PREVIOUS_TOKEN_HEADER));
+            both.any(|header| token.accepts_header(header.as_bytes()))
+        }
         None => true,
     };
     if is_allowed {

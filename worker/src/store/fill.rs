@@ -87,7 +87,13 @@ impl Store {
     }
 
     async fn ask_for_note(&self, prefill: &Source, pull: &Pull) -> Result<Vec<u8>, TransferError> {
-        self.peer(prefill).connect(pull).await?.receive_note().await
+        let ask = async |peer: &Peer| peer.connect(pull).await?.receive_note().await;
+        let peer = self.peer(prefill);
+        let outcome = ask(&peer).await;
+        match peer.for_a_second_try(&outcome) {
+            Some(peer) => ask(&peer).await,
+            None => outcome,
+        }
     }
 
     /// Loads from this worker's tiers, down to `farthest`.

@@ -28,6 +28,17 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// If the `outcome` of a first try may mean that the peer has yet to get a new fleet token, the
+    /// same peer with the old one. A refusal may be lost to a reset.
+    pub fn for_a_second_try<T>(&self, outcome: &Result<T, TransferError>) -> Option<Self> {
+        let may_be_refusal = matches!(outcome, Err(TransferError::Refused | TransferError::Io(_)));
+        let token = may_be_refusal.then(|| self.token.previous())??;
+        Some(Self {
+            token,
+            ..self.clone()
+        })
+    }
+
     pub async fn connect(&self, pull: &Pull) -> Result<Receiver<TcpStream>, TransferError> {
         let stream = in_time(TcpStream::connect(&self.address)).await?;
         stream.set_nodelay(true)?;
@@ -61,7 +72,14 @@ impl Puller {
             next: self.pull.skip,
             upload: None,
         };
-        if let Err(error) = self.receive_all(&peer, &mut cursor).await {
+        let mut outcome = self.receive_all(&peer, &mut cursor).await;
+        let first = self.pull.run_from(self.pull.skip).map(|run| run.start);
+        if Some(cursor.next) <= first
+            && let Some(peer) = peer.for_a_second_try(&outcome)
+        {
+            outcome = self.receive_all(&peer, &mut cursor).await;
+        }
+        if let Err(error) = outcome {
             let missing = self.pull.run_from(cursor.next);
             let index = missing.map_or(cursor.next, |run| run.start);
             self.arrivals.send_modify(|all| all.fail(index, error));
