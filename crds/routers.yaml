@@ -234,9 +234,7 @@ spec:
                 default: []
                 description: |-
                   `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
-                  while `Ready` is false. A pool with workers also has `CacheAwareRouting`,
-                  `BlocksManaged` and `ReplyFormatKnown`. A Prefill pool has `Paired`, and one with an
-                  external engine `EngineVersionTested`.
+                  while `Ready` is false. docs/operations.md lists the others.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

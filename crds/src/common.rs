@@ -77,8 +77,6 @@ pub struct Status {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reply_format: Option<String>,
     /// `Ready` is true once every pod is ready and runs the current spec. `Reconciling` is present
-    /// while `Ready` is false. A pool with workers also has `CacheAwareRouting`,
-    /// `BlocksManaged` and `ReplyFormatKnown`. A Prefill pool has `Paired`, and one with an
-    /// external engine `EngineVersionTested`.
+    /// while `Ready` is false. docs/operations.md lists the others.
     pub conditions: Vec<Condition>,
 }

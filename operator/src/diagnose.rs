@@ -10,6 +10,8 @@ use crate::children::wanted_replicas;
 use crate::groups::Group;
 use crate::problem::{Problem, Reason};
 
+/// A container that has been restarted this often, and is down again, is taken not to heal.
+const LASTING_RESTARTS: i32 = 2;
 /// 128, plus the number of SIGKILL.
 const KILLED_EXIT_CODE: i32 = 137;
 
@@ -39,6 +41,20 @@ pub fn why_not_rolled_out(
     pods: &[Pod],
     failed_mounts: &[Event],
 ) -> Problem {
+    let mut problem = first_cause(deployment, pods, failed_mounts);
+    let mut conditions = deployment
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    let is_overdue =
+        conditions.any(|condition| condition.reason.as_deref() == Some("ProgressDeadlineExceeded"));
+    // A download, or a new node, may take longer than the Deployment's ten minutes.
+    let may_take_long = matches!(problem.reason, Reason::Progressing | Reason::Unschedulable);
+    problem.is_lasting |= is_overdue && !may_take_long;
+    problem
+}
+
+fn first_cause(deployment: &Deployment, pods: &[Pod], failed_mounts: &[Event]) -> Problem {
     let status = deployment.status.clone().unwrap_or_default();
     for condition in status.conditions.iter().flatten() {
         if condition.type_ == "ReplicaFailure" && condition.status == "True" {
@@ -55,7 +71,10 @@ pub fn why_not_rolled_out(
         if is_living(pod)
             && let Some(problem) = pod.status.as_ref().and_then(why_stuck)
         {
-            let problem = Problem::of_pod(&pod.name_any(), problem.reason, &problem.message);
+            let problem = Problem {
+                is_lasting: problem.is_lasting,
+                ..Problem::of_pod(&pod.name_any(), problem.reason, &problem.message)
+            };
             return explain_a_missing_spare_gpu(problem, &status);
         }
     }
@@ -83,6 +102,35 @@ pub fn why_not_rolled_out(
     Problem::new(Reason::Progressing, message)
 }
 
+/// An evicted pod stays listed for a long time, after another has replaced it.
+fn is_living(pod: &Pod) -> bool {
+    let phase = pod
+        .status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref());
+    pod.metadata.deletion_timestamp.is_none() && !matches!(phase, Some("Failed" | "Succeeded"))
+}
+
+fn why_incomplete(group: &Group) -> Option<Problem> {
+    if group.is_over() || group.is_placed() {
+        return None;
+    }
+    let problem = match group.refusal() {
+        Some(cause) => Problem::new(Reason::PodsRefused, cause),
+        None => group
+            .members()
+            .find_map(|pod| why_unschedulable(pod.status.as_ref()?))?,
+    };
+    let message = format!(
+        "the group of pod {} has nodes for {} of its {} pods: {}",
+        group.leader.name_any(),
+        group.placed_members(),
+        group.nodes,
+        problem.message
+    );
+    Some(Problem::new(problem.reason, message))
+}
+
 /// In a rollout, an old pod may hold the GPU that its replacement waits for.
 fn explain_a_missing_spare_gpu(problem: Problem, status: &DeploymentStatus) -> Problem {
     let has_old_pods = status.replicas > status.updated_replicas && status.ready_replicas > Some(0);
@@ -102,7 +150,14 @@ fn explain_a_missing_spare_gpu(problem: Problem, status: &DeploymentStatus) -> P
          one goes first ({})",
         problem.message
     );
-    Problem::new(Reason::NoSpareGpu, message)
+    Problem::new(Reason::NoSpareGpu, message).lasting_if(true)
+}
+
+fn why_unschedulable(pod: &PodStatus) -> Option<Problem> {
+    let mut conditions = pod.conditions.iter().flatten();
+    let found =
+        conditions.find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
+    Some(Problem::new(Reason::Unschedulable, found.message.as_ref()?))
 }
 
 fn why_stuck(pod: &PodStatus) -> Option<Problem> {
@@ -129,14 +184,20 @@ fn why_unready(container: &ContainerStatus, pod: &PodStatus) -> Option<Problem> 
             _ => None,
         };
         if let Some(reason) = reason {
-            return Some(Problem::new(reason, waiting.message.as_ref()?));
+            return Some(
+                Problem::new(reason, waiting.message.as_ref()?)
+                    .lasting_if(reason == Reason::ImagePullFailed),
+            );
         }
     }
     let exit = latest_exit(container)?;
     if exit.exit_code == 0 {
         return None;
     }
-    Some(Problem::new(Reason::Crashed, cause_of(exit)?))
+    Some(
+        Problem::new(Reason::Crashed, cause_of(exit)?)
+            .lasting_if(container.restart_count >= LASTING_RESTARTS),
+    )
 }
 
 /// Whether the pod turned unready after this container had started. A container that is still
@@ -260,5 +321,25 @@ mod tests {
             "Crashed: pod p: it was killed, as happens when it fails its liveness probe"
         );
         assert!(unready_since("2030-01-01T09:59:00Z", &json!({})).starts_with("Progressing"));
+    }
+
+    #[test]
+    fn an_evicted_pod_is_no_cause_and_only_a_repeated_crash_lasts() {
+        let crashed = |restarts: u32| {
+            let exit = json!({"terminated": {"exitCode": 137}});
+            json!([{"state": exit, "restartCount": restarts}])
+        };
+        let evicted =
+            json!({"phase": "Failed", "reason": "Evicted", "containerStatuses": crashed(0)});
+        assert!(cause(evicted).starts_with("Progressing"));
+        for (restarts, is_lasting) in [(1, false), (2, true)] {
+            let pod =
+                from_value(json!({"status": {"containerStatuses": crashed(restarts)}})).unwrap();
+            let problem = why_not_rolled_out(&deployment_with("availableReplicas", 1), &[pod], &[]);
+            assert_eq!(
+                (problem.reason, problem.is_lasting),
+                (Reason::Crashed, is_lasting)
+            );
+        }
     }
 }

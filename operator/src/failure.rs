@@ -6,10 +6,27 @@ pub enum Failure {
     Api(#[from] kube::Error),
     #[error("the {kind} {name} exists and belongs to something else")]
     NameTaken { kind: String, name: String },
+    #[error("the resource has been deleted")]
+    OwnerGone,
     #[error(transparent)]
     Json(#[from] serde_json::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+}
+
+impl Failure {
+    /// Whether trying the same again cannot help.
+    pub fn is_lasting(&self) -> bool {
+        match self {
+            Self::NameTaken { .. } => true,
+            // An apply with a field that the kind lacks gets a 500.
+            Self::Api(kube::Error::Api(status)) => {
+                matches!(status.code, 400 | 422)
+                    || status.message.contains("failed to create typed patch")
+            }
+            _ => false,
+        }
+    }
 }
 
 /// Whether somebody else created or changed the object first.

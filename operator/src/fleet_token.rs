@@ -11,6 +11,7 @@ use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
+use crate::apply::ensure_owner_lives;
 use crate::children::{MANAGED_BY_LABEL, MANAGER, Owner};
 use crate::failure::{Failure, is_conflict};
 
@@ -26,7 +27,7 @@ pub async fn ensure<K: Owner>(client: &Client, resource: &K) -> Result<(), Failu
     let metadata = ObjectMeta {
         name: Some(FLEET_TOKEN_SECRET.into()),
         labels: Some([(MANAGED_BY_LABEL.into(), MANAGER.into())].into()),
-        owner_references: Some(vec![owner]),
+        owner_references: Some(vec![owner.clone()]),
         ..Default::default()
     };
     if let Some(secret) = secrets.get_metadata_opt(FLEET_TOKEN_SECRET).await? {
@@ -34,6 +35,7 @@ pub async fn ensure<K: Owner>(client: &Client, resource: &K) -> Result<(), Failu
             return Ok(());
         }
     } else {
+        ensure_owner_lives(client, &namespace, &json!(owner)).await?;
         let entries = BTreeMap::from([(FLEET_TOKEN_KEY.into(), FleetToken::generate()?)]);
         let secret = Secret {
             metadata: metadata.clone(),

@@ -6,12 +6,22 @@ use std::fmt;
 pub struct Problem {
     pub reason: Reason,
     pub message: String,
+    /// It is not expected to go away until somebody changes something.
+    pub is_lasting: bool,
 }
 
 impl Problem {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { reason, message }
+        Self {
+            reason,
+            message,
+            is_lasting: false,
+        }
+    }
+
+    pub fn lasting_if(self, is_lasting: bool) -> Self {
+        Self { is_lasting, ..self }
     }
 
     pub fn of_pod(pod: &str, reason: Reason, cause: &str) -> Self {
@@ -36,6 +46,8 @@ pub enum Reason {
     VolumeMissing,
     // Of `CacheAwareRouting`.
     RoutedByLoad,
+    NoRouter,
+    NoWorkers,
     // Of `BlocksManaged`.
     LayoutUnsupported,
     TierDegraded,
@@ -50,6 +62,15 @@ pub enum Reason {
     AdapterNameTaken,
     // Of `Paired`.
     NoDecodePool,
+    // Of `ImageCurrent`.
+    NotUpgraded,
+    ImagePinned,
+    // Of `Autoscaled`.
+    NoFigures,
+    // Of `KeysValid`.
+    SecretInvalid,
+    TenantWithoutKey,
+    RouterTooOld,
 }
 
 impl fmt::Display for Reason {

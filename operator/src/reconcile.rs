@@ -83,12 +83,16 @@ pub async fn reconcile<K: Owner>(
     let applied = apply_children(resource, live.as_ref(), &context).await;
     let readiness = match &applied {
         Ok(applied) => examine(resource, &applied.deployment, &context.client).await?,
+        Err(Failure::OwnerGone) => return Ok(Action::await_change()),
         // Somebody else has changed the child, and the next try will see how.
         Err(Failure::Api(error)) if is_conflict(error) => {
             return Ok(Action::requeue(Duration::ZERO));
         }
         Err(failure) => Readiness {
-            problem: Some(Problem::new(Reason::ApplyFailed, failure.to_string())),
+            problem: Some(
+                Problem::new(Reason::ApplyFailed, failure.to_string())
+                    .lasting_if(failure.is_lasting()),
+            ),
             look_again_after: RETRY,
         },
     };
@@ -104,8 +108,20 @@ pub async fn reconcile<K: Owner>(
     let findings = Findings {
         deployment,
         commit,
+        sizing,
+        operator_image: context.image.for_pods_of(resource),
+        lacks_router: resource
+            .router()
+            .is_some_and(|router| context.observer.has_no_answer_from(&namespace, router)),
         why_not_ready: readiness.problem,
-        report,
+        report: context
+            .observer
+            .of_pool(resource)
+            .filter(|_| resource.is_pool()),
+        router_report: context
+            .observer
+            .of_router(resource)
+            .filter(|_| !resource.is_pool()),
     };
     let status = status::build(resource, findings, jiff::Timestamp::now());
     if resource.status() != Some(&status) {

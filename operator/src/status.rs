@@ -86,8 +86,15 @@ const STALLED: &str = "Stalled";
 pub struct Findings<'a> {
     pub deployment: Option<&'a Deployment>,
     pub commit: Option<String>,
+    /// What its pods would run if they were made now, and it pinned none.
+    pub operator_image: String,
     pub why_not_ready: Option<Problem>,
+    /// For a pool with `autoscaling`.
+    pub sizing: Option<Sizing>,
+    /// For a pool: whether no pod of its Router answers.
+    pub lacks_router: bool,
     pub report: Option<PoolReport>,
+    pub router_report: Option<RouterReport>,
 }
 
 pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -> Status {
@@ -119,6 +126,14 @@ pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -
         condition
     };
 
+    let is_stalled = findings
+        .why_not_ready
+        .as_ref()
+        .is_some_and(|problem| problem.is_lasting);
+    let router_is_missing = findings
+        .why_not_ready
+        .as_ref()
+        .is_some_and(|problem| problem.reason == Reason::RouterNotFound);
     let ready = condition(READY, findings.why_not_ready);
     let mut status = Status {
         observed_generation: generation,
@@ -167,9 +182,34 @@ pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -
         // No router has been asked yet, or none answers.
         keep_what_routers_said(earlier, &mut status);
     }
+    if resource.is_pool()
+        && let Some(problem) = why_unrouted(
+            findings.lacks_router || router_is_missing,
+            status.ready_replicas,
+        )
+    {
+        let unrouted = condition(CACHE_AWARE_ROUTING, Some(problem));
+        match status
+            .conditions
+            .iter_mut()
+            .find(|known| known.type_ == unrouted.type_)
+        {
+            Some(known) => *known = unrouted,
+            None => status.conditions.push(unrouted),
+        }
+    }
+    if !status.image.is_empty() {
+        let skew = image_skew(resource, &status.image, &findings.operator_image);
+        status.conditions.push(condition(IMAGE_CURRENT, skew));
+    }
+    if let Some(sizing) = findings.sizing {
+        status
+            .conditions
+            .push(condition(AUTOSCALED, sizing.problem));
+    }
     if ready.status == "False" {
         status.conditions.push(Condition {
-            type_: RECONCILING.into(),
+            type_: if is_stalled { STALLED } else { RECONCILING }.into(),
             status: "True".into(),
             ..ready
         });
@@ -177,9 +217,36 @@ pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -
     status
 }
 
+/// Whatever routers have said before.
+fn why_unrouted(lacks_router: bool, ready_workers: i32) -> Option<Problem> {
+    if ready_workers == 0 {
+        Some(Problem::new(Reason::NoWorkers, "it has no ready worker"))
+    } else {
+        lacks_router.then(|| Problem::new(Reason::NoRouter, "no pod of its Router answers"))
+    }
+}
+
+fn image_skew<K: Owner>(resource: &K, image: &str, operator_image: &str) -> Option<Problem> {
+    let (reason, remedy) = match resource.pinned_image() {
+        _ if image == operator_image => return None,
+        Some(_) => (Reason::ImagePinned, "remove spec.image"),
+        None => (Reason::NotUpgraded, "set the chart's upgradePods"),
+    };
+    let message =
+        format!("it runs {image}, and the operator's is {operator_image}; to upgrade, {remedy}");
+    Some(Problem::new(reason, message))
+}
+
 fn keep_what_routers_said(earlier: &Status, status: &mut Status) {
     for condition in &earlier.conditions {
-        if condition.type_ != READY.name && condition.type_ != RECONCILING {
+        let own = [
+            READY.name,
+            IMAGE_CURRENT.name,
+            AUTOSCALED.name,
+            RECONCILING,
+            STALLED,
+        ];
+        if !own.contains(&condition.type_.as_str()) {
             status.conditions.push(condition.clone());
         }
     }
@@ -201,7 +268,11 @@ pub fn notable_changes<'a, K: Owner>(resource: &K, status: &'a Status) -> Vec<&'
         let is_known = earlier
             .iter()
             .any(|old| old.type_ == new.type_ && old.reason == new.reason);
-        let is_routine = new.reason == Reason::Progressing.to_string()
+        // `Ready` tells of whatever is wrong in these cases.
+        let routine = [Reason::Progressing, Reason::NoWorkers, Reason::NoRouter];
+        let is_routine = routine
+            .iter()
+            .any(|reason| new.reason == reason.to_string())
             || (new.status == "True" && new.type_ != READY.name);
         !is_known && !is_routine
     };
@@ -228,12 +299,17 @@ mod tests {
         let spec = json!({"router": "r", "model": {"name": "m"}});
         let pool = json!({"metadata": {"name": "p"}, "spec": spec, "status": earlier});
         let pool: WorkerPool = from_value(pool).unwrap();
-        let deployment = from_value(json!({"status": {"replicas": 1}})).unwrap();
+        let deployment =
+            from_value(json!({"status": {"replicas": 1, "readyReplicas": 1}})).unwrap();
         let topology: Option<_> = from_value(topology).unwrap();
         let findings = Findings {
             deployment: Some(&deployment),
             commit: None,
+            operator_image: String::new(),
             why_not_ready: None,
+            lacks_router: false,
+            sizing: None,
+            router_report: None,
             report: topology.and_then(|topology| reports_by_pool(&topology).remove("p")),
         };
         build(&pool, findings, jiff::Timestamp::UNIX_EPOCH)
@@ -317,6 +393,39 @@ mod tests {
         let written = json!(shown);
         for field in ["commit", "frontEnd", "frontEndReason", "replyFormat"] {
             assert!(written.get(field).is_none(), "{field}");
+        }
+    }
+
+    #[test]
+    fn a_lasting_problem_stalls_and_nothing_is_routed_without_a_worker_or_a_router() {
+        let working = status(None, json!({"workers": [{"pool": "p"}]}));
+        let spec = json!({"router": "r", "model": {"name": "m"}});
+        let pool: WorkerPool =
+            from_value(json!({"metadata": {"name": "p"}, "spec": spec, "status": working}))
+                .unwrap();
+        for (ready, is_lasting, reason) in
+            [(0, true, "False NoWorkers"), (1, false, "False NoRouter")]
+        {
+            let deployment =
+                from_value(json!({"status": {"replicas": 1, "readyReplicas": ready}})).unwrap();
+            let findings = Findings {
+                deployment: Some(&deployment),
+                commit: None,
+                operator_image: String::new(),
+                why_not_ready: Some(Problem::new(Reason::Crashed, "").lasting_if(is_lasting)),
+                sizing: None,
+                lacks_router: true,
+                report: None,
+                router_report: None,
+            };
+            let shown = build(&pool, findings, jiff::Timestamp::UNIX_EPOCH);
+            assert!(
+                describe(&shown, "CacheAwareRouting")
+                    .unwrap()
+                    .starts_with(reason)
+            );
+            assert_eq!(describe(&shown, "Stalled").is_some(), is_lasting);
+            assert_eq!(describe(&shown, "Reconciling").is_some(), !is_lasting);
         }
     }
 }

@@ -48,24 +48,33 @@ pub async fn test() {
         "kubectl delete router/{longest} workerpool/{longest}"
     ))
     .await;
+    a_budget_keeps_the_last_worker_through_a_drain().await;
+    one_value_upgrades_the_fleet().await;
     hand_edits_are_put_back().await;
     an_autoscaler_can_own_the_replicas().await;
     works_as_a_kubectl_plugin().await;
 }
 
-async fn versions() -> Vec<String> {
+/// A resource's status may change, as when it reports another image than the operator's.
+async fn versions(what: &str) -> Vec<String> {
     let mut versions = Vec::new();
-    for item in get(CHILDREN).await["items"].as_array().unwrap() {
+    for item in get(what).await["items"].as_array().unwrap() {
         let name = &item["metadata"]["name"];
-        let version = &item["metadata"]["resourceVersion"];
+        let is_resource = item["apiVersion"] == baton_crds::API_VERSION;
+        let version = &item["metadata"][if is_resource {
+            "generation"
+        } else {
+            "resourceVersion"
+        }];
         versions.push(format!("{} {name} {version}", item["kind"]));
     }
     versions
 }
 
-/// `values` are flags for `helm upgrade`, which must replace the operator's pod.
-pub async fn assert_an_upgrade_writes_nothing(values: &str) {
-    let before = versions().await;
+/// `values` are flags for `helm upgrade`, which must replace the operator's pod. None of the objects
+/// that `what` selects may be written. Returns the new operator's log.
+pub async fn assert_an_upgrade_leaves_alone(what: &str, values: &str) -> String {
+    let before = versions(what).await;
     let old_operator = pod_names(OPERATOR_PODS).await.remove(0);
     run(&format!("helm upgrade baton charts/baton --wait {values}")).await;
     eventually("a new operator leads", async || {
@@ -76,16 +85,66 @@ pub async fn assert_an_upgrade_writes_nothing(values: &str) {
     .await;
     // Long enough for it to reconcile everything, and to ask the routers.
     tokio::time::sleep(std::time::Duration::from_secs(13)).await;
-    assert_eq!(versions().await, before);
+    assert_eq!(versions(what).await, before);
     let logs = run(&format!("kubectl logs -l {OPERATOR_PODS} --tail 1000")).await;
     assert_eq!(logs.matches("leading").count(), 1);
-    assert_eq!(logs.matches("applying").count(), 0);
+    logs
+}
+
+async fn only_the_leader_reports_replicas() {
+    let mut metrics = String::new();
+    for pod in pod_names(OPERATOR_PODS).await {
+        let path = format!("/api/v1/namespaces/{NAMESPACE}/pods/{pod}:9000/proxy/metrics");
+        metrics += &run(&format!("kubectl get --raw {path}")).await;
+    }
+    let router = format!(r#"{{namespace="{NAMESPACE}",router="tiny",role="router"}}"#);
+    let pool = r#"role="decode",pool="tiny",model="m"} 1"#;
+    for (text, count) in [
+        ("\nbaton_operator_leader 1", 1),
+        ("\nbaton_operator_leader 0", 1),
+        (&format!("baton_operator_desired_replicas{router} 1"), 1),
+        (&format!("baton_operator_ready_replicas{router} 1"), 1),
+        (pool, 2),
+    ] {
+        assert_eq!(metrics.matches(text).count(), count, "{text} in {metrics}");
+    }
+}
+
+async fn one_value_upgrades_the_fleet() {
+    assert_eq!(
+        condition(&get(POOL).await, "ImageCurrent")["reason"],
+        "NotUpgraded"
+    );
+    run("helm upgrade baton charts/baton --wait --reuse-values --set upgradePods=true,replicas=1")
+        .await;
+    run("kubectl wait baton --all --for=condition=ImageCurrent --timeout=120s").await;
+    await_reason(POOL, "RolledOut").await;
+    assert!(
+        run(&format!("kubectl get {POOL} -o wide"))
+            .await
+            .contains(&next_image())
+    );
+}
+
+async fn a_budget_keeps_the_last_worker_through_a_drain() {
+    let worker = pod_names(TINY_PODS).await.remove(0);
+    patch(POOL, json!({"disruptionBudget": {"minAvailable": 1}})).await;
+    let node = get(&format!("pod/{worker}")).await["spec"]["nodeName"].take();
+    let drain = format!(
+        "kubectl drain {} --pod-selector {TINY_PODS} --delete-emptydir-data --dry-run=server --timeout 3s",
+        node.as_str().unwrap()
+    );
+    let refusal = attempt(&drain, "").await.unwrap_err();
+    assert!(refusal.contains("disruption budget"), "{refusal}");
+    patch(POOL, json!({"disruptionBudget": null})).await;
 }
 
 async fn a_new_operator_writes_and_restarts_nothing(stack: &Value) {
     let workers = pod_names(TINY_PODS).await;
     let values = format!("--set replicas=2 {}", image_values(&next_image()));
-    assert_an_upgrade_writes_nothing(&values).await;
+    let logs = assert_an_upgrade_leaves_alone(CHILDREN, &values).await;
+    assert_eq!(logs.matches("applying").count(), 0);
+    only_the_leader_reports_replicas().await;
     assert_eq!(
         attempt("kubectl diff -f -", &stack.to_string()).await,
         Ok(String::new())

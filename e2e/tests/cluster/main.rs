@@ -34,7 +34,7 @@ use self::kubectl::{attempt, install_chart, run, this_image};
 #[tokio::test]
 async fn baton_installs_serves_changes_and_leaves_nothing_behind() {
     match released::image() {
-        Some(image) => released::its_operator_is_upgraded_without_a_write(&image).await,
+        Some(image) => released::its_operator_is_upgraded_without_a_restart(&image).await,
         None => install_chart(&this_image()).await,
     }
     quickstart::test().await;
@@ -56,6 +56,11 @@ async fn baton_installs_serves_changes_and_leaves_nothing_behind() {
         None => troubles.await,
     }
     run("kubectl delete baton --all --cascade=foreground").await;
+    // A Deployment stays until its pods have drained.
+    eventually("only the operator's Deployment is left", async || {
+        (run("kubectl get deployments -o name").await.lines().count() == 1).then_some(())
+    })
+    .await;
 
     run("kubectl label namespace baton-e2e pod-security.kubernetes.io/enforce=restricted").await;
     gitops::test().await;

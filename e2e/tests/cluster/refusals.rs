@@ -308,6 +308,12 @@ async fn the_status_has_the_cause_of_trouble() {
         eventually(&format!("{name} has an event"), recorded).await;
     }
     run("kubectl wait workerpool/no-gpus --for=condition=Reconciling").await;
+    run("kubectl wait workerpool/no-image workerpool/misspelt --for=condition=Stalled").await;
+    let unrouted = condition(&get("workerpool/no-image").await, "CacheAwareRouting");
+    assert_eq!(unrouted["reason"], "NoWorkers");
+    run("kubectl wait workerpool/tight --for=condition=CachesFit=False --timeout=120s").await;
+    let request = json!({"model": "tight", "prompt": "Hello", "max_tokens": 1});
+    post("odd", "completions", request).await.unwrap();
     run("kubectl wait workerpool/no-redis --for=condition=BlocksManaged=False --timeout=120s")
         .await;
     let no_redis = get("workerpool/no-redis").await;

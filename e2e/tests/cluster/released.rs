@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::gitops::assert_an_upgrade_writes_nothing;
+use crate::gitops::assert_an_upgrade_leaves_alone;
 use crate::kubectl::*;
 
 const RESOURCES: [&str; 2] = ["router/released", "workerpool/released"];
@@ -12,7 +12,7 @@ pub fn image() -> Option<String> {
 }
 
 /// Installs the released operator, and leaves this commit's in its place.
-pub async fn its_operator_is_upgraded_without_a_write(image: &str) {
+pub async fn its_operator_is_upgraded_without_a_restart(image: &str) {
     install_chart(image).await;
     apply(list([
         resource("Router", "released", json!({})),
@@ -22,7 +22,10 @@ pub async fn its_operator_is_upgraded_without_a_write(image: &str) {
     .unwrap();
     run("kubectl wait baton --all --for=condition=Ready --timeout=180s").await;
     run("kubectl wait workerpool/released --for=condition=CacheAwareRouting --timeout=60s").await;
-    assert_an_upgrade_writes_nothing(&image_values(&this_image())).await;
+    // Services get more named ports, and the fleet token's Secret another entry.
+    let kept = "baton,deployments,replicasets,pods,serviceaccounts,roles,rolebindings,netpol \
+        -l !app.kubernetes.io/instance,!owner";
+    assert_an_upgrade_leaves_alone(kept, &image_values(&this_image())).await;
     run("kubectl delete baton --all --cascade=foreground").await;
 }
 

@@ -5,8 +5,10 @@
 mod edits;
 
 use baton_crds::names::{POOL_LABEL, ROUTER_LABEL};
-use kube::api::{DynamicObject, Patch, PatchParams};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::{Api, Client};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::children::{Child, MANAGED_BY_LABEL, MANAGER};
@@ -43,6 +45,13 @@ pub async fn apply(client: &Client, child: Child) -> Result<Value, Failure> {
         {
             return Ok(live);
         }
+    } else {
+        ensure_owner_lives(
+            client,
+            &child.namespace,
+            &wanted["metadata"]["ownerReferences"][0],
+        )
+        .await?;
     }
     tracing::info!(kind, name, "applying");
     let forced = PatchParams::apply(MANAGER).force();
@@ -50,7 +59,29 @@ pub async fn apply(client: &Client, child: Child) -> Result<Value, Failure> {
     Ok(serde_json::to_value(applied)?)
 }
 
-fn digest(object: &Value) -> String {
+/// To be called before a missing child is made. The garbage collector may have removed it, and the
+/// news of that may come before the news of its owner's deletion.
+pub async fn ensure_owner_lives(
+    client: &Client,
+    namespace: &str,
+    reference: &Value,
+) -> Result<(), Failure> {
+    let reference = OwnerReference::deserialize(reference)?;
+    let kind = ApiResource::from_gvk(&GroupVersionKind::from(reference.clone()));
+    let owners = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &kind);
+    let owner = owners
+        .get_opt(&reference.name)
+        .await?
+        .map(|owner| owner.metadata);
+    match owner {
+        Some(owner) if owner.uid == Some(reference.uid) && owner.deletion_timestamp.is_none() => {
+            Ok(())
+        }
+        _ => Err(Failure::OwnerGone),
+    }
+}
+
+pub fn digest(object: &Value) -> String {
     blake3::hash(object.to_string().as_bytes()).to_hex()[..16].to_owned()
 }
 

@@ -98,14 +98,19 @@ pub struct DeploymentPlan {
 
 impl DeploymentPlan {
     pub fn new<K: Owner>(owner: &K, operator: &OperatorImage, live: Option<&Deployment>) -> Self {
+        let is_due = |record: &TemplateRecord| {
+            operator.upgrades_pods
+                && owner.pinned_image().is_none()
+                && record.image != operator.for_pods_of(owner)
+        };
         let record = match live.and_then(TemplateRecord::of) {
-            Some(record) if record.is_current(owner) => record,
+            Some(record) if record.is_current(owner) && !is_due(&record) => record,
             _ => TemplateRecord::new(owner, choose_image(owner, operator, live)),
         };
         let scaling = owner.scaling();
         let rolling_update = RollingUpdateDeployment {
-            max_surge: Some(IntOrString::Int(scaling.rollout.max_surge.into())),
-            max_unavailable: Some(IntOrString::Int(scaling.rollout.max_unavailable.into())),
+            max_surge: Some(scaling.rollout.max_surge.into()),
+            max_unavailable: Some(scaling.rollout.max_unavailable.into()),
         };
         let mut deployment = Deployment {
             metadata: child_metadata(owner, owner.child_name()),
@@ -163,10 +168,8 @@ fn choose_image<K: Owner>(
     {
         // A Deployment that was deleted by hand comes back with the image that it had.
         status.image.clone()
-    } else if owner.needs_cuda_image() {
-        operator.with_cuda()
     } else {
-        operator.name.clone()
+        operator.for_pods_of(owner)
     };
     pod::Image {
         is_the_operators: name == operator.name || name == operator.with_cuda(),
