@@ -1,6 +1,7 @@
 //! Reaches an admin port: directly, or through the API server's pod proxy.
 
 use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,16 +12,17 @@ use baton_router::TOKEN_HEADER;
 use http::{Method, StatusCode};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::api::ListParams;
-use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use kube::config::{Config, InferConfigError, KubeConfigOptions, Kubeconfig};
 use kube::{Api, ResourceExt};
 use serde_json::Value;
+use tokio::net::TcpStream;
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const LOCAL_HINT: &str = "for `baton up`, pass --url http://127.0.0.1:9000";
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// A router's admin port, such as http://127.0.0.1:9000. Without it, the kubeconfig is used
+    /// A router's admin port. By default, the kubeconfig's cluster, or without one, that of `baton up`
     #[arg(long, env = "BATON_URL")]
     url: Option<String>,
     /// With --url: the fleet token, which a router in a cluster asks for
@@ -68,12 +70,7 @@ impl Target {
         choose_pod: impl AsyncFnOnce(&kube::Client) -> Result<String>,
     ) -> Result<Connection> {
         if let Some(url) = self.url {
-            let scheme = if url.contains("://") { "" } else { "http://" };
-            let route = Route::Url(format!("{scheme}{}", url.trim_end_matches('/')));
-            return Ok(Connection {
-                route,
-                token: self.token,
-            });
+            return Ok(Connection::new(Route::to_url(&url), self.token));
         }
         let options = KubeConfigOptions {
             context: self.context,
@@ -86,10 +83,10 @@ impl Target {
             None if options.context.is_some() => Config::from_kubeconfig(&options)
                 .await
                 .context("cannot use the kubeconfig")?,
-            None => Config::infer()
-                .await
-                .ok()
-                .with_context(|| format!("there is no usable kubeconfig; {LOCAL_HINT}"))?,
+            None => match Config::infer().await {
+                Ok(config) => config,
+                Err(error) => return connect_locally(self.token, error).await,
+            },
         };
         if let Some(namespace) = self.namespace {
             config.default_namespace = namespace;

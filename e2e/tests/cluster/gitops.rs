@@ -227,6 +227,7 @@ async fn works_as_a_kubectl_plugin() {
         "PATH",
         format!("{}:{}", folder.path().display(), setting("PATH")),
     );
+    kubectl.envs([("HTTPS_PROXY", "http://127.0.0.1:1"), ("NO_PROXY", "*")]);
     let table = baton_e2e::run(kubectl.args(["baton", "status", "tiny", "-n", NAMESPACE]))
         .await
         .unwrap();
