@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_protocol::wire::{Finish, Output, OutputBatch};
-use baton_protocol::{Ticket, Tokens};
+use baton_protocol::{Ticket, Tokens, trace};
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use parking_lot::Mutex;
@@ -141,6 +141,9 @@ impl Outputs {
             }
             if finish != Finish::None {
                 tracing::debug!(parent: &destination.span, ?finish, "finished");
+            }
+            if matches!(finish, Finish::Refused | Finish::Invalid) {
+                trace::mark_failed(&destination.span, finish.as_str_name());
             }
             // A lease stays open until its router cancels it or goes away.
             if !matches!(finish, Finish::None | Finish::Prefilled) {

@@ -1,15 +1,14 @@
 //! Logs go to standard error, filtered by `RUST_LOG`. Traces go to the OTLP collector that the
 //! environment names.
 
+mod traces;
+
 use std::io::IsTerminal;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use opentelemetry::KeyValue;
+use anyhow::{Result, bail};
 use opentelemetry::trace::TracerProvider;
-use opentelemetry_otlp::SpanExporter;
-use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -33,6 +32,7 @@ impl FormatTime for TimeAndName {
     }
 }
 
+/// The process must have chosen its TLS provider.
 pub fn start(process: &str) -> Result<()> {
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
@@ -52,10 +52,16 @@ pub fn start(process: &str) -> Result<()> {
     };
     let wanted = EnvFilter::builder()
         .with_default_directive(LevelFilter::INFO.into())
-        .from_env_lossy();
+        .parse_lossy(limit_to_baton(
+            &std::env::var("RUST_LOG").unwrap_or_default(),
+        ));
     // At its finest level, `tokenizers` would log prompts.
     let wanted = wanted.add_directive("tokenizers=off".parse()?);
-    let traces = provider(process)?.map(|provider| {
+    let (provider, failure) = match traces::provider(process) {
+        Ok(provider) => (provider, None),
+        Err(failure) => (None, Some(failure)),
+    };
+    let traces = provider.map(|provider| {
         let layer = tracing_opentelemetry::layer()
             .with_tracer(TRACES.get_or_init(|| provider).tracer("baton"));
         layer.with_filter(Targets::new().with_targets([
@@ -67,33 +73,45 @@ pub fn start(process: &str) -> Result<()> {
         .with(lines.with_filter(wanted))
         .with(traces)
         .init();
+    if let Some(failure) = failure {
+        tracing::warn!(
+            "no traces will be sent, since the OTEL_ variables cannot be used: {failure:#}"
+        );
+    }
     Ok(())
 }
 
-fn provider(process: &str) -> Result<Option<SdkTracerProvider>> {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    if !is_set("OTEL_EXPORTER_OTLP_ENDPOINT") && !is_set("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") {
-        return Ok(None);
-    }
-    let exporter = SpanExporter::builder()
-        .with_tonic()
-        .build()
-        .context("cannot use OTEL_EXPORTER_OTLP_ENDPOINT")?;
-    let mut resource = Resource::builder()
-        .with_attribute(KeyValue::new("service.instance.id", process.to_owned()));
-    if !is_set("OTEL_SERVICE_NAME") {
-        resource = resource.with_service_name("baton");
-    }
-    let provider = SdkTracerProvider::builder()
-        .with_batch_exporter(exporter)
-        .with_resource(resource.build())
-        .build();
-    Ok(Some(provider))
+/// A bare `debug` or `trace` is for Baton's own code. The libraries would write a hundred lines
+/// for each request.
+fn limit_to_baton(filter: &str) -> String {
+    let directives =
+        filter
+            .split(',')
+            .map(str::trim)
+            .map(|directive| match directive.parse::<Level>() {
+                Ok(level) if level > Level::INFO => format!("info,baton={level}"),
+                _ => directive.to_owned(),
+            });
+    Vec::from_iter(directives).join(",")
 }
 
 /// Sends the spans that have not been exported yet.
 pub fn finish() {
     if let Some(provider) = TRACES.get() {
         let _ = provider.shutdown_with_timeout(FLUSH_LIMIT);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn libraries_say_more_only_when_they_are_named() {
+        assert_eq!(
+            limit_to_baton("debug,h2=trace"),
+            "info,baton=DEBUG,h2=trace"
+        );
+        assert_eq!(limit_to_baton("warn"), "warn");
     }
 }

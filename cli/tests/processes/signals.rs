@@ -9,8 +9,14 @@ use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTraceServiceRequest, ExportTraceServiceResponse,
 };
+use opentelemetry_proto::tonic::common::v1::any_value::Value::{
+    self as Attribute, IntValue, StringValue,
+};
 use opentelemetry_proto::tonic::trace::v1::Span;
+use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
+use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use parking_lot::Mutex;
+use prost::Message;
 use tonic::transport::server::{Server, TcpIncoming};
 
 use super::*;
@@ -101,6 +107,20 @@ impl TraceService for Collector {
     }
 }
 
+fn attribute(span: &Span, key: &str) -> Attribute {
+    let found = span
+        .attributes
+        .iter()
+        .find(|attribute| attribute.key == key);
+    found.and_then(|found| found.value.clone()?.value).unwrap()
+}
+
+fn has_failed(span: &Span) -> bool {
+    span.status
+        .as_ref()
+        .is_some_and(|status| status.code() == StatusCode::Error)
+}
+
 #[tokio::test]
 async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -115,7 +135,7 @@ async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &*endpoint),
         ("OTEL_BSP_SCHEDULE_DELAY", "50"),
         ("BATON_LOG_FORMAT", "json"),
-        ("RUST_LOG", "baton=debug"),
+        ("RUST_LOG", "debug"),
     ];
     let stack = Up::start_with(&split_manifests(&model, json!({})), |command| {
         command.envs(settings);
@@ -146,7 +166,24 @@ async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
     let [decode, prefill, router] = &spans[..] else {
         panic!("there are {} spans", spans.len());
     };
-    assert_eq!(router.name, "request");
+    assert_eq!(router.name, "text_completion m");
+    assert_eq!(
+        attribute(router, "gen_ai.request.model"),
+        StringValue("m".into())
+    );
+    let usage = reply.usage();
+    for (name, tokens) in [
+        ("input", &usage["prompt_tokens"]),
+        ("output", &usage["completion_tokens"]),
+    ] {
+        let counted = attribute(router, &format!("gen_ai.usage.{name}_tokens"));
+        assert_eq!(counted, IntValue(tokens.as_i64().unwrap()));
+    }
+    assert!(
+        spans
+            .iter()
+            .all(|span| span.kind() == SpanKind::Server && !has_failed(span))
+    );
     assert_eq!(router.parent_span_id, [9; 8]);
     for (span, name) in [(decode, "decode"), (prefill, "prefill")] {
         assert_eq!(span.name, name);
@@ -160,6 +197,85 @@ async fn one_trace_spans_router_prefill_and_decode_and_logs_can_be_json() {
         .lines()
         .map(|line| serde_json::from_str(line).unwrap())
         .collect();
+    let is_of_a_library = |line: &Value| line["level"] == "DEBUG" && line["frame"].is_string();
+    assert!(!lines.iter().any(is_of_a_library));
     assert!(lines.iter().any(|line| line["message"] == "accepted"
         && line["span"]["request_id"] == reply.header("x-request-id").unwrap()));
+}
+
+#[tokio::test]
+async fn a_failed_request_is_an_error_in_a_trace_sent_over_http() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let collector = Collector::default();
+    let receiver = collector.clone();
+    let receive = async move |body: axum::body::Bytes| {
+        let request = ExportTraceServiceRequest::decode(body).unwrap();
+        receiver.export(tonic::Request::new(request)).await.unwrap();
+    };
+    let routes = axum::Router::new().route("/v1/traces", axum::routing::post(receive));
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    let stack = Up::start_with(&[router(json!({}))], |command| {
+        command.envs([
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", &*endpoint),
+            ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf"),
+            ("OTEL_BSP_SCHEDULE_DELAY", "50"),
+        ]);
+    })
+    .await;
+    assert_eq!(stack.try_ask(chat(json!({}))).await.status, 404);
+    let span = eventually("a span has come", async || collector.0.lock().pop()).await;
+    assert_eq!(span.name, "chat");
+    assert!(has_failed(&span));
+    assert_eq!(attribute(&span, "error.type"), StringValue("404".into()));
+}
+
+#[tokio::test]
+async fn no_telemetry_setting_ends_a_process() {
+    let model = TinyModel::new(1);
+    for (endpoint, protocol, warning) in [
+        ("https://127.0.0.1:1", "grpc", None),
+        ("127.0.0.1:1", "grpc", None),
+        ("https://127.0.0.1:1", "http/protobuf", None),
+        ("not a URL", "grpc", Some("not a URL")),
+        (
+            "http://127.0.0.1:1",
+            "smoke",
+            Some("must be grpc or http/protobuf"),
+        ),
+    ] {
+        let stack = Up::start_with(
+            &[router(json!({})), pool("w", &model, json!({}))],
+            |command| {
+                command.env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint);
+                command.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol);
+            },
+        )
+        .await;
+        stack.ask(TinyModel::request(1, 10, 2)).await;
+        let log = stack.process.log();
+        assert!(warning.is_none_or(|warning| log.contains(warning)), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn status_shows_the_hit_rate_and_the_latencies() {
+    let model = TinyModel::new(1);
+    let stack = Up::start(&[router(json!({})), pool("w", &model, json!({}))]).await;
+    for _ in 0..2 {
+        stack.ask(TinyModel::request(1, 161, 50)).await;
+    }
+    let mut status = baton_e2e::baton();
+    status.args(["status", "--url", &stack.admin_url]);
+    let printed = baton_e2e::run(status.env("HTTPS_PROXY", "http://127.0.0.1:1"))
+        .await
+        .unwrap();
+    let mut lines = printed
+        .lines()
+        .skip_while(|line| !line.contains("HIT RATE"));
+    let row = Vec::from_iter(lines.nth(1).unwrap().split_whitespace());
+    assert!(
+        matches!(row[..], ["w", "2", "50%", _, "ms", _, "ms"]),
+        "{printed}"
+    );
 }

@@ -63,8 +63,9 @@ pub async fn handle<
     respond: impl FnOnce(Arrival, T) -> F,
 ) -> Response {
     let request_id = pipeline.new_request_id();
-    let span = tracing::info_span!("request", request_id);
-    let parent = http.headers().get("traceparent");
+    let span = tracing::info_span!("request", request_id, otel.kind = "server");
+    let (head, body) = http.into_parts();
+    let parent = head.headers.get("traceparent");
     let parent = parent.and_then(|header| header.to_str().ok());
     baton_protocol::trace::join(&span, parent.unwrap_or_default());
 

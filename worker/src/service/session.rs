@@ -107,7 +107,12 @@ impl Sessions {
         let is_prefill = matches!(work, Work::Prefill { .. });
 
         let stage = if is_prefill { "prefill" } else { "decode" };
-        let span = tracing::info_span!("request", request_id = start.request_id, otel.name = stage);
+        let span = tracing::info_span!(
+            "request",
+            request_id = start.request_id,
+            otel.name = stage,
+            otel.kind = "server"
+        );
         baton_protocol::trace::join(&span, &start.trace_parent);
         tracing::debug!(parent: &span, prompt_tokens = start.prompt.len(), "accepted");
 
