@@ -170,14 +170,8 @@ impl Common {
         Ok(FleetToken::from_file(self.fleet_token_file.clone())?)
     }
 
-    /// In a pod, a server listens on every address of the pod's family, so that port forwarding
-    /// reaches it.
     fn address(&self, port: u16) -> SocketAddr {
-        match self.host {
-            host if host.is_loopback() => (host, port).into(),
-            IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, port).into(),
-            IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, port).into(),
-        }
+        listening_address(self.host, port)
     }
 
     fn drain_limit(&self) -> Duration {
@@ -188,6 +182,16 @@ impl Common {
         if self.supervised {
             println!("{}", serde_json::json!(announcement));
         }
+    }
+}
+
+/// In a pod, a server listens on every address of the pod's family, so that port forwarding reaches
+/// it.
+fn listening_address(host: IpAddr, port: u16) -> SocketAddr {
+    match host {
+        host if host.is_loopback() => (host, port).into(),
+        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, port).into(),
+        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, port).into(),
     }
 }
 
@@ -264,7 +268,20 @@ pub async fn run_operator(arguments: OperatorArguments) -> Result<()> {
         lease: arguments.lease,
         identity,
     };
-    baton_operator::run(candidate, scope, image, shutdown_signal()?).await;
+    let mut metrics_listener = None;
+    if let Some(port) = arguments.metrics_port {
+        let address = listening_address(arguments.host, port);
+        let listener = tokio::net::TcpListener::bind(address).await;
+        metrics_listener = Some(listener.with_context(|| format!("cannot listen on {address}"))?);
+    }
+    baton_operator::run(
+        candidate,
+        scope,
+        image,
+        metrics_listener,
+        shutdown_signal()?,
+    )
+    .await;
     Ok(())
 }
 

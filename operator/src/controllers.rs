@@ -21,7 +21,9 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use crate::children::{MANAGED_BY_LABEL, MANAGER, OperatorImage, Owner};
+use crate::metrics::{Metrics, Resources};
 use crate::reconcile::{Context, reconcile, retry};
+use crate::{groups, rotation};
 
 const CONCURRENCY: u16 = 16;
 /// A reconcile's own writes come back as events. Waiting a little lets one reconcile take them all.
@@ -36,7 +38,7 @@ pub struct Scope {
 }
 
 /// Reconciles both kinds until it is dropped.
-pub async fn run(scope: Scope, image: OperatorImage) {
+pub async fn run(scope: Scope, image: OperatorImage, metrics: &Metrics) {
     let context = Arc::new(Context::new(scope.client.clone(), image));
 
     let (wake_pools, pool_wakeups) = unbounded();
@@ -62,9 +64,23 @@ pub async fn run(scope: Scope, image: OperatorImage) {
         .owns(scope.api::<Meta<Role>>(), children_of::<Router>())
         .owns(scope.api::<Meta<RoleBinding>>(), children_of::<Router>());
 
+    let _leading = metrics.report_on(Resources {
+        routers: routers.store(),
+        pools: pools.store(),
+    });
     futures::join!(
-        context.observer.follow(scope.api(), wake_pools.clone()),
+        context
+            .observer
+            .follow(scope.api(), wake_pools.clone(), wake_routers.clone()),
+        context.sizes.follow(
+            &scope.client,
+            &context.observer,
+            pools_to_size,
+            wake_pools.clone()
+        ),
         scope.wake_when_a_token_is_deleted([wake_pools, wake_routers]),
+        rotation::run(scope.client.clone(), scope.api()),
+        groups::run(scope.client.clone(), scope.api(), scope.api()),
         drive(pools, context.clone()),
         drive(routers, context.clone()),
     );

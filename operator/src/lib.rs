@@ -24,6 +24,7 @@ mod rotation;
 mod status;
 
 use futures::future::LocalBoxFuture;
+use tokio::net::TcpListener;
 
 pub use crate::children::OperatorImage;
 pub use crate::controllers::Scope;
@@ -36,10 +37,15 @@ pub fn run(
     candidate: Candidate,
     scope: Scope,
     image: OperatorImage,
+    metrics_listener: Option<TcpListener>,
     shutdown: LocalBoxFuture<'static, ()>,
 ) -> LocalBoxFuture<'static, ()> {
     Box::pin(async move {
-        let lead = || controllers::run(scope.clone(), image.clone());
+        let metrics = metrics::Metrics::default();
+        if let Some(listener) = metrics_listener {
+            tokio::spawn(metrics.clone().serve(listener));
+        }
+        let lead = || controllers::run(scope.clone(), image.clone(), &metrics);
         candidate.run(scope.client.clone(), lead, shutdown).await;
     })
 }

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use axum::http::StatusCode;
+use baton_protocol::open_metrics::escape_label;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -122,13 +122,21 @@ impl Metrics {
         &self.registry
     }
 
-    pub fn count_response(&self, status: StatusCode) {
-        self.responses
-            .get_or_create(&labels([("code", status.as_str())]))
-            .inc();
+    /// The `model` and the `pool` are empty for a request that got none.
+    pub fn count_response(&self, status: u16, model: &str, pool: &str) {
+        self.response_counter(status, model, pool).inc();
     }
 
-    pub fn count_prompt(&self, model: &str, outcomes: &Outcomes) {
+    fn response_counter(&self, status: u16, model: &str, pool: &str) -> Counter {
+        let labels = labels([
+            ("code", &status.to_string()),
+            ("model", model),
+            ("pool", pool),
+        ]);
+        self.responses.get_or_create_owned(&labels)
+    }
+
+    pub fn count_prompt(&self, model: &str, pool: &str, outcomes: &Outcomes) {
         for (outcome, tokens) in outcomes.by_name() {
             if tokens > 0 {
                 self.prompt_counter(model, pool, outcome)

@@ -38,6 +38,19 @@ spec:
           env:
             - name: BATON_LOG_FORMAT
               value: json
+            - name: BATON_HOST
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: BATON_METRICS_PORT
+              value: "9000"
+            {{- /* Variables, since an older image ignores one that it does not know. */}}
+            {{- range $name, $value := dict "BATON_CUDA_IMAGE" .Values.image.cuda "BATON_UPGRADE_PODS" .Values.upgradePods "BATON_NO_FIXED_USER" $openShift }}
+            {{- if $value }}
+            - name: {{ $name }}
+              value: {{ quote $value }}
+            {{- end }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 9000}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

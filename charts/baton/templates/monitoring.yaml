@@ -21,6 +21,21 @@ spec:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_serving_baton_dev_router]
           targetLabel: router
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "baton.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+    {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "baton.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      # A metric's namespace is that of its Router or pool.
+      honorLabels: true
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

@@ -58,6 +58,11 @@ fn describe(topology: &Topology) -> String {
         table::render(POOL_HEADER, pools),
         table::render(WORKER_HEADER, workers),
     ];
+    let traffic = Vec::from_iter(topology.pools.iter().filter_map(traffic_row));
+    if !traffic.is_empty() {
+        sections.push(table::render(TRAFFIC_HEADER, traffic));
+    }
+    let mut followers = Vec::new();
     let mut gpus = Vec::new();
     for worker in &topology.workers {
         gpus.extend(worker.devices.iter().map(|gpu| gpu_row(&worker.id, gpu)));
@@ -125,6 +130,24 @@ fn pool_row(pool: &Pool, topology: &Topology) -> [String; 9] {
         distinct(&workers, |worker| cell(&worker.revision)),
         optional_cell(pool.canary_percent.map(|percent| format!("{percent}%"))),
     ]
+}
+
+const TRAFFIC_HEADER: [&str; 5] = ["POOL", "REQUESTS", "HIT RATE", "FIRST TOKEN", "TOKEN GAP"];
+
+/// `None` for a pool that has answered nothing through this router replica.
+fn traffic_row(pool: &Pool) -> Option<[String; 5]> {
+    let traffic = pool.traffic.filter(|traffic| traffic.requests > 0)?;
+    let time = |seconds: Option<f64>| {
+        optional_cell(seconds.map(|seconds| format!("{:.1} ms", seconds * 1e3)))
+    };
+    let recent = traffic.recent;
+    Some([
+        cell(&pool.name),
+        traffic.requests.to_string(),
+        optional_cell(recent.hit_rate.map(|rate| format!("{:.0}%", rate * 100.0))),
+        time(recent.first_token_seconds),
+        time(recent.token_gap_seconds),
+    ])
 }
 
 fn short_commit(worker: &Worker) -> String {

@@ -34,7 +34,10 @@ async fn every_metric_that_the_chart_the_examples_or_the_manual_name_exists() {
         include_str!("../../../docs/operations.md"),
     ] {
         let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
-        let names: Vec<_> = words.filter(|word| word.starts_with("baton_")).collect();
+        // The cluster test looks for the operator's.
+        let is_a_routers =
+            |word: &&str| word.starts_with("baton_") && !word.starts_with("baton_operator_");
+        let names: Vec<_> = words.filter(is_a_routers).collect();
         assert!(!names.is_empty());
         for name in names {
             assert!(
@@ -46,7 +49,14 @@ async fn every_metric_that_the_chart_the_examples_or_the_manual_name_exists() {
     }
     for (metric, value) in [
         ("baton_output_tokens_total", 500.0),
-        ("baton_responses_total{code=\"200\"}", 1.0),
+        (
+            "baton_workers{model=\"m\",pool=\"decode\",role=\"decode\",state=\"ready\"}",
+            1.0,
+        ),
+        (
+            "baton_responses_total{code=\"200\",model=\"m\",pool=\"decode\"}",
+            1.0,
+        ),
         ("baton_worker_abandoned_leases_total", 0.0),
         ("baton_time_to_first_token_seconds_count", 1.0),
         ("baton_worker_received_blocks_total{pool=\"decode\"", 3.0),

@@ -186,7 +186,7 @@ async fn a_request_that_fails_every_worker_is_given_up_on_and_counted_as_an_erro
         "{}",
         broken_off.raw
     );
-    let errors = "baton_responses_total{code=\"503\"}";
+    let errors = "baton_responses_total{code=\"503\"";
     assert_eq!(stack.api.metric(errors).await, 1.0);
     assert_eq!(stack.api.metric("baton_responses_total").await, 1.0);
 }

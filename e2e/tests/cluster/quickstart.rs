@@ -50,7 +50,7 @@ async fn serves() {
     assert!(
         run(&format!("{admin}/metrics"))
             .await
-            .contains("baton_responses_total{code=\"200\"} 1")
+            .contains("baton_responses_total{code=\"200\",model=")
     );
     assert!(
         attempt(&format!("{admin}/topology"), "").await.is_err(),

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
-use baton_protocol::topology::{TierState, Worker};
+use baton_protocol::open_metrics;
+use baton_protocol::topology::{Pool, Role, TierState, Topology, Worker, WorkerState};
 use baton_protocol::wire::Totals;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::Counter;
@@ -15,8 +16,6 @@ use prometheus_client::registry::Registry;
 
 use crate::metrics::{Labels, labels, register};
 use crate::pipeline::Services;
-
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// One of the totals that each worker reports.
 struct WorkerTotal {
@@ -57,16 +56,22 @@ pub async fn metrics(State(services): State<Arc<Services>>) -> impl IntoResponse
     let mut present = Registry::with_prefix("baton");
     add_demand(&mut present, &services);
     // Every replica of a Router gives the same figures for these.
-    let workers = services.fleet.topology(&services.replica).workers;
-    add_worker_totals(&mut present, &workers);
-    add_worker_gauges(&mut present, &workers);
+    let topology = services.topology();
+    let Topology { pools, workers, .. } = &topology;
+    for pool in pools.iter().filter(|pool| pool.role != Role::Prefill) {
+        services.metrics.declare(&pool.model, &pool.name);
+    }
+    add_target_misses(&mut present, pools);
+    add_worker_counts(&mut present, &topology);
+    add_worker_totals(&mut present, workers);
+    add_worker_gauges(&mut present, workers);
 
     let mut text = String::new();
     encode_registry(&mut text, services.metrics.registry())
         .and_then(|()| encode_registry(&mut text, &present))
         .and_then(|()| encode_eof(&mut text))
         .expect("writing to a string cannot fail");
-    ([(header::CONTENT_TYPE, OPEN_METRICS)], text)
+    ([(header::CONTENT_TYPE, open_metrics::CONTENT_TYPE)], text)
 }
 
 fn gauges(registry: &mut Registry, name: &str, help: &str) -> Family<Labels, Gauge> {
@@ -96,6 +101,76 @@ fn add_demand(registry: &mut Registry, services: &Services) {
             demand
                 .get_or_create(&labels([("model", model), ("role", role)]))
                 .set(requests as i64);
+        }
+    }
+}
+
+fn add_target_misses(registry: &mut Registry, pools: &[Pool]) {
+    let mut add = |name, help| register(registry, name, help, Family::<Labels, Counter>::default());
+    let checked = add(
+        "target_requests",
+        "Requests that were held to the Router's targets",
+    );
+    let misses = add(
+        "target_misses",
+        "Requests that missed one of the Router's targets",
+    );
+    for pool in pools.iter().filter(|pool| pool.role != Role::Prefill) {
+        let traffic = pool.traffic.unwrap_or_default();
+        let with = |target| {
+            labels([
+                ("model", &pool.model),
+                ("pool", &pool.name),
+                ("target", target),
+            ])
+        };
+        checked
+            .get_or_create(&with(""))
+            .inc_by(traffic.checked_requests);
+        misses
+            .get_or_create(&with("first_token"))
+            .inc_by(traffic.late_first_tokens);
+        misses
+            .get_or_create(&with("token_gap"))
+            .inc_by(traffic.slow_answers);
+    }
+}
+
+fn add_worker_counts(registry: &mut Registry, topology: &Topology) {
+    let family = gauges(
+        registry,
+        "workers",
+        "Workers that the router knows of, by their state",
+    );
+    for pool in &topology.pools {
+        let in_state = |state| {
+            let workers = topology.workers.iter();
+            workers
+                .filter(|worker| worker.pool == pool.name && worker.state == state)
+                .count()
+        };
+        let unreachable = topology
+            .unreachable
+            .iter()
+            .filter(|worker| worker.pool == pool.name);
+        let role = if pool.role == Role::Prefill {
+            "prefill"
+        } else {
+            "decode"
+        };
+        for (state, count) in [
+            ("ready", in_state(WorkerState::Ready)),
+            ("syncing", in_state(WorkerState::Syncing)),
+            ("draining", in_state(WorkerState::Draining)),
+            ("unreachable", unreachable.count()),
+        ] {
+            let labels = labels([
+                ("model", &pool.model),
+                ("pool", &pool.name),
+                ("role", role),
+                ("state", state),
+            ]);
+            family.get_or_create(&labels).set(count as i64);
         }
     }
 }

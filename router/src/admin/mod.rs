@@ -59,7 +59,7 @@ async fn require_token(
 }
 
 async fn topology(State(services): State<Arc<Services>>) -> Json<Topology> {
-    Json(services.fleet.topology(&services.replica))
+    Json(services.topology())
 }
 
 async fn ready(State(services): State<Arc<Services>>) -> (StatusCode, &'static str) {
