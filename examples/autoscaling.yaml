@@ -1,3 +1,4 @@
+# Baton can size a pool itself: see sized-by-targets.yaml. This is for clusters that scale everything with KEDA.
 # Lets KEDA scale a pool on demand, down to zero. It needs KEDA, and a Prometheus that scrapes the routers
 # (the chart's monitoring.podMonitor). The pool has no `replicas`, so that applying it never undoes the autoscaler.
 apiVersion: serving.baton.dev/v1alpha1
@@ -32,6 +33,8 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        # For a Prefill pool, use role="prefill".
-        query: sum(baton_demand_requests{router="elastic", role="decode"})
+        # Name the pool's own namespace and model. For a Prefill pool, use role="prefill".
+        query: >-
+          sum(baton_demand_requests{namespace="default", router="elastic",
+          model="HuggingFaceTB/SmolLM2-135M-Instruct", role="decode"})
         threshold: "16" # requests per worker

@@ -23,6 +23,7 @@ spec:
   chart:
     spec:
       chart: charts/baton
+      reconcileStrategy: Revision # or a commit that keeps the chart's version is not deployed
       sourceRef: {kind: GitRepository, name: baton}
   values:
     image:

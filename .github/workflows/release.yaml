@@ -11,13 +11,14 @@ env:
   IMAGE_REPOSITORY: ${{ vars.IMAGE_REPOSITORY }}
 jobs:
   release:
-    runs-on: ubuntu-22.04 # its glibc is the oldest that the binary must run on
+    runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
       - name: Build the archive and the chart
         run: |
-          rustup toolchain install 1.95 --profile minimal
-          RUSTUP_TOOLCHAIN=1.95 scripts/release dist
+          # In the Dockerfile's build image, since the runner's glibc is newer than that of the engines' images.
+          docker run --rm --volume "$PWD:/src" --volume "$(command -v helm):/usr/local/bin/helm:ro" --workdir /src \
+            --env IMAGE_REPOSITORY --env CARGO_TARGET_DIR=/tmp/target rust:1.95-bookworm scripts/release dist
           test -f "dist/baton-${GITHUB_REF_NAME#v}.tgz" || { echo "the tag is not the version in Cargo.toml"; exit 1; }
       - name: Push the images
         env:

@@ -3,7 +3,14 @@
 {{- end }}
 
 {{- define "baton.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag }}
+{{- /* Helm reads 20261231 as a float, and would print it with an exponent. */}}
+{{- if and (kindIs "float64" $tag) (eq (floor $tag) $tag) }}{{ $tag = int64 $tag }}{{ end }}
+{{- $tag = ternary "" (toString $tag) (kindIs "invalid" $tag) }}
+{{- if contains "@sha256:" .Values.image.repository }}{{ .Values.image.repository }}
+{{- else if hasPrefix "sha256:" $tag }}{{ .Values.image.repository }}@{{ $tag }}
+{{- else }}{{ .Values.image.repository }}:{{ $tag | default .Chart.AppVersion }}
+{{- end }}
 {{- end }}
 
 {{- define "baton.selector" -}}
