@@ -1,6 +1,7 @@
 //! The contract between routers and workers: the gRPC messages, block names and the fleet token.
 
 mod deadlocks;
+mod eviction_hint;
 mod evictions;
 mod fleet_token;
 pub mod grammar;
@@ -13,9 +14,11 @@ pub mod trace;
 mod units;
 
 pub use deadlocks::abort_on_deadlock;
+pub use eviction_hint::{EvictionHint, Rank};
 pub use evictions::RecentEvictions;
-pub use fleet_token::FleetToken;
+pub use fleet_token::{FleetToken, PREVIOUS_TOKEN_HEADER, PREVIOUS_TOKEN_KEY};
 pub use hash::{BlockHash, Identity, ImageInBlock, StorageKey};
+pub use standing::{Claim, Standing};
 pub use units::{BlockSize, Blocks, Ticket, Tokens};
 
 /// Generated from `proto/worker.proto`.

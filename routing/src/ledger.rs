@@ -4,6 +4,8 @@ use baton_protocol::wire::{Load, Rates};
 use baton_protocol::{BlockSize, Ticket};
 use hashbrown::HashMap;
 
+use crate::index::PerTier;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Pressure {
     pub queued_prefill_tokens: u64,
@@ -59,6 +61,8 @@ pub struct Ledger {
     bookings: HashMap<Ticket, Pressure>,
     total: Pressure,
     capacity_tokens: Option<u64>,
+    host_tokens: u64,
+    disk_tokens: u64,
     rates: Rates,
 }
 
@@ -80,6 +84,12 @@ impl Ledger {
             batch_tokens: load.batch_tokens,
         };
         self.capacity_tokens = tokens_in(load.capacity_blocks).filter(|tokens| *tokens > 0);
+        let tokens_of_tier = |name: &str| {
+            let tier = load.tiers.iter().find(|tier| tier.name == name)?;
+            tokens_in(tier.capacity_blocks)
+        };
+        self.host_tokens = tokens_of_tier("host").unwrap_or(0);
+        self.disk_tokens = tokens_of_tier("disk").unwrap_or(0);
         self.rates = load.rates.unwrap_or_default();
         for ticket in accepted {
             self.bookings.remove(&Ticket(*ticket));
@@ -109,6 +119,15 @@ impl Ledger {
     /// All of its device memory, once that is known.
     pub fn capacity_tokens(&self) -> Option<u64> {
         self.capacity_tokens
+    }
+
+    /// The tokens that each tier can hold, as far as that is known.
+    pub fn tier_sizes(&self) -> PerTier<u64> {
+        PerTier {
+            device: self.capacity_tokens.unwrap_or(0),
+            host: self.host_tokens,
+            disk: self.disk_tokens,
+        }
     }
 
     pub fn rates(&self) -> &Rates {

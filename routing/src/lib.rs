@@ -1,5 +1,5 @@
-//! Decides which workers get a request. It has no I/O, no clock and no randomness, so the router
-//! and the simulator run the same code.
+//! Decides which workers get a request, how long its blocks are worth keeping, and how many workers
+//! there should be. It has no I/O, no clock and no randomness, so the simulator runs the same code.
 //!
 //! ```text
 //! Picker::pick(&Query) ──▶ index: who holds how much of the prompt
@@ -11,6 +11,7 @@ mod index;
 mod ledger;
 mod picker;
 mod placement;
+mod reuse;
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ pub use picker::{
     Basis, Booking, Eligible, Fit, HashedPrompt, Peer, Picker, Profile, Query, Report, RevisionId,
     ServedRevision, Tickets, Unpicked, WorkerClass,
 };
-pub use placement::{Cost, Job, Location, Plan, WorkerKind};
+pub use placement::{AdapterOffer, Cost, Job, Location, Plan, WorkerKind, adapter_costs};
+pub use reuse::ReuseLearner;
 
 /// A decode worker that is short of blocks has this long to come for its prefill's.
 pub const LEASE: Duration = Duration::from_secs(10);

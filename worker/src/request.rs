@@ -22,6 +22,7 @@ pub struct Request {
     pub root: BlockHash,
     /// One for each of the prompt's complete blocks.
     pub hashes: Vec<BlockHash>,
+    pub eviction_hint: EvictionHint,
     pub work: Work,
     /// A worker that holds more of the prompt than this one.
     pub peer: Option<Source>,
@@ -40,6 +41,7 @@ pub struct PromptImages {
 }
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "most work is of the large kind")]
 pub enum Work {
     /// Compute the prompt, and hold its blocks until they are pulled or `lease_duration` is over.
     Prefill { lease_duration: Duration },
@@ -131,6 +133,7 @@ impl Request {
             hashes: root.chain(&prompt, block_size.get()),
             prompt,
             images: None,
+            eviction_hint: EvictionHint::default(),
             root,
             work,
             peer: None,

@@ -64,6 +64,7 @@ impl Prompt {
             &self.hashes,
             Arc::new(self.source.clone()),
             0,
+            &Default::default(),
             Instant::now(),
         );
         let all_are_stored = async || (tiers.count_prefix(&self.hashes) == BLOCKS).then_some(());

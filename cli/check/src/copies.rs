@@ -158,7 +158,7 @@ pub async fn time_offload(
     tiers.begin_clear().clear(&[level]).await?;
     let last_block = &hashes[hashes.len() - 1..];
     let started = Instant::now();
-    tiers.offload(hashes, source, 0, started);
+    tiers.offload(hashes, source, 0, &Default::default(), started);
     while tiers.count_prefix(last_block) == 0 {
         let problem = tiers.statuses().remove(0).problem;
         ensure!(

@@ -148,3 +148,71 @@ async fn a_chart_compares_every_policy_and_bad_settings_are_named() {
         );
     }
 }
+
+/// A short prompt and a long one each second. `returns` says which come back after their pause.
+fn returning_after(
+    pause: impl Fn(u64) -> u64,
+    seconds: std::ops::Range<u64>,
+    returns: [bool; 2],
+) -> Vec<Value> {
+    let mut trace = Vec::new();
+    for second in seconds {
+        for (ids, returns) in [2, 12].into_iter().zip(returns) {
+            let ids = Vec::from_iter((0..ids).map(|id| (second * 100 + ids) * 100 + id));
+            let at = |second| json!({"timestamp": second * 1000, "input_length": ids.len() * 512, "output_length": 1, "hash_ids": ids});
+            trace.push(at(second));
+            trace.extend(returns.then(|| at(second + pause(second))));
+        }
+    }
+    trace
+}
+
+#[tokio::test]
+async fn hints_beat_lru_and_lose_nothing_when_the_workload_turns_round() {
+    let pause = |second| 1 + second * 7 % 40;
+    let flags = "--workers 1 --block-size 256";
+    let gain = async |trace: &[Value], more: &str| {
+        let with_hints = figures(trace, &format!("{flags} {more}")).await[0].hit_rate;
+        with_hints / figures(trace, &format!("{flags} {more} --no-hints")).await[0].hit_rate
+    };
+    let mut trace = returning_after(pause, 0..600, [true, false]);
+    assert!(gain(&trace, "--cache-tokens 131072").await > 1.5);
+    assert!(gain(&trace, "--cache-tokens=8192 --host-tokens 131072").await > 1.5);
+    trace.extend(returning_after(pause, 600..1200, [false, true]));
+    assert!(gain(&trace, "--cache-tokens 131072").await > 0.98);
+}
+
+#[tokio::test]
+async fn lower_tiers_give_hits_and_take_their_time() {
+    let with = async |tiers| {
+        let flags = format!("--workers 4 --cache-tokens 16384 --arrival-speedup 0.1 {tiers}");
+        figures(&conversations(), &flags).await.remove(0)
+    };
+    let none = with("").await;
+    let host = with("--host-tokens 262144").await;
+    let disk = with("--disk-tokens 262144").await;
+    assert_eq!(none.lower_tier_rate, 0.0);
+    assert!(
+        host.hit_rate > 2.0 * none.hit_rate && host.lower_tier_rate > 0.3,
+        "{host:?}"
+    );
+    assert!(
+        disk.lower_tier_rate > 0.0 && host.ttft_mean_ms < disk.ttft_mean_ms,
+        "{disk:?}"
+    );
+}
+
+#[tokio::test]
+async fn prefix_migration_keeps_hits_through_a_rollout_and_a_scale_down() {
+    for change in ["--rollout-at 4s --startup 1s", "--scale-to 1 --scale-at 4s"] {
+        let flags = format!(
+            "--workers 3 --arrival-speedup 0.5 --measure-from 4s --measure-until 8s {change}"
+        );
+        let with = &figures(&conversations(), &flags).await[0];
+        let without = &figures(&conversations(), &format!("{flags} --no-migration")).await[0];
+        assert!(
+            with.hit_rate > 0.99 * with.pooled_hit_rate && without.hit_rate < 0.95 * with.hit_rate,
+            "{with:?} against {without:?}"
+        );
+    }
+}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_crds::Disaggregation;
-use baton_protocol::wire::{Finish, Output, Source};
+use baton_protocol::wire::{EvictionHint, Finish, Output, Source};
 use baton_protocol::{BlockHash, BlockSize, Blocks, Tokens};
 use baton_routing::{
     AdapterOffer, Basis, Booking, Eligible, Fit, HashedPrompt, Job, Query, Slot, Tickets, Unpicked,
@@ -71,6 +71,7 @@ pub struct Dispatch {
     pub decision: Decision,
     prefill_source: Option<Source>,
     peer: Option<Source>,
+    eviction_hint: Option<EvictionHint>,
 }
 
 impl Dispatch {
@@ -81,6 +82,7 @@ impl Dispatch {
                 order: order.clone(),
                 task: Task::Prefill,
                 peer: self.peer.take(),
+                eviction_hint: self.eviction_hint.clone(),
             });
         }
         let room = self.context - order.prompt.len() as u32;
@@ -91,6 +93,7 @@ impl Dispatch {
                 prefill: self.prefill_source.take(),
             },
             peer: self.peer.take(),
+            eviction_hint: self.eviction_hint.clone(),
         });
     }
 }
@@ -174,10 +177,11 @@ impl Fleet {
                 Ok(booking) => {
                     let reservation = reserve(&mut registry, booking, tickets)?;
                     count(&mut registry, &reservation.booking, &query, attempt);
-                    let mut dispatch = self.assign(&registry, reservation, &job);
+                    let mut dispatch = self.assign(&registry, reservation, order);
                     drop(registry);
                     dispatch.decision.took = took + started.elapsed();
                     dispatch.decision.evicted_prefix = self.evicted_prefix(&hashed);
+                    dispatch.eviction_hint = self.eviction_hint(order, &hashed, attempt.is_first);
                     return Ok(dispatch);
                 }
                 Err(unpicked) => unpicked,
@@ -222,10 +226,10 @@ impl Fleet {
                 worker.prefill_source(prefill.call.ticket, decode)
             }),
             prefill,
+            eviction_hint: None,
             peer: booking.peer.map(|peer| Source {
-                address: registry.worker(peer.slot).transfer_address(),
                 blocks: peer.blocks.0 as u32,
-                ..Source::default()
+                ..registry.worker(peer.slot).source()
             }),
         }
     }

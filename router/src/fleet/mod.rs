@@ -19,7 +19,7 @@ mod conversation;
 mod cursor;
 mod dispatch;
 mod front_end;
-mod heat;
+mod hints;
 mod link;
 mod member;
 mod membership;

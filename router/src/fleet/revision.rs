@@ -1,9 +1,10 @@
 //! The revisions of models. A rollout may have two of one model.
 
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use baton_protocol::wire;
-use baton_routing::RevisionId;
+use baton_routing::{ReuseLearner, RevisionId};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
@@ -25,6 +26,7 @@ pub struct Revision {
     pub embeds: bool,
     /// By the digest of an engine's front end: how its prompts differ from the router's.
     pub(super) differences: Mutex<HashMap<Vec<u8>, Option<String>>>,
+    pub(super) learner: Mutex<ReuseLearner>,
 }
 
 /// Those that a worker or a request still has. A request can thus outlast its revision's last

@@ -72,14 +72,16 @@ pub(super) struct QueuedStart {
     pub order: Order,
     pub task: Task,
     pub peer: Option<Source>,
+    pub eviction_hint: Option<EvictionHint>,
 }
 
 impl QueuedCommand {
     fn into_message(self) -> Command {
         let action = match self.action {
-            QueuedAction::Start(start) => {
-                Action::Start(start.order.into_message(start.task, start.peer))
-            }
+            QueuedAction::Start(start) => Action::Start(Start {
+                eviction_hint: start.eviction_hint,
+                ..start.order.into_message(start.task, start.peer)
+            }),
             // Every version of the worker refuses a request that has no work, and does so at once.
             QueuedAction::Probe => Action::Start(Start::default()),
             QueuedAction::Spending(spending) => Action::Spending(spending),

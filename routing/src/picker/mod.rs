@@ -6,6 +6,7 @@ mod tests;
 mod worker;
 
 use baton_crds::Disaggregation;
+use baton_protocol::wire::Tier;
 use baton_protocol::{BlockSize, Blocks, Ticket, Tokens};
 
 pub use self::query::{Basis, Booking, HashedPrompt, Peer, Query, Tickets, Unpicked};
@@ -143,6 +144,22 @@ impl Picker {
             }
         }
         served
+    }
+
+    /// The tokens that a revision's workers can hold together.
+    pub fn capacity_tokens(&self, revision: RevisionId) -> PerTier<u64> {
+        let mut total = PerTier::default();
+        for (seat, summary) in self.seats.iter().zip(&self.summaries) {
+            if let Seat::Taken(worker) = seat
+                && summary.revision == Some(revision)
+            {
+                let sizes = worker.ledger.tier_sizes();
+                for tier in Tier::ALL {
+                    total[tier] += sizes[tier];
+                }
+            }
+        }
+        total
     }
 
     pub fn eligible(&self, prompt: Tokens, fit: Fit, disaggregation: Disaggregation) -> Eligible {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use baton_protocol::BlockHash;
+use baton_protocol::{BlockHash, Rank};
 use parking_lot::Mutex;
 
 use crate::arena::{Arena, Place};
@@ -120,7 +120,18 @@ impl BlockCache {
         })
     }
 
-    /// The length of that prefix, without holding it or counting as a use.
+    /// For a cache that only keeps accounts: holds as long a prefix as fits, adding what it lacks.
+    pub fn store(&self, hashes: &[BlockHash]) -> Chain {
+        let mut chain = self.lookup(hashes);
+        let missing = &hashes[chain.len()..];
+        let room = missing.len().min(self.capacity() - self.held());
+        for (block, hash) in self.allocate(room).into_iter().flatten().zip(missing) {
+            chain.push(block.seal(*hash));
+        }
+        chain
+    }
+
+    /// The length of that prefix, without holding it.
     pub fn count_prefix(&self, hashes: &[BlockHash]) -> usize {
         let table = self.0.table.lock();
         hashes
@@ -270,6 +281,16 @@ pub struct Chain(Vec<SealedBlock>);
 impl Chain {
     pub fn push(&mut self, block: SealedBlock) {
         self.0.push(block);
+    }
+
+    /// Counts as a use of its blocks. Each keeps the highest rank that it has been given.
+    pub fn raise(&self, ranks: impl Iterator<Item = Rank>) {
+        let Some(first) = self.first() else { return };
+        first.guard.cache.with_table(|table| {
+            for (block, rank) in self.iter().zip(ranks) {
+                table.raise(block.slot(), rank);
+            }
+        });
     }
 }
 

@@ -1,13 +1,13 @@
 //! A cache's accounts: which block each slot has, and who holds it. There are no bytes or locks
 //! here.
 
-use baton_protocol::BlockHash;
+use baton_protocol::{BlockHash, Rank};
 use hashbrown::HashMap;
 
 use crate::eviction::EvictionOrder;
 
 /// A change to the set of cached blocks.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Change {
     Stored(BlockHash),
     Removed(BlockHash),
@@ -81,6 +81,7 @@ impl SlotTable {
                 slot
             }
         };
+        self.evictable.reset(slot);
         self.slots[slot].references = 1;
         self.held += 1;
         slot
@@ -100,6 +101,11 @@ impl SlotTable {
     /// The slot must be held already.
     pub fn add_reference(&mut self, slot: usize) {
         self.slots[slot].references += 1;
+    }
+
+    /// The slot must be held.
+    pub fn raise(&mut self, slot: usize, rank: Rank) {
+        self.evictable.raise(slot, rank);
     }
 
     pub fn release(&mut self, slot: usize) {

@@ -189,6 +189,7 @@ impl Scheduler {
             let end = start + std::mem::take(&mut sequence.scheduled);
             let prompt_tokens = end.min(sequence.prompt_length).saturating_sub(start);
             self.totals.prefilled_tokens += prompt_tokens as u64;
+            sequence.last_step = Some(now);
             sequence.advance_to(end);
             sequence.offload(&self.stages.tiers, now);
 

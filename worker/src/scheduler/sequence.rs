@@ -31,6 +31,9 @@ pub struct Sequence {
     root: BlockHash,
     /// One for each complete block of `tokens`.
     hashes: Vec<BlockHash>,
+    eviction_hint: EvictionHint,
+    /// When a step last ended while it was running.
+    pub(super) last_step: Option<Instant>,
     /// The prompt, then the output so far.
     pub tokens: Vec<u32>,
     /// Leading tokens whose KV is in the blocks.
@@ -73,6 +76,8 @@ impl Sequence {
             block_size,
             root: request.root,
             hashes: request.hashes,
+            eviction_hint: request.eviction_hint,
+            last_step: None,
             tokens: request.prompt,
             computed: 0,
             scheduled: 0,
@@ -367,10 +372,18 @@ impl Sequence {
     /// Gives up all blocks. The complete ones stay cached until they are evicted.
     pub(super) fn preempt(&mut self) {
         self.preempted_at = self.preempted_at.max(Some(self.computed));
+        // It will want them again, whatever later requests do.
+        self.rank_blocks(&EvictionHint::default());
         self.open.clear();
         self.sealed = Chain::default();
         self.computed = 0;
         self.scheduled = 0;
+    }
+
+    fn rank_blocks(&self, hint: &EvictionHint) {
+        if let Some(now) = self.last_step {
+            self.sealed.raise(hint.ranks(Tier::Device, now));
+        }
     }
 
     /// Records that the first `computed` tokens have their KV, and seals the blocks that they fill.
@@ -395,7 +408,13 @@ impl Sequence {
         let complete = in_prompt.min(Blocks(self.sealed.len()));
         if self.may_offload && complete > self.offloaded && !tiers.is_empty() {
             let blocks: Chain = self.sealed[..complete.0].iter().cloned().collect();
-            tiers.offload(&self.hashes, Arc::new(blocks), self.offloaded.0, now);
+            tiers.offload(
+                &self.hashes,
+                Arc::new(blocks),
+                self.offloaded.0,
+                &self.eviction_hint,
+                now,
+            );
             self.offloaded = complete;
         }
     }
@@ -447,5 +466,11 @@ impl Sequence {
             finish: finish.into(),
             ..Output::default()
         }
+    }
+}
+
+impl Drop for Sequence {
+    fn drop(&mut self) {
+        self.rank_blocks(&self.eviction_hint);
     }
 }

@@ -131,6 +131,13 @@ impl Sessions {
             request.set_images(images, block_size);
         }
 
+        let own_hint = || {
+            self.store
+                .own_hint(&request.hashes, Tokens(request.prompt.len()))
+        };
+        let hint = start.eviction_hint.unwrap_or_else(own_hint);
+        request.eviction_hint = EvictionHint::new(&hint, block_size);
+
         let evicted = Blocks(self.reporter.evictions().known_prefix(&request.hashes));
         self.store.note_prompt(&request.hashes);
         let destination = Destination {

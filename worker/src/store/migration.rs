@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use baton_blocks::tiers::Level;
 use baton_blocks::{BlockCache, BlockSource, Chain, OpenBlock};
-use baton_protocol::wire::Source;
-use baton_protocol::{BlockHash, Blocks};
+use baton_protocol::wire::{Source, Tier};
+use baton_protocol::{BlockHash, Blocks, EvictionHint};
 
 use super::Store;
 use crate::fetch::Fetch;
@@ -110,15 +110,20 @@ impl Store {
     /// Counts as a use of the prefix in every tier.
     fn touch(&self, hashes: &[BlockHash]) {
         self.note_prompt(hashes);
-        drop(self.device.lookup(hashes));
+        count_as_used(&self.device.lookup(hashes));
         let first = self.tiers.count_prefix(hashes);
         let nothing_new = Segment {
             first,
             blocks: Chain::default(),
             block_bytes: self.device.block_bytes(),
         };
-        self.tiers
-            .offload(hashes, Arc::new(nothing_new), first, Instant::now());
+        self.tiers.offload(
+            hashes,
+            Arc::new(nothing_new),
+            first,
+            &EvictionHint::default(),
+            Instant::now(),
+        );
     }
 
     /// Returns how many blocks it took, or `None` if other prefixes are not worth trying.
@@ -135,6 +140,7 @@ impl Store {
         for (block, hash) in filled.into_iter().zip(&hashes[found..]) {
             prefix.push(block.seal(*hash));
         }
+        count_as_used(&prefix);
         Some(Blocks(prefix.len() - found))
     }
 
@@ -161,8 +167,13 @@ impl Store {
                 blocks: filled.into_iter().map(OpenBlock::seal_private).collect(),
                 block_bytes,
             });
-            self.tiers
-                .offload(hashes, segment.clone(), first, Instant::now());
+            self.tiers.offload(
+                hashes,
+                segment.clone(),
+                first,
+                &EvictionHint::default(),
+                Instant::now(),
+            );
             first = segment.count();
             tokio::time::timeout(WRITE_LIMIT, until_written(&segment))
                 .await
@@ -184,6 +195,10 @@ impl Store {
         let is_sound = self.pull(&mut fetch, source, Blocks(until), None).await;
         is_sound.then_some(fetch.filled)
     }
+}
+
+fn count_as_used(on_device: &Chain) {
+    on_device.raise(EvictionHint::default().ranks(Tier::Device, Instant::now()));
 }
 
 /// Each tier drops its reference when it has written the segment.

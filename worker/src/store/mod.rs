@@ -1,6 +1,7 @@
 //! Moves KV blocks between the device cache, the tiers below it and other workers.
 
 mod fill;
+mod hints;
 mod hot_prefixes;
 mod migration;
 mod serve;
@@ -17,6 +18,7 @@ use baton_blocks::tiers::Tiers;
 use baton_blocks::transfer::Endpoint;
 use baton_cuda::Gpu;
 use baton_protocol::{BlockSize, FleetToken, Identity};
+use baton_routing::ReuseLearner;
 use parking_lot::Mutex;
 
 use self::hot_prefixes::HotPrefixes;
@@ -34,6 +36,8 @@ pub struct Store {
     reporter: Reporter,
     leases: Leases,
     hot_prefixes: Arc<Mutex<HotPrefixes>>,
+    /// `None` until a request comes without a hint.
+    learner: Arc<Mutex<Option<ReuseLearner>>>,
 }
 
 impl Store {
@@ -54,6 +58,7 @@ impl Store {
             reporter,
             leases: Leases::default(),
             hot_prefixes: Arc::default(),
+            learner: Arc::default(),
         }
     }
 

@@ -201,7 +201,8 @@ async fn a_pull_from_a_peers_host_tier_comes_in_large_batches() {
     let mut peer = store(0, LARGE_BLOCK_BYTES);
     peer.tiers = Tiers::start(config, |_| {}).unwrap();
     let computed = Arc::new(engine(LARGE_BLOCK_BYTES, BLOCKS));
-    peer.tiers.offload(&hashes(), computed, 0, Instant::now());
+    peer.tiers
+        .offload(&hashes(), computed, 0, &Default::default(), Instant::now());
     while peer.tiers.count_prefix(&hashes()) < BLOCKS {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }

@@ -6,6 +6,7 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use baton_protocol::wire::Tier;
 use baton_protocol::{BlockHash, Identity};
 
 use super::level::{Event, Level, Listener};
@@ -193,6 +194,7 @@ impl LocalTier {
     /// chain. It never evicts a part of the same prompt.
     fn write(
         &self,
+        tier: Tier,
         write: &PendingWrite,
         store: impl FnOnce(&[usize], &mut Chain) -> io::Result<()>,
     ) -> io::Result<usize> {
@@ -203,6 +205,7 @@ impl LocalTier {
         // In `held`, a block that filled a gap comes after its descendants. The hold that ends last
         // sets the order of eviction.
         let in_prompt_order = self.slots.hold(write.hashes());
+        in_prompt_order.raise(write.ranks(tier));
         drop(held);
         drop(in_prompt_order);
         outcome?;
@@ -233,7 +236,7 @@ impl LocalTier {
         batch_blocks: usize,
     ) -> io::Result<usize> {
         let hashes = write.hashes();
-        self.write(write, |missing, held| {
+        self.write(Tier::Disk, write, |missing, held| {
             for indices in missing.chunks(batch_blocks) {
                 if !write.download(indices, &mut buffer)? {
                     break;
@@ -260,7 +263,7 @@ impl LocalTier {
     }
 
     pub fn write_to_memory(&self, write: &PendingWrite) -> io::Result<usize> {
-        self.write(write, |missing, held| {
+        self.write(Tier::Host, write, |missing, held| {
             if self.serves_a_gpu {
                 return self.download_in_batches(write, missing, held);
             }

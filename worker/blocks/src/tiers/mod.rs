@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use baton_cuda::Gpu;
-use baton_protocol::{BlockHash, Identity};
+use baton_protocol::{BlockHash, EvictionHint, Identity};
 use tokio::task::spawn_blocking;
 
 pub use self::disk::{DiskConfig, SUBFOLDER as DISK_SUBFOLDER, capacity as disk_capacity};
@@ -176,7 +176,7 @@ impl Tiers {
         levels
     }
 
-    /// Keeps a prompt's blocks in the host tier, and makes them its most recently used.
+    /// Keeps a prompt's blocks in the host tier.
     pub fn hold_on_host(&self, prompt: &[BlockHash]) -> Chain {
         let host = self.host();
         host.map(|host| host.slots.hold(prompt)).unwrap_or_default()
@@ -203,18 +203,20 @@ impl Tiers {
     }
 
     /// Starts to copy `blocks[from..]` to every tier that lacks them. `blocks` are the first of the
-    /// `prompt`.
+    /// `prompt`. It counts as a use of them all.
     pub fn offload(
         &self,
         prompt: &[BlockHash],
         blocks: Arc<dyn BlockSource>,
         from: usize,
+        hint: &EvictionHint,
         now: Instant,
     ) {
         let is_stored = |hash| self.tiers.iter().any(|tier| tier.holds(hash));
         let offload = Arc::new(Offload::new(
             &prompt[..blocks.count()],
             from,
+            hint.clone(),
             now,
             is_stored,
         ));

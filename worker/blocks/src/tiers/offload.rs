@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use baton_protocol::BlockHash;
+use baton_protocol::wire::Tier;
+use baton_protocol::{BlockHash, EvictionHint, Rank};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -26,6 +27,7 @@ pub(super) struct Offload {
     hashes: Vec<BlockHash>,
     /// The index of the first block to store.
     from: usize,
+    hint: EvictionHint,
     queued_at: Instant,
     /// For each block from `from` on, whether some tier has it.
     is_stored: Vec<AtomicBool>,
@@ -35,6 +37,7 @@ impl Offload {
     pub fn new(
         hashes: &[BlockHash],
         from: usize,
+        hint: EvictionHint,
         now: Instant,
         is_stored: impl Fn(BlockHash) -> bool,
     ) -> Self {
@@ -42,6 +45,7 @@ impl Offload {
         Self {
             hashes: hashes.to_vec(),
             from,
+            hint,
             queued_at: now,
             is_stored: hashes[from..].iter().map(flag).collect(),
         }
@@ -62,6 +66,11 @@ impl PendingWrite {
     /// From the start of the prompt.
     pub fn hashes(&self) -> &[BlockHash] {
         &self.offload.hashes
+    }
+
+    /// For each of those.
+    pub fn ranks(&self, tier: Tier) -> impl Iterator<Item = Rank> {
+        self.offload.hint.ranks(tier, self.offload.queued_at)
     }
 
     /// Which of those are to be stored.

@@ -88,7 +88,8 @@ impl Rig {
     /// Computes a prompt, and starts to offload it.
     fn offload(&self, prompt: &[BlockHash]) {
         let blocks = Arc::new(self.compute(prompt).unwrap());
-        self.tiers.offload(prompt, blocks, 0, Instant::now());
+        self.tiers
+            .offload(prompt, blocks, 0, &Default::default(), Instant::now());
     }
 
     async fn store(&self, prompt: &[BlockHash]) {

@@ -161,9 +161,13 @@ impl Comparison {
 
     async fn offload(&mut self) {
         let Request { prompt, blocks } = &self.requests[self.random.usize(..self.requests.len())];
-        self.rig
-            .tiers
-            .offload(prompt, Arc::new(blocks.clone()), 0, Instant::now());
+        self.rig.tiers.offload(
+            prompt,
+            Arc::new(blocks.clone()),
+            0,
+            &Default::default(),
+            Instant::now(),
+        );
         // The writers run only while this task waits, so a cancellation comes before any copy.
         if self.random.u8(..4) == 0 {
             assert!(self.rig.tiers.release_device_blocks());
@@ -182,11 +186,6 @@ impl Comparison {
         let mut expected = vec![Level::Host; on_host];
         expected.resize(on_host.max(on_disk), Level::Disk);
         assert_eq!(self.rig.load(&prompt).await, expected);
-        // A tier that supplies any block counts its whole prefix as used.
-        self.host.store(&prompt[..on_host]);
-        if on_disk > on_host {
-            self.disk.store(&prompt[..on_disk]);
-        }
     }
 
     fn allocate(&mut self) {
