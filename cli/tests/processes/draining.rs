@@ -1,4 +1,4 @@
-//! What a worker does between SIGTERM and its exit.
+//! What a worker does between SIGTERM and its exit, and what a new one takes from its peers.
 
 use baton_e2e::{Fleet, Reply, Signal, signal};
 
@@ -62,4 +62,33 @@ async fn its_hottest_prefixes_go_to_its_peer_as_far_as_there_is_room() {
         }
         assert_eq!(api.ask(request(3)).await.cached_tokens(), 0);
     }
+}
+
+#[tokio::test]
+async fn a_new_worker_pulls_its_peers_hottest_prefixes_into_a_quarter_of_its_cache() {
+    let fleet = Fleet::default();
+    let model = TinyModel::new(1);
+    let manifest = pool(
+        "w",
+        &model,
+        json!({"kvCache": {"device": 80 * TinyModel::BLOCK_BYTES}}),
+    );
+    let request = |family| TinyModel::request(family, 161, 5);
+    let old = fleet.worker(&manifest, 0).await;
+    let (mut router, api) = fleet.router(json!({}), &[old.address]).await;
+    let mut expected = Vec::new();
+    for family in [0, 1, 0, 1, 2, 3] {
+        expected.push(api.ask(request(family)).await.token_ids());
+    }
+
+    let new = fleet.worker(&manifest, 0).await;
+    Fleet::set_workers(&mut router, &[old.address, new.address]).await;
+    api.worker_when("w1", |worker| worker["cached_blocks"]["device"] == 20)
+        .await;
+    let (_router, api) = fleet.router(json!({}), &[new.address]).await;
+    for (family, expected) in (0..2).zip(expected) {
+        let reply = api.ask(request(family)).await;
+        assert_eq!((reply.cached_tokens(), reply.token_ids()), (160, expected));
+    }
+    assert_eq!(api.ask(request(2)).await.cached_tokens(), 0);
 }

@@ -121,13 +121,14 @@ async fn a_peer_pulls_what_another_holds_only_below_its_device() {
     let holder = &workers[0];
     let idle = &workers[1];
     let (_router, alone) = fleet.router(json!({}), &[holder.address]).await;
+    // Before there is a prefix, which the idle worker would otherwise pull as it joins.
+    let (_router, api) = fleet
+        .router(json!({}), &[holder.address, idle.address])
+        .await;
     let first = alone.ask(TinyModel::request(1, 2001, 1)).await;
     alone.at_rest(1).await;
     alone.clear("?tier=device").await;
 
-    let (_router, api) = fleet
-        .router(json!({}), &[holder.address, idle.address])
-        .await;
     let while_busy = async {
         api.worker_when("w0", |worker| worker["waiting"].as_u64() > Some(2))
             .await;

@@ -14,7 +14,7 @@ use tokio::task::yield_now;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cursor::Verdict;
-use super::migration::migrate_prefixes;
+use super::migration::{migrate_prefixes, warm_up};
 use super::registry::LinkStatus;
 use super::session::{Client, Ending};
 use super::shared::Fleet;
@@ -142,6 +142,7 @@ impl Member {
             worker.mirrored = Some(sequence);
         }
         registry.update_load(self.slot, load, &changes.accepted);
+        let just_joined = has_just_joined.then(|| registry.worker(self.slot).clone());
         drop(registry);
 
         if let Some(worker) = just_joined {
@@ -153,6 +154,7 @@ impl Member {
             );
             self.fleet
                 .set_link_status(&worker.endpoint, LinkStatus::Synced);
+            tokio::spawn(warm_up(self.fleet.clone(), self.slot, worker));
         }
         agrees
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_protocol::wire::{CacheGroup, Hello, Load, Role, Source, routing_group};
-use baton_protocol::{BlockSize, Identity, Ticket};
-use baton_routing::{Location, Profile};
+use baton_protocol::{BlockSize, Blocks, Identity, Ticket};
+use baton_routing::{Heat, Location, Profile};
 
 use super::abilities;
 use super::adapters::OfferedAdapters;
@@ -112,6 +112,12 @@ impl ConnectedWorker {
     pub fn block_size(&self) -> Option<BlockSize> {
         let groups = self.cache_groups();
         BlockSize::new(groups[routing_group(groups)?].block_size as usize)
+    }
+
+    /// Tiers hold copies of each other's blocks, so this is all that it can keep.
+    pub fn largest_tier(&self) -> Blocks {
+        let lower = self.load.tiers.iter().map(|tier| tier.capacity_blocks);
+        Blocks(lower.fold(self.load.capacity_blocks, u64::max) as usize)
     }
 
     /// Why it is placed by load alone.

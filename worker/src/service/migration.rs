@@ -1,6 +1,6 @@
-//! The worker's part in prefix migration: offering when it drains, and adopting when a peer does.
+//! The worker's part in prefix migration: offering its prefixes, and adopting a peer's.
 
-use baton_protocol::{BlockHash, wire};
+use baton_protocol::{BlockHash, Blocks, wire};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio_util::task::TaskTracker;
@@ -38,16 +38,20 @@ impl PrefixMigration {
     /// One message with the prefixes. The offer then stays open until the stream is dropped.
     pub fn offer(&self) -> BoxStream<'static, Result<wire::Prefixes, Status>> {
         let open_offer = self.open_offers.token();
-        self.has_offered.send_replace(true);
-        let pack = |hashes: Vec<BlockHash>| hashes.iter().flat_map(|hash| hash.0).collect();
-        let prefixes = wire::Prefixes {
-            prefixes: self.store.take_offer().into_iter().map(pack).collect(),
-        };
+        let has_offered = self.has_offered.send_replace(true);
+        let prefixes = self.hottest(Blocks(if has_offered { 0 } else { usize::MAX }));
         let until_dropped = stream::once(async move {
             let _open_offer = open_offer;
             std::future::pending().await
         });
         stream::iter([Ok(prefixes)]).chain(until_dropped).boxed()
+    }
+
+    pub fn hottest(&self, limit: Blocks) -> wire::Prefixes {
+        let pack = |hashes: Vec<BlockHash>| hashes.iter().flat_map(|hash| hash.0).collect();
+        wire::Prefixes {
+            prefixes: self.store.offer(limit).into_iter().map(pack).collect(),
+        }
     }
 
     pub fn has_offered(&self) -> bool {

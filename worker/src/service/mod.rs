@@ -9,9 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use baton_blocks::tiers::Level;
 use baton_protocol::wire::worker_server::{Worker, WorkerServer};
-use baton_protocol::{FleetToken, MAX_MESSAGE_BYTES, wire};
+use baton_protocol::{Blocks, FleetToken, MAX_MESSAGE_BYTES, wire};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -237,7 +236,12 @@ impl Worker for Service {
         Ok(Response::new(wire::Cleared { sequence }))
     }
 
-    async fn offer(&self, _: Request<wire::OfferRequest>) -> Reply<Self::OfferStream> {
+    async fn offer(&self, request: Request<wire::OfferRequest>) -> Reply<Self::OfferStream> {
+        let sample = Blocks(request.into_inner().sample_blocks as usize);
+        if sample > Blocks(0) {
+            let prefixes = self.migration.hottest(sample);
+            return Ok(Response::new(stream::iter([Ok(prefixes)]).boxed()));
+        }
         if !self.reporter.is_draining() {
             return Err(Status::failed_precondition("the worker is not leaving"));
         }

@@ -1,7 +1,6 @@
-//! Remembers which prompts have been asked for, so that a draining worker knows what to offer its
-//! peers.
+//! Remembers which prompts have been asked for, so that a worker knows what to offer its peers.
 
-use baton_protocol::BlockHash;
+use baton_protocol::{BlockHash, Blocks};
 use hashbrown::HashMap;
 
 /// Eight MiB. Beyond it, the older half is forgotten.
@@ -9,7 +8,7 @@ const MAX_HASHES: usize = 1 << 19;
 /// What an entry takes besides its hashes, in hashes.
 const ENTRY_OVERHEAD: usize = 8;
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct HotPrefixes {
     /// By last block.
     prompts: HashMap<BlockHash, Prompt>,
@@ -19,6 +18,7 @@ pub struct HotPrefixes {
     recorded: u64,
 }
 
+#[derive(Clone)]
 struct Prompt {
     hashes: Vec<BlockHash>,
     uses: u32,
@@ -65,8 +65,25 @@ impl HotPrefixes {
         self.size = self.prompts.values().map(Prompt::size).sum();
     }
 
+    /// The hottest prompts, each as far as it is still `held`, up to `limit` in all.
+    pub fn offer(
+        self,
+        limit: Blocks,
+        held: impl Fn(&[BlockHash]) -> Blocks,
+    ) -> Vec<Vec<BlockHash>> {
+        let mut room = limit;
+        let mut prompts = self.into_hottest();
+        for hashes in &mut prompts {
+            hashes.truncate(room.0);
+            hashes.truncate(held(hashes).0);
+            room.0 -= hashes.len();
+        }
+        prompts.retain(|hashes| !hashes.is_empty());
+        prompts
+    }
+
     /// The most used first, and of those the latest.
-    pub fn into_hottest(self) -> Vec<Vec<BlockHash>> {
+    fn into_hottest(self) -> Vec<Vec<BlockHash>> {
         let mut prompts: Vec<_> = self.prompts.into_values().collect();
         prompts.sort_unstable_by_key(|prompt| std::cmp::Reverse((prompt.uses, prompt.last_used)));
         prompts.into_iter().map(|prompt| prompt.hashes).collect()

@@ -1,4 +1,4 @@
-//! Prefix migration: a draining worker offers its hottest prefixes, and those that stay adopt them.
+//! Prefix migration: a worker offers its hottest prefixes, and others adopt them.
 
 use std::io;
 use std::sync::Arc;
@@ -46,41 +46,36 @@ impl BlockSource for Segment {
     }
 }
 
+/// How many blocks a cache takes. It evicts at most a quarter of itself for them.
+pub fn adoption_room(capacity: Blocks, used: Blocks) -> Blocks {
+    Blocks(capacity.0.saturating_sub(used.0).max(capacity.0 / 4))
+}
+
 impl Store {
     pub fn note_prompt(&self, hashes: &[BlockHash]) {
         self.hot_prefixes.lock().record(hashes);
     }
 
-    /// The prompts that this worker has served, hottest first, each as far as it still has them. A
-    /// second call returns none.
-    pub fn take_offer(&self) -> Vec<Vec<BlockHash>> {
-        let hot_prefixes = std::mem::take(&mut *self.hot_prefixes.lock());
-        let mut prompts = hot_prefixes.into_hottest();
-        for hashes in &mut prompts {
+    /// The prompts that this worker has served, hottest first, each as far as it still has them.
+    pub fn offer(&self, limit: Blocks) -> Vec<Vec<BlockHash>> {
+        // A copy, so that requests need not wait while it is sorted and looked up.
+        let hot_prefixes = self.hot_prefixes.lock().clone();
+        hot_prefixes.offer(limit, |hashes| {
             let on_device = self.device.count_prefix(hashes);
-            let in_tiers = self.tiers.count_prefix(&hashes[on_device..]);
-            hashes.truncate(on_device + in_tiers);
-        }
-        prompts.retain(|hashes| !hashes.is_empty());
-        prompts
+            Blocks(on_device + self.tiers.count_prefix(&hashes[on_device..]))
+        })
     }
 
-    /// Pulls prefixes into the host and the disk if there are any, or else into the device. It
-    /// evicts at most a quarter of a cache for them.
-    pub async fn adopt(
-        &self,
-        source: &Source,
-        prefixes: Vec<Vec<BlockHash>>,
-        cached: CachedBlocks,
-    ) {
+    /// Pulls prefixes into the host and the disk if there are any, or else into the device.
+    pub async fn adopt(&self, source: &Source, prefixes: &[Vec<BlockHash>], cached: CachedBlocks) {
         let local_tier_capacity = self.largest_local_tier();
         let (capacity, used) = match local_tier_capacity {
             Some(capacity) => (capacity, cached.host.max(cached.disk)),
             None => (Blocks(self.device.capacity()), cached.device),
         };
-        let mut room = Blocks(capacity.0.saturating_sub(used.0).max(capacity.0 / 4));
+        let mut room = adoption_room(capacity, used);
         let mut tried = 0;
-        for hashes in &prefixes {
+        for hashes in prefixes {
             let adopted = match local_tier_capacity {
                 Some(_) => self.adopt_into_tiers(source, hashes, room).await,
                 None => self.adopt_into_device(source, hashes, room).await,

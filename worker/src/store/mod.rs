@@ -21,7 +21,8 @@ use baton_protocol::{BlockSize, FleetToken, Identity};
 use baton_routing::ReuseLearner;
 use parking_lot::Mutex;
 
-use self::hot_prefixes::HotPrefixes;
+pub use self::hot_prefixes::HotPrefixes;
+pub use self::migration::adoption_room;
 use crate::lease::Leases;
 use crate::reporter::Reporter;
 
