@@ -100,17 +100,16 @@ async fn three_engines_serve_one_model_and_share_no_blocks() {
     let expected = begin_on_sglang(&stack, &request).await;
     let expected = Reply::read(expected).await.token_ids();
 
-    let mut unused = OTHER_ENGINES.to_vec();
-    for _ in 0..10 {
-        for reply in join_all((0..8).map(|_| stack.ask(request.clone()))).await {
-            assert_eq!(reply.token_ids(), expected, "{}", reply.worker());
-            unused.retain(|id| *id != reply.worker());
-        }
-        if unused.is_empty() {
-            break;
-        }
+    for reply in join_all((0..8).map(|_| stack.ask(request.clone()))).await {
+        assert_eq!(reply.token_ids(), expected, "{}", reply.worker());
     }
-    assert_eq!(unused, [""; 0]);
+    // Placement may leave a slower engine idle.
+    for pool in ["native", "vllm"] {
+        let asking = stack.with_header("x-baton-pool", pool);
+        let reply = asking.ask(request.clone()).await;
+        assert_eq!(reply.worker(), format!("{pool}-0"));
+        assert_eq!(reply.token_ids(), expected, "{pool}");
+    }
     for worker in stack.workers().await {
         assert_eq!(worker["totals"]["received_blocks"], 0, "{worker}");
     }

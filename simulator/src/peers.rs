@@ -10,6 +10,9 @@ use baton_routing::Slot;
 const LLM_D_AFFINITY: f64 = 0.8;
 /// unless they are this far behind the others.
 const LLM_D_PATIENCE_SECONDS: f64 = 18.0;
+/// Dynamo 1.8 ignores caches once workers' requests differ by more than both of these.
+const DYNAMO_IMBALANCE_REQUESTS: u64 = 32;
+const DYNAMO_IMBALANCE_RATIO: f64 = 1.1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PeerPolicy {
@@ -17,6 +20,8 @@ pub enum PeerPolicy {
     Dynamo,
     LlmD,
     Lmetric,
+    /// The default that Dynamo has announced for 1.8.
+    DynamoTwoTier,
 }
 
 /// The peers' routers count a worker's load themselves, from the requests that they have sent it.
@@ -94,12 +99,32 @@ impl PeerPolicy {
             Self::LlmD => llm_d_candidates(prompt, offers)
                 .into_iter()
                 .min_by_key(|offer| offer.backlog()),
+            Self::DynamoTwoTier => {
+                two_tier_candidates(prompt, offers).min_by_key(|offer| offer.in_flight.requests)
+            }
             Self::Lmetric => offers
                 .iter()
                 .min_by_key(|offer| offer.backlog().max(1) * offer.in_flight.requests.max(1)),
         };
         chosen.expect("there is a worker").slot
     }
+}
+
+/// Those with the best overlap, if that is more than half of the prompt and the load is balanced.
+fn two_tier_candidates<'a>(
+    prompt: &Prompt,
+    offers: &'a [Offer<'a>],
+) -> impl Iterator<Item = &'a Offer<'a>> {
+    let loads = offers.iter().map(|offer| offer.in_flight.requests);
+    let least = loads.clone().min().unwrap_or(0);
+    let most = loads.max().unwrap_or(0);
+    let is_imbalanced = most - least > DYNAMO_IMBALANCE_REQUESTS
+        && most as f64 > DYNAMO_IMBALANCE_RATIO * least as f64;
+    let fewest_uncached = offers.iter().map(|offer| offer.uncached_tokens).min();
+    let best = fewest_uncached.filter(|uncached| !is_imbalanced && 2 * uncached < prompt.tokens);
+    offers
+        .iter()
+        .filter(move |offer| best.is_none_or(|best| offer.uncached_tokens == best))
 }
 
 fn llm_d_candidates<'a>(prompt: &Prompt, offers: &'a [Offer<'a>]) -> Vec<&'a Offer<'a>> {
@@ -155,10 +180,12 @@ mod tests {
 
     #[test]
     fn each_peer_leaves_the_warm_worker_where_its_formula_says() {
-        use PeerPolicy::{Dynamo, LlmD, Lmetric};
+        use PeerPolicy::{Dynamo, DynamoTwoTier, LlmD, Lmetric};
 
         assert!(takes_the_warm_one(Dynamo, load(1, 400, Blocks(49))));
         assert!(!takes_the_warm_one(Dynamo, load(1, 400, Blocks(51))));
+        assert!(takes_the_warm_one(DynamoTwoTier, load(32, 0, Blocks(0))));
+        assert!(!takes_the_warm_one(DynamoTwoTier, load(33, 0, Blocks(0))));
         assert!(takes_the_warm_one(LlmD, load(1, 17_900, Blocks(0))));
         assert!(!takes_the_warm_one(LlmD, load(1, 18_100, Blocks(0))));
         assert!(takes_the_warm_one(Lmetric, load(4, 100, Blocks(0))));

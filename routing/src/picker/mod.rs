@@ -188,8 +188,16 @@ impl Picker {
 
     /// Chooses the cheapest plan, and books its load.
     pub fn pick(&mut self, query: &Query) -> Result<Booking, Unpicked> {
-        let candidates = self.candidates(query)?;
-        let mut plans = placement::place(&query.job, &candidates, 1 + query.runners_up);
+        let lookups = self.look_up(query);
+        let shortlist = self.shortlist(query, &lookups)?;
+        let answers_per_worker = shortlist.answers_per_worker();
+        let candidates = self.candidates(query, &lookups, shortlist.into_slots());
+        let mut plans = placement::place(
+            &query.job,
+            &candidates,
+            answers_per_worker,
+            1 + query.runners_up,
+        );
         if plans.is_empty() {
             return Err(Unpicked::NoWorker);
         }
@@ -213,17 +221,21 @@ impl Picker {
         Ok(booking)
     }
 
+    fn look_up(&self, query: &Query) -> Vec<Lookup> {
+        let look_up = |prompt: &HashedPrompt| Lookup {
+            block_size: prompt.block_size,
+            blocks_held: self.index.lookup(&prompt.hashes),
+        };
+        query.hashed.iter().map(look_up).collect()
+    }
+
     /// The workers that could win, with how much of the prompt each holds.
-    fn candidates(&self, query: &Query) -> Result<Vec<Candidate<'_>>, Unpicked> {
-        let lookups: Vec<_> = query
-            .hashed
-            .iter()
-            .map(|prompt| Lookup {
-                block_size: prompt.block_size,
-                blocks_held: self.index.lookup(&prompt.hashes),
-            })
-            .collect();
-        let slots = self.shortlist(query, &lookups)?;
+    fn candidates(
+        &self,
+        query: &Query,
+        lookups: &[Lookup],
+        slots: Vec<Slot>,
+    ) -> Vec<Candidate<'_>> {
         let candidates = slots.into_iter().map(|slot| {
             let block_size = self.summaries[slot.index()].indexed_block_size;
             let lookup = Lookup::find(lookups, block_size);
@@ -241,7 +253,7 @@ impl Picker {
     }
 
     /// The one pass over the whole fleet, and so most of the time that a pick takes.
-    fn shortlist(&self, query: &Query, lookups: &[Lookup]) -> Result<Vec<Slot>, Unpicked> {
+    fn shortlist(&self, query: &Query, lookups: &[Lookup]) -> Result<Shortlist, Unpicked> {
         let has_choice = self.has_choice(query);
         let mut shortlist = Shortlist::new(query.job.prompt_tokens);
         let count = self.summaries.len();
@@ -266,7 +278,7 @@ impl Picker {
                 shortlist.offer(slot, &sketch, held_tokens);
             }
         }
-        Ok(shortlist.into_slots())
+        Ok(shortlist)
     }
 
     fn has_choice(&self, query: &Query) -> bool {

@@ -6,14 +6,23 @@ use baton_protocol::wire::{Rates, Role};
 use crate::index::{PerTier, Slot};
 use crate::ledger::Pressure;
 
-/// Each second of prefill costs one more, in the wait of requests that arrive behind it and in the
-/// blocks that its copy of the prefix evicts.
-pub const RECOMPUTE_SURCHARGE: f64 = 1.0;
+/// What each second of prefill costs on top, in the wait of requests that arrive behind it and in
+/// the blocks that its copy of the prefix evicts.
+pub const RECOMPUTE_SURCHARGE: f64 = 1.5;
 /// A pulled prefix is a second copy too. This share of its prefill time stands for the blocks that
 /// it evicts.
-pub const COPY_SURCHARGE: f64 = 0.5;
-/// What a second spread over an answer counts for, beside a second before the first token.
-pub const DECODE_WEIGHT: f64 = 0.05;
+pub const COPY_SURCHARGE: f64 = 1.0;
+/// What a second spread over an answer counts for beside a second before the first token, while
+/// workers have at most one answer each.
+const DECODE_WEIGHT: f64 = 0.3;
+/// A prompt stalls the answers that are running, but some of them end before it does.
+pub const STALLED_SHARE: f64 = 0.7;
+
+/// With a fixed weight, the answers of a busy fleet would outweigh any queue. Long prompts would
+/// then all go to the workers with the fewest answers, and wait there for each other.
+pub fn decode_weight(answers_per_worker: f64) -> f64 {
+    DECODE_WEIGHT / answers_per_worker.max(1.0)
+}
 
 /// How much longer than measured a transfer takes, by how far it goes.
 const BETWEEN_LINKED_GPUS: f64 = 0.1;

@@ -12,8 +12,9 @@ use baton_crds::Disaggregation;
 use baton_protocol::wire::Role;
 use serde::{Deserialize, Serialize};
 
+pub use self::adapters::{AdapterOffer, adapter_costs};
 use self::cheapest::Cheapest;
-use self::estimate::{COPY_SURCHARGE, DECODE_WEIGHT, RECOMPUTE_SURCHARGE};
+use self::estimate::{COPY_SURCHARGE, RECOMPUTE_SURCHARGE, STALLED_SHARE, decode_weight};
 pub use self::estimate::{Candidate, Job, Location};
 use self::peers::Peers;
 pub use self::shortlist::{LoadSketch, Shortlist};
@@ -63,19 +64,25 @@ impl Cost {
 
 /// The `keep` cheapest plans, cheapest first, and none if no candidate can decode. Ties go to the
 /// earlier candidate.
-pub fn place(job: &Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
+pub fn place(
+    job: &Job,
+    candidates: &[Candidate],
+    answers_per_worker: f64,
+    keep: usize,
+) -> Vec<Plan> {
     let job = &Job {
         output_tokens: usual_output_tokens(candidates).min(job.output_tokens),
         ..*job
     };
     let peers = Peers::new(job, candidates);
+    let decode_weight = decode_weight(answers_per_worker);
     let mut plans = Cheapest::new(keep);
     if job.disaggregation != Disaggregation::Never {
-        offer_split_plans(job, candidates, &peers, &mut plans);
+        offer_split_plans(job, candidates, &peers, decode_weight, &mut plans);
     }
     if job.disaggregation != Disaggregation::Always || plans.is_empty() {
         for worker in decode_workers(candidates) {
-            let plan = unsplit_plan(job, worker, &peers);
+            let plan = unsplit_plan(job, worker, &peers, decode_weight);
             plans.offer(plan.cost.total(), plan);
         }
     }
@@ -94,17 +101,18 @@ fn usual_output_tokens(candidates: &[Candidate]) -> u32 {
     (means.sum::<f64>() / workers as f64) as u32
 }
 
-fn unsplit_plan(job: &Job, worker: &Candidate, peers: &Peers) -> Plan {
+fn unsplit_plan(job: &Job, worker: &Candidate, peers: &Peers, decode_weight: f64) -> Plan {
     let work = PromptWork::on(worker, job, peers);
-    let stalled_decodes =
-        worker.compute_seconds(work.uncached_tokens) * f64::from(worker.pressure.decodes);
+    let stalled_decodes = worker.compute_seconds(work.uncached_tokens)
+        * f64::from(worker.pressure.decodes)
+        * STALLED_SHARE;
     Plan {
         decode: worker.slot,
         prefill: None,
         peer: work.peer,
         uncached_tokens: work.uncached_tokens,
         cost: Cost {
-            decode: DECODE_WEIGHT * (worker.decode_seconds(job) + stalled_decodes),
+            decode: decode_weight * (worker.decode_seconds(job) + stalled_decodes),
             ..work.cost
         },
     }
@@ -114,6 +122,7 @@ fn offer_split_plans(
     job: &Job,
     candidates: &[Candidate],
     peers: &Peers,
+    decode_weight: f64,
     plans: &mut Cheapest<Plan>,
 ) {
     let prefills: Vec<_> = candidates
@@ -133,7 +142,7 @@ fn offer_split_plans(
     let mut receivers = Cheapest::new(DECODES_TO_PAIR);
     for worker in decode_workers(candidates) {
         if compatible_with(worker).next().is_some() {
-            let receiver = Receiver::on(worker, job);
+            let receiver = Receiver::on(worker, job, decode_weight);
             receivers.offer(receiver.cost.total(), receiver);
         }
     }
@@ -206,14 +215,15 @@ struct Receiver<'a> {
 }
 
 impl<'a> Receiver<'a> {
-    fn on(worker: &'a Candidate<'a>, job: &Job) -> Self {
+    fn on(worker: &'a Candidate<'a>, job: &Job, decode_weight: f64) -> Self {
         let prefix = worker.own_prefix();
         let missing_tokens = job.prompt_tokens - prefix.tokens;
         let stalled_by_prompts = worker.queued_prefill_seconds();
         let cost = Cost {
             queue: worker.wait_for_blocks(job) + prefix.load_seconds,
+            load: worker.adapter_seconds,
             transfer: f64::from(missing_tokens) * worker.rates.transfer_token_seconds,
-            decode: DECODE_WEIGHT * (worker.decode_seconds(job) + stalled_by_prompts),
+            decode: decode_weight * (worker.decode_seconds(job) + stalled_by_prompts),
             ..Cost::default()
         };
         Self { worker, cost }

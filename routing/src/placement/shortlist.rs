@@ -5,7 +5,7 @@ use baton_crds::Disaggregation;
 use baton_protocol::wire::Role;
 
 use super::cheapest::Cheapest;
-use super::estimate::{COPY_SURCHARGE, Candidate, DECODE_WEIGHT, Job, RECOMPUTE_SURCHARGE};
+use super::estimate::{COPY_SURCHARGE, Candidate, Job, RECOMPUTE_SURCHARGE, decode_weight};
 use crate::index::Slot;
 
 /// Up to this many workers are all scored.
@@ -20,6 +20,9 @@ const TYPICAL: Job = Job {
     may_pull: false,
     is_batch: false,
 };
+
+/// On each worker. A sketch is of one worker, and cannot know the fleet's mean.
+const TYPICAL_ANSWERS: f64 = 6.0;
 
 /// As much of a worker's load as the shortlist needs.
 #[derive(Debug, Clone, Copy, Default)]
@@ -82,6 +85,8 @@ pub struct Shortlist {
     /// However busy it is, it may be pulled from.
     longest_holder: Option<Offered>,
     longest_held: u32,
+    decode_workers: usize,
+    answers: u64,
 }
 
 struct RolePicks {
@@ -110,6 +115,8 @@ impl Shortlist {
             decodes: role_picks(),
             longest_holder: None,
             longest_held: 0,
+            decode_workers: 0,
+            answers: 0,
         }
     }
 
@@ -125,7 +132,11 @@ impl Shortlist {
         }
         let picks = match sketch.role {
             Role::Prefill => &mut self.prefills,
-            Role::Decode | Role::Both => &mut self.decodes,
+            Role::Decode | Role::Both => {
+                self.decode_workers += 1;
+                self.answers += u64::from(sketch.answers);
+                &mut self.decodes
+            }
         };
         let pulling = sketch.cost(self.prompt_tokens, COPY_SURCHARGE);
         picks.free.offer(pulling, offered);
@@ -138,6 +149,11 @@ impl Shortlist {
             self.longest_held = held_tokens;
             self.longest_holder = Some(offered);
         }
+    }
+
+    /// Over all decode workers that were offered. Those that it keeps are less busy than most.
+    pub fn answers_per_worker(&self) -> f64 {
+        self.answers as f64 / self.decode_workers.max(1) as f64
     }
 
     /// In the order in which they were offered, which decides ties.

@@ -96,7 +96,16 @@ fn plans(job: Job, candidates: &[Candidate], keep: usize) -> Vec<Plan> {
     for (slot, candidate) in (0..).zip(&mut candidates) {
         candidate.slot = Slot(slot);
     }
-    place(&job, &candidates, keep)
+    let answers: u32 = decode_workers(&candidates)
+        .map(|worker| worker.pressure.decodes)
+        .sum();
+    let decode_workers = decode_workers(&candidates).count().max(1);
+    place(
+        &job,
+        &candidates,
+        f64::from(answers) / decode_workers as f64,
+        keep,
+    )
 }
 
 fn best(job: Job, candidates: &[Candidate]) -> Plan {
@@ -269,10 +278,14 @@ fn a_shortlist_of_a_large_fleet_loses_little() {
             shortlist.offer(Slot(number), &LoadSketch::of(&candidate), cached);
             fleet.push(candidate);
         }
+        let answers = shortlist.answers_per_worker();
         let slots = shortlist.into_slots();
         let few: Vec<_> = slots.iter().map(|slot| fleet[slot.index()]).collect();
         assert!(few.len() <= 17);
-        assert!(best(PULLING, &few).cost.total() < 1.1 * best(PULLING, &fleet).cost.total());
+        assert!(
+            place(&PULLING, &few, answers, 1)[0].cost.total()
+                < 1.1 * best(PULLING, &fleet).cost.total()
+        );
     }
 }
 
@@ -294,4 +307,14 @@ fn there_is_a_choice_exactly_when_several_plans_exist() {
             plans(job, &candidates, 2).len() > 1
         );
     }
+}
+
+#[test]
+fn in_a_busy_fleet_a_long_prompt_does_not_queue_to_stall_fewer_answers() {
+    let long = Job {
+        prompt_tokens: 60_000,
+        ..JOB
+    };
+    let fleet = [both().decoding(30).queued(40_000), both().decoding(60)];
+    assert_eq!(best(long, &fleet).decode, Slot(1));
 }
