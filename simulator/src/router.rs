@@ -2,20 +2,27 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use baton_protocol::wire::Role;
-use baton_protocol::{BlockHash, Blocks, Ticket, Tokens};
-use baton_routing::{Fit, HashedPrompt, Job, Peer, Picker, Query, RevisionId, Slot, Tickets};
+use baton_protocol::{BlockHash, Blocks, EvictionHint, Ticket, Tokens};
+use baton_routing::{
+    Fit, HashedPrompt, Job, Peer, Picker, Query, ReuseLearner, RevisionId, Slot, Tickets,
+};
 use parking_lot::Mutex;
 
+use crate::fleet::Fleet;
 use crate::peers::{InFlight, Offer, PeerPolicy, Prompt};
 use crate::setup::{Policy, Setup};
+use crate::worker::State;
 
 #[derive(Clone, Copy)]
 pub struct Route {
     pub decode: Slot,
     pub prefill: Option<Slot>,
     pub peer: Option<Peer>,
+    /// What Baton's picker expects to be computed. For a peer's policy, the whole prompt.
+    pub uncached: Tokens,
 }
 
 pub struct Router<'a> {
@@ -23,6 +30,8 @@ pub struct Router<'a> {
     policy: Policy,
     /// The peers' policies use only its index.
     picker: Arc<Mutex<Picker>>,
+    learner: ReuseLearner,
+    epoch: Instant,
     /// These two are the peers' bookkeeping. This one is by slot.
     in_flight: Vec<InFlight>,
     counted: HashMap<Ticket, CountedRequest>,
@@ -37,18 +46,27 @@ struct CountedRequest {
 
 impl<'a> Router<'a> {
     pub fn new(setup: &'a Setup, policy: Policy, picker: Arc<Mutex<Picker>>) -> Self {
+        let epoch = Instant::now();
         Self {
+            learner: ReuseLearner::new(epoch),
+            epoch,
             setup,
             policy,
             picker,
-            in_flight: setup.slots().map(|_| InFlight::default()).collect(),
+            in_flight: Vec::new(),
             counted: HashMap::new(),
         }
     }
 
     /// `hashes` are those of all of the prompt's complete blocks. Tickets count up, and ties go to
     /// each worker in turn.
-    pub fn place(&mut self, ticket: Ticket, prompt: Tokens, hashes: &[BlockHash]) -> Route {
+    pub fn place(
+        &mut self,
+        ticket: Ticket,
+        prompt: Tokens,
+        hashes: &[BlockHash],
+        fleet: &Fleet,
+    ) -> Route {
         let block_size = self.setup.block_size;
         // The last token is always computed, so its block cannot be a hit.
         let reusable = block_size.complete_blocks(Tokens(prompt.0 - 1));
@@ -63,11 +81,34 @@ impl<'a> Router<'a> {
                     tokens: prompt.0 as u64,
                     hashes,
                     block_size,
-                    token_seconds: self.setup.timing().step_time.token,
+                    token_seconds: self.setup.timing.prompt_token_seconds,
                 };
-                self.place_as_peer(policy, ticket, &prompt, &hashed.hashes)
+                self.place_as_peer(policy, ticket, &prompt, &hashed.hashes, fleet)
             }
         }
+    }
+
+    /// Peers keep LRU.
+    pub fn eviction_hint(
+        &mut self,
+        prompt: Tokens,
+        hashes: &[BlockHash],
+        now: Duration,
+    ) -> EvictionHint {
+        if self.policy != Policy::Cost || !self.setup.gives_hints {
+            return EvictionHint::default();
+        }
+        let now = self.epoch + now;
+        if self.learner.is_due(now) {
+            let capacity = self.picker.lock().capacity_tokens(RevisionId::FIRST);
+            self.learner.update(capacity, now);
+        }
+        let block_size = self.setup.block_size;
+        let reusable = &hashes[..block_size.complete_blocks(Tokens(prompt.0 - 1)).0];
+        EvictionHint::new(
+            &self.learner.observe(reusable, block_size, prompt, now),
+            block_size,
+        )
     }
 
     fn pick(&self, ticket: Ticket, prompt: Tokens, hashed: HashedPrompt) -> Route {
@@ -78,12 +119,14 @@ impl<'a> Router<'a> {
                 output_tokens: u32::MAX,
                 disaggregation: self.setup.disaggregation,
                 may_pull: self.setup.may_pull,
+                is_batch: false,
             },
             fit: Fit {
                 revision: RevisionId::FIRST,
                 room: 1,
             },
             avoided: &[],
+            adapter_costs: None,
             hashed: &[hashed],
             rotation: ticket.0 as usize,
             tickets: Tickets {
@@ -98,6 +141,7 @@ impl<'a> Router<'a> {
             decode: booking.plan.decode,
             prefill: booking.plan.prefill,
             peer: booking.peer,
+            uncached: Tokens(booking.plan.uncached_tokens as usize),
         }
     }
 
@@ -107,17 +151,19 @@ impl<'a> Router<'a> {
         ticket: Ticket,
         prompt: &Prompt,
         reusable: &[BlockHash],
+        fleet: &Fleet,
     ) -> Route {
+        self.in_flight
+            .resize_with(fleet.workers.len(), InFlight::default);
         let depths = self.picker.lock().index.lookup(reusable);
         let uncached_tokens = |slot: Slot| {
-            let held = depths.get(slot.index()).map_or(0, |held| held.device);
+            let held = depths.get(slot.index()).map_or(0, |held| held.disk);
             prompt.tokens - prompt.block_size.tokens_in(Blocks(held as usize)).0 as u64
         };
         let choose = |role: Role, tokens_to_compute: &dyn Fn(Slot) -> u64| {
-            let mut offers: Vec<_> = self
-                .setup
-                .slots()
-                .filter(|slot| self.setup.role(*slot) == role)
+            let mut offers: Vec<_> = fleet
+                .slots(role, State::Serving)
+                .into_iter()
                 .map(|slot| Offer {
                     slot,
                     in_flight: &self.in_flight[slot.index()],
@@ -128,17 +174,19 @@ impl<'a> Router<'a> {
             offers.rotate_left(first);
             policy.choose(prompt, &offers)
         };
-        let route = if self.setup.prefill_workers > 0 {
+        let route = if !fleet.slots(Role::Prefill, State::Serving).is_empty() {
             Route {
                 decode: choose(Role::Both, &|_| 0),
                 prefill: Some(choose(Role::Prefill, &uncached_tokens)),
                 peer: None,
+                uncached: Tokens(prompt.tokens as usize),
             }
         } else {
             Route {
                 decode: choose(Role::Both, &uncached_tokens),
                 prefill: None,
                 peer: None,
+                uncached: Tokens(prompt.tokens as usize),
             }
         };
 
@@ -176,7 +224,7 @@ impl<'a> Router<'a> {
 
 impl Route {
     /// The worker that computes the prompt.
-    fn prompt_worker(&self) -> Slot {
+    pub fn prompt_worker(&self) -> Slot {
         self.prefill.unwrap_or(self.decode)
     }
 }

@@ -1,53 +1,75 @@
 //! The simulated fleet, and the policies that can place requests on it.
 
 use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
 
-use baton_crds::Disaggregation;
-use baton_protocol::wire::Role;
+use baton_crds::{Autoscaling, Disaggregation, Targets};
 use baton_protocol::{BlockSize, Blocks, Tokens};
-use baton_routing::Slot;
-use baton_worker::Timing;
+use baton_routing::PerTier;
 
 use crate::peers::PeerPolicy;
+use crate::timing::TimingModel;
 
+#[derive(Clone)]
 pub struct Setup {
-    /// In all. At least one of them must decode.
+    /// In all, at the start. At least one of them must decode.
     pub workers: u16,
     /// How many of them have the role `Prefill`.
     pub prefill_workers: u16,
     /// For [`Policy::Cost`]. The other policies always use a prefill worker if there is one.
     pub disaggregation: Disaggregation,
-    /// Per worker.
-    pub cache_size: Tokens,
+    /// Per worker. It has no lower tier of size 0.
+    pub cache_sizes: PerTier<Tokens>,
     pub block_size: BlockSize,
+    pub timing: TimingModel,
     /// How many times faster than recorded the requests arrive.
     pub arrival_speedup: f64,
-    /// How many times faster than the timing model the workers are.
-    pub engine_speedup: f64,
     /// Whether [`Policy::Cost`] may pull a prefix from a peer.
     pub may_pull: bool,
+    /// Whether it gives eviction hints.
+    pub gives_hints: bool,
+    pub targets: Targets,
+    pub changes: FleetChanges,
+    /// The figures are those of the requests that arrive in this time.
+    pub measured: Range<Duration>,
+}
+
+/// What happens to the fleet during a replay.
+#[derive(Clone, Default)]
+pub struct FleetChanges {
+    /// How long a new worker takes until it serves.
+    pub startup: Duration,
+    /// For each pool.
+    pub autoscaling: Option<Autoscaling>,
+    /// From then on each worker is replaced, one in each pool at a time.
+    pub rollout_at: Option<Duration>,
+    pub resize: Option<ScheduledResize>,
+    /// Whether prefixes move from workers that leave, and to workers that join.
+    pub migrates_prefixes: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct ScheduledResize {
+    pub at: Duration,
+    pub decode_workers: u16,
 }
 
 impl Setup {
     /// Per worker.
-    pub fn cache_blocks(&self) -> Blocks {
-        self.block_size.complete_blocks(self.cache_size)
+    pub fn cache_blocks(&self) -> PerTier<Blocks> {
+        self.cache_sizes
+            .map(|size| self.block_size.complete_blocks(*size))
     }
 
-    pub(crate) fn slots(&self) -> impl Iterator<Item = Slot> {
-        (0..self.workers).map(Slot)
+    /// Tiers hold copies of each other's blocks, so this is all that a worker can keep.
+    pub(crate) fn largest_tier(&self) -> Blocks {
+        let PerTier { device, host, disk } = self.cache_blocks();
+        device.max(host).max(disk)
     }
 
-    pub(crate) fn role(&self, slot: Slot) -> Role {
-        if slot.0 < self.prefill_workers {
-            Role::Prefill
-        } else {
-            Role::Both
-        }
-    }
-
-    pub(crate) fn timing(&self) -> Timing {
-        Timing::new(self.engine_speedup)
+    pub(crate) fn arrival_of(&self, request: &crate::trace::Request) -> Duration {
+        Duration::from_secs_f64(request.arrival_seconds / self.arrival_speedup)
     }
 }
 
@@ -59,12 +81,13 @@ pub enum Policy {
 }
 
 impl Policy {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Cost,
         Self::Peer(PeerPolicy::RoundRobin),
         Self::Peer(PeerPolicy::Dynamo),
         Self::Peer(PeerPolicy::LlmD),
         Self::Peer(PeerPolicy::Lmetric),
+        Self::Peer(PeerPolicy::DynamoTwoTier),
     ];
 
     pub fn name(self) -> &'static str {
@@ -74,6 +97,7 @@ impl Policy {
             Self::Peer(PeerPolicy::Dynamo) => "dynamo",
             Self::Peer(PeerPolicy::LlmD) => "llm-d",
             Self::Peer(PeerPolicy::Lmetric) => "lmetric",
+            Self::Peer(PeerPolicy::DynamoTwoTier) => "dynamo-1.8",
         }
     }
 }

@@ -1,14 +1,17 @@
 //! Reads request traces in Mooncake's format.
 
 use std::collections::HashMap;
+use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use baton_protocol::{BlockHash, Tokens};
+use baton_protocol::{BlockHash, BlockSize, Tokens};
 use serde::Deserialize;
 use serde_json::Value;
 
 /// The parent of every prompt's first block.
 pub const ROOT_HASH: BlockHash = BlockHash([0; 16]);
+/// The multiplier of the PCG64 generator.
+const MIXER: u128 = 0x2360_ed05_1fc6_5da4_4385_df64_9fcc_f645;
 /// About thirty years. The virtual clock holds a thousand times this.
 const LONGEST_TRACE_MS: f64 = 1e12;
 
@@ -106,12 +109,95 @@ impl Trace {
         self.dropped_requests += before - self.requests.len();
     }
 
+    /// Moves the arrivals, so that their rate rises smoothly to `factor` times what it is at the
+    /// start, and falls again. The trace keeps its length.
+    pub fn swing(&mut self, factor: f64) {
+        let length = self
+            .requests
+            .last()
+            .map_or(0.0, |last| last.arrival_seconds);
+        if length == 0.0 {
+            return;
+        }
+        self.spread_ties();
+        let depth = (factor - 1.0) / (factor + 1.0);
+        // The share of the requests that have arrived by each share of the time.
+        let arrived_by = |time: f64| time - depth * (TAU * time).sin() / TAU;
+        for request in &mut self.requests {
+            let mut bounds = 0.0..1.0_f64;
+            while bounds.end - bounds.start > 1e-9 {
+                let middle = bounds.start.midpoint(bounds.end);
+                if arrived_by(middle) < request.arrival_seconds / length {
+                    bounds.start = middle;
+                } else {
+                    bounds.end = middle;
+                }
+            }
+            request.arrival_seconds = bounds.start * length;
+        }
+    }
+
+    /// A coarse clock gives many requests one timestamp. Left together, they would come in bursts
+    /// of the same size however light the load.
+    fn spread_ties(&mut self) {
+        let mut ties = self
+            .requests
+            .chunk_by_mut(|a, b| a.arrival_seconds == b.arrival_seconds)
+            .peekable();
+        while let Some(tied) = ties.next()
+            && let Some(next) = ties.peek()
+        {
+            let pause = (next[0].arrival_seconds - tied[0].arrival_seconds) / tied.len() as f64;
+            for (index, request) in tied.iter_mut().enumerate() {
+                request.arrival_seconds += pause * index as f64;
+            }
+        }
+    }
+
     pub fn dropped_requests(&self) -> usize {
         self.dropped_requests
     }
 
+    pub(crate) fn tokens_per_id(&self) -> usize {
+        self.tokens_per_id
+    }
+
+    /// Prompt and output together.
+    pub(crate) fn longest(&self) -> Tokens {
+        let lengths = self
+            .requests
+            .iter()
+            .map(|request| request.prompt_tokens + request.output_tokens as usize);
+        Tokens(lengths.max().unwrap_or(0))
+    }
+
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty()
+    }
+
+    /// For the prompt's complete blocks. Like real hashes, each depends on all tokens up to its
+    /// end, but they take far less time than hashing every token.
+    pub(crate) fn hashes(&self, request: &Request, block_size: BlockSize) -> Vec<BlockHash> {
+        let token_at = |position: usize| {
+            let id = request.ids.get(position / self.tokens_per_id);
+            id.copied().unwrap_or(request.own_token)
+        };
+        let mut state = 0_u128;
+        let blocks = block_size.complete_blocks(Tokens(request.prompt_tokens));
+        let hash_block = |block: usize| {
+            let mut position = block * block_size.get();
+            while position < (block + 1) * block_size.get() {
+                state = (state + 1 + u128::from(token_at(position))).wrapping_mul(MIXER);
+                state = (state ^ state >> 64) >> 1;
+                position = (position + 1).next_multiple_of(self.tokens_per_id);
+            }
+            BlockHash(state.to_le_bytes())
+        };
+        (0..blocks.0).map(hash_block).collect()
     }
 
     /// Prompts agree for exactly as long as their ids do.
@@ -212,5 +298,38 @@ mod tests {
             );
             assert!(error.contains(cause), "{error:?} lacks {cause:?}");
         }
+    }
+
+    #[test]
+    fn blocks_have_one_name_exactly_where_prompts_agree() {
+        let lines = [
+            line(0, 12, "[1, 2, 3, 4]"),
+            line(1, 12, "[1, 2, 5, 4]"),
+            line(2, 11, "[1, 2, 3]"),
+        ];
+        let trace = Trace::parse(&lines.join("\n"), 3).unwrap();
+        for size in 1..8 {
+            let named = |request| trace.hashes(request, BlockSize::new(size).unwrap());
+            let real = |request| ROOT_HASH.chain(&trace.prompt(request), size);
+            let agree =
+                |a: Vec<BlockHash>, b| Vec::from_iter(a.into_iter().zip(b).map(|(a, b)| a == b));
+            let first = &trace.requests[0];
+            for other in &trace.requests {
+                assert_eq!(
+                    agree(named(first), named(other)),
+                    agree(real(first), real(other))
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_swing_makes_the_middle_that_many_times_as_busy_as_the_ends() {
+        let lines = Vec::from_iter((0..=1000).map(|second| line(second * 1000, 2, "[1]")));
+        let mut trace = Trace::parse(&lines.join("\n"), 2).unwrap();
+        trace.swing(4.0);
+        let at = |index: usize| trace.requests[index].arrival_seconds;
+        assert!((at(1) / (at(501) - at(500)) - 4.0).abs() < 0.01);
+        assert!((at(1000) - 1000.0).abs() < 0.01);
     }
 }

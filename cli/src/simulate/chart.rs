@@ -60,7 +60,7 @@ pub fn draw(summaries: &[Summary], setup: &Setup) -> String {
         summaries[0].requests,
         setup.arrival_speedup,
         setup.workers,
-        setup.cache_size.0,
+        setup.cache_sizes.device.0,
         summaries[0].pooled_hit_rate * 100.0
     );
     let mut elements = vec![

@@ -1,26 +1,23 @@
 //! `baton simulate`: the simulator's flags, and its figures as a table, JSON or a chart.
 
 mod chart;
+pub mod flags;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use baton_crds::Disaggregation;
-use baton_protocol::{BlockSize, Blocks, Tokens};
-use baton_simulator::{Policy, Setup, Summary, Trace};
+use baton_crds::{Autoscaling, Disaggregation, Targets, TimeSpan};
+use baton_simulator::{FleetChanges, Policy, ScheduledResize, Setup, Summary};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 
+use self::flags::{Inputs, ReplayFlags};
+
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// JSON lines with timestamp (ms), input_length, output_length and hash_ids, or - for standard
-    /// input
-    #[arg(long, value_name = "FILE")]
-    trace: PathBuf,
-    /// The tokens that each of the trace's hash_ids stands for
-    #[arg(long, value_name = "N", default_value_t = 512)]
-    #[arg(value_parser = value_parser!(u32).range(1..))]
-    trace_block_size: u32,
+    #[command(flatten)]
+    replay: ReplayFlags,
     #[command(flatten)]
     fleet: FleetFlags,
     /// One or more, separated by commas [default: cost, or all with --chart]
@@ -32,6 +29,8 @@ pub struct Arguments {
     /// Write a comparison of the policies as SVG
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    #[command(flatten)]
+    changes: ChangeFlags,
 }
 
 #[derive(clap::Args)]
@@ -46,45 +45,100 @@ struct FleetFlags {
     /// When `cost` uses a Prefill worker: Auto, Always or Never. The other policies always do
     #[arg(long, value_name = "WHEN", default_value = "Auto", value_parser = disaggregation)]
     disaggregation: Disaggregation,
-    /// Each worker's cache
-    #[arg(long, value_name = "N", default_value_t = 1 << 20)]
-    cache_tokens: u32,
-    /// Tokens per block
-    #[arg(long, value_name = "N", default_value_t = 64)]
-    #[arg(value_parser = value_parser!(u32).range(1..))]
-    block_size: u32,
-    /// How many times faster than recorded the requests arrive
-    #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = factor)]
-    arrival_speedup: f64,
-    /// How many times faster than the timing model the workers are
-    #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = factor)]
-    engine_speedup: f64,
     /// Under `cost`, never pull a prefix from a peer
     #[arg(long)]
     no_pulls: bool,
+    /// Under `cost`, evict the least recently used, as the other policies do
+    #[arg(long)]
+    no_hints: bool,
+    /// The target for the time to a first token, such as 2s
+    #[arg(long, value_name = "TIME")]
+    first_token: Option<TimeSpan>,
+    /// The target for an answer's mean gap between tokens, such as 50ms
+    #[arg(long, value_name = "TIME")]
+    token_gap: Option<TimeSpan>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "A fleet that changes")]
+struct ChangeFlags {
+    /// Autoscale each pool, up to this many workers
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    max_workers: Option<u16>,
+    /// With --max-workers: the fewest in each pool [default: 1]
+    #[arg(long, value_name = "N", requires = "max_workers")]
+    min_workers: Option<u16>,
+    /// How long a new worker takes until it serves
+    #[arg(long, value_name = "TIME", default_value = "1m")]
+    startup: TimeSpan,
+    /// Begin to replace every worker at this time of the replay
+    #[arg(long, value_name = "TIME")]
+    rollout_at: Option<TimeSpan>,
+    /// Change the number of decode workers to this, at --scale-at
+    #[arg(
+        long,
+        value_name = "N",
+        requires = "scale_at",
+        conflicts_with = "max_workers"
+    )]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    scale_to: Option<u16>,
+    /// When to do so
+    #[arg(long, value_name = "TIME", requires = "scale_to")]
+    scale_at: Option<TimeSpan>,
+    /// Move no prefixes when workers leave or join
+    #[arg(long)]
+    no_migration: bool,
+    /// Count only requests that arrive from this time on
+    #[arg(long, value_name = "TIME")]
+    measure_from: Option<TimeSpan>,
+    /// Count only requests that arrive before this time
+    #[arg(long, value_name = "TIME")]
+    measure_until: Option<TimeSpan>,
 }
 
 impl FleetFlags {
-    fn into_setup(self) -> Result<Setup> {
+    fn apply_to(self, setup: &mut Setup) -> Result<()> {
         ensure!(
             self.prefill_workers < self.workers,
             "--prefill-workers must leave at least one of --workers to decode"
         );
-        let setup = Setup {
-            workers: self.workers,
-            prefill_workers: self.prefill_workers,
-            disaggregation: self.disaggregation,
-            cache_size: Tokens(self.cache_tokens as usize),
-            block_size: BlockSize::new(self.block_size as usize).expect("clap has refused 0"),
-            arrival_speedup: self.arrival_speedup,
-            engine_speedup: self.engine_speedup,
-            may_pull: !self.no_pulls,
+        setup.workers = self.workers;
+        setup.prefill_workers = self.prefill_workers;
+        setup.disaggregation = self.disaggregation;
+        setup.may_pull = !self.no_pulls;
+        setup.gives_hints = !self.no_hints;
+        setup.targets = Targets {
+            first_token: self.first_token,
+            token_gap: self.token_gap,
         };
+        Ok(())
+    }
+}
+
+impl ChangeFlags {
+    fn apply_to(self, setup: &mut Setup) -> Result<()> {
         ensure!(
-            setup.cache_blocks() > Blocks(0),
-            "--cache-tokens must hold at least one block of --block-size tokens"
+            self.min_workers <= self.max_workers,
+            "--min-workers must not be above --max-workers"
         );
-        Ok(setup)
+        let resize = self.scale_at.zip(self.scale_to);
+        setup.changes = FleetChanges {
+            startup: self.startup.0,
+            autoscaling: self.max_workers.map(|max_replicas| Autoscaling {
+                min_replicas: self.min_workers,
+                max_replicas,
+            }),
+            rollout_at: self.rollout_at.map(|at| at.0),
+            resize: resize.map(|(at, decode_workers)| ScheduledResize {
+                at: at.0,
+                decode_workers,
+            }),
+            migrates_prefixes: !self.no_migration,
+        };
+        let from = self.measure_from.map_or(Duration::ZERO, |time| time.0);
+        setup.measured = from..self.measure_until.map_or(Duration::MAX, |time| time.0);
+        Ok(())
     }
 }
 
@@ -97,13 +151,6 @@ fn policy_parser() -> impl TypedValueParser<Value = Policy> {
         let named = Policy::ALL.into_iter().find(|policy| policy.name() == name);
         named.expect("clap has checked the name")
     })
-}
-
-fn factor(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|factor| (1e-3..=1e9).contains(factor))
-        .ok_or("it must be a number from 0.001 to 1e9")
 }
 
 fn disaggregation(text: &str) -> Result<Disaggregation, &'static str> {
@@ -119,8 +166,11 @@ fn disaggregation(text: &str) -> Result<Disaggregation, &'static str> {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let setup = arguments.fleet.into_setup()?;
-    let trace = read_trace(&arguments.trace, arguments.trace_block_size, &setup)?;
+    let Inputs {
+        trace, mut setup, ..
+    } = arguments.replay.read()?;
+    arguments.fleet.apply_to(&mut setup)?;
+    arguments.changes.apply_to(&mut setup)?;
     let policies = if !arguments.policy.is_empty() {
         arguments.policy
     } else if arguments.chart.is_some() {
@@ -135,7 +185,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             println!("{}", serde_json::json!(summary));
         }
     } else {
-        print_table(&summaries);
+        print_table(&summaries, &setup);
     }
     if let Some(path) = arguments.chart {
         std::fs::write(&path, chart::draw(&summaries, &setup))
@@ -144,28 +194,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// Without the requests that do not fit a worker.
-fn read_trace(path: &Path, tokens_per_id: u32, setup: &Setup) -> Result<Trace> {
-    let mut trace = crate::input::read_text(path)
-        .and_then(|text| Trace::parse(&text, tokens_per_id as usize))
-        .with_context(|| format!("cannot use the trace {}", path.display()))?;
-    trace.drop_longer_than(setup.block_size.tokens_in(setup.cache_blocks()));
-    ensure!(
-        !trace.is_empty(),
-        "no request of the trace fits in --cache-tokens {}",
-        setup.cache_size.0
-    );
-    let dropped = trace.dropped_requests();
-    if dropped > 0 {
-        eprintln!(
-            "warning: leaving out {dropped} request(s) longer than --cache-tokens, which workers \
-             would refuse"
-        );
-    }
-    Ok(trace)
-}
-
-fn print_table(summaries: &[Summary]) {
+fn print_table(summaries: &[Summary], setup: &Setup) {
     let percent = |share: f64| format!("{:.1}%", share * 100.0);
     let millis = |time: f64| format!("{time:.1} ms");
     let header = [
@@ -176,6 +205,9 @@ fn print_table(summaries: &[Summary]) {
         "MEAN TTFT",
         "P99 TTFT",
         "MEAN ITL",
+        "P99 ITL",
+        "WITHIN TARGETS",
+        "WORKER-HOURS",
     ];
     let rows = summaries.iter().map(|summary| {
         [
@@ -186,6 +218,13 @@ fn print_table(summaries: &[Summary]) {
             millis(summary.ttft_mean_ms),
             millis(summary.ttft_p99_ms),
             millis(summary.itl_mean_ms),
+            millis(summary.itl_p99_ms),
+            if setup.targets == Targets::default() {
+                "-".into()
+            } else {
+                percent(summary.attainment)
+            },
+            format!("{:.2}", summary.worker_hours),
         ]
     });
     println!("{}", crate::table::render(header, rows));

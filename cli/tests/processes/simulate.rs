@@ -5,7 +5,7 @@ use baton_e2e::{baton, run};
 use super::*;
 
 /// Conversations that share a system prompt, and grow by a turn at a time.
-fn conversations() -> Vec<Value> {
+pub fn conversations() -> Vec<Value> {
     let mut random = fastrand::Rng::with_seed(1);
     let mut histories = vec![vec![0]; 40];
     let request = |number: u64| {
@@ -22,6 +22,10 @@ fn conversations() -> Vec<Value> {
 }
 
 async fn simulate(trace: &[Value], flags: &str) -> Result<String, String> {
+    replay("simulate", trace, flags).await
+}
+
+pub async fn replay(command: &str, trace: &[Value], flags: &str) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(
         &file,
@@ -32,7 +36,7 @@ async fn simulate(trace: &[Value], flags: &str) -> Result<String, String> {
     )
     .unwrap();
     run(baton()
-        .args(["simulate", "--trace"])
+        .args([command, "--trace"])
         .arg(file.path())
         .args(flags.split_whitespace()))
     .await
@@ -40,17 +44,22 @@ async fn simulate(trace: &[Value], flags: &str) -> Result<String, String> {
 
 /// One policy's line of `--json`.
 #[derive(Debug, PartialEq, serde::Deserialize)]
-struct Figures {
+pub struct Figures {
     requests: usize,
     hit_rate: f64,
     pulled_rate: f64,
+    lower_tier_rate: f64,
     pooled_hit_rate: f64,
-    ttft_mean_ms: f64,
+    pub ttft_mean_ms: f64,
     ttft_p99_ms: f64,
-    itl_mean_ms: f64,
+    pub itl_mean_ms: f64,
+    itl_p99_ms: f64,
+    pub attainment: f64,
+    pub worker_hours: f64,
+    pub peak_workers: usize,
 }
 
-async fn figures(trace: &[Value], flags: &str) -> Vec<Figures> {
+pub async fn figures(trace: &[Value], flags: &str) -> Vec<Figures> {
     let printed = simulate(trace, &format!("--json {flags}")).await.unwrap();
     let lines = printed.lines();
     lines
@@ -76,6 +85,19 @@ async fn two_requests_give_the_figures_of_the_timing_model() {
     assert_close(found.ttft_mean_ms, (cold + warm) / 2.0);
     assert_close(found.ttft_p99_ms, cold);
     assert_close(found.itl_mean_ms, step_ms(1.0, 1000.0));
+    assert_close(found.itl_p99_ms, step_ms(1.0, 1000.0));
+    for (targets, attainment) in [
+        ("--first-token 20ms", 0.5),
+        ("--token-gap 9ms", 0.0),
+        ("--token-gap 10ms", 1.0),
+    ] {
+        let found = figures(
+            &[request(0), request(1000)],
+            &format!("--workers 1 {targets}"),
+        )
+        .await;
+        assert_eq!(found[0].attainment, attainment, "{targets}");
+    }
 }
 
 #[tokio::test]
@@ -126,7 +148,14 @@ async fn a_chart_compares_every_policy_and_bad_settings_are_named() {
         .await
         .unwrap();
     let chart = std::fs::read_to_string(path).unwrap();
-    for policy in ["cost", "round-robin", "dynamo", "llm-d", "lmetric"] {
+    for policy in [
+        "cost",
+        "round-robin",
+        "dynamo",
+        "llm-d",
+        "lmetric",
+        "dynamo-1.8",
+    ] {
         assert!(
             table.contains(&format!("\n{policy} ")) && chart.contains(&format!(">{policy}<")),
             "{policy}"
