@@ -55,7 +55,10 @@ impl JsonSchema for PodTemplate {
 pub struct Status {
     /// The generation that this status describes.
     pub observed_generation: i64,
-    /// The number of pods that exist.
+    /// The number of pods that there should be: `spec.replicas`, or what autoscaling has decided.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub desired_replicas: Option<i32>,
+    /// The number of pods that exist. A worker that spans nodes counts as one.
     pub replicas: i32,
     /// The number of pods that are ready.
     pub ready_replicas: i32,

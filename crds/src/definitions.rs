@@ -61,6 +61,8 @@ fn definition<K: CustomResourceExt>(adjust: impl FnOnce(&mut Value)) -> Value {
         json!({"name": "Available", "type": "integer", "jsonPath": ".status.readyReplicas"}),
         json!({"name": "Ready", "type": "string", "jsonPath": ready("status")}),
         json!({"name": "Reason", "type": "string", "jsonPath": ready("reason")}),
+        json!({"name": "Size", "type": "integer", "jsonPath": ".status.desiredReplicas", "priority": 1}),
+        json!({"name": "Image", "type": "string", "jsonPath": ".status.image", "priority": 1}),
         json!({"name": "Message", "type": "string", "jsonPath": ready("message"), "priority": 1}),
         json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}),
     ] {

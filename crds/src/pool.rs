@@ -49,10 +49,14 @@ pub struct WorkerPoolSpec {
     /// `Both` workers generate tokens, and compute a prompt themselves when no Prefill worker does.
     #[serde(default)]
     pub role: Role,
-    /// The number of workers. Leave it out when an autoscaler sets it.
+    /// The number of workers. Leave it out when an autoscaler sets it. With `autoscaling` it is ignored.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
+    /// Lets the operator size the pool for its load and its Router's `targets`. Changing it restarts
+    /// nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autoscaling: Option<Autoscaling>,
     /// The Baton image. The default is the operator's, with `-cuda` added to its tag for the Native
     /// engine with `gpus`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -340,6 +344,20 @@ impl Model {
 }
 
 impl WorkerPoolSpec {
+    /// How many workers it starts with.
+    pub fn first_replicas(&self) -> i32 {
+        self.autoscaling
+            .map_or(self.replicas, |limits| limits.limit(1) as i32)
+    }
+
+    pub fn gpu_resource_or_default(&self) -> &str {
+        self.gpu_resource.as_deref().unwrap_or("nvidia.com/gpu")
+    }
+
+    pub fn pods_per_worker(&self) -> usize {
+        self.nodes.unwrap_or(1).into()
+    }
+
     pub fn engine_chooses_block_size(&self) -> bool {
         self.engine.kind == EngineKind::Vllm && self.kv_cache.block_size.is_none()
     }
@@ -367,6 +385,7 @@ impl WorkerPoolSpec {
         Self {
             router: String::new(),
             replicas: 1,
+            autoscaling: None,
             image: None,
             rollout: Rollout::default(),
             disruption_budget: None,

@@ -48,8 +48,12 @@ pub struct RouterSpec {
     /// How requests are placed on workers.
     #[serde(default)]
     pub placement: Placement,
+    /// The latencies that 99% of requests should stay within. Autoscaling aims for them, and misses
+    /// are counted. Changing them restarts nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub targets: Option<Targets>,
     /// Makes clients give an API key. In the Secret, each entry is named after a tenant and holds
-    /// that tenant's key.
+    /// that tenant's keys, one a line.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_keys_secret_ref: Option<SecretRef>,
     /// Each tenant's weight, priority, quota and models. One that is not listed has the defaults.

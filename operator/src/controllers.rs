@@ -50,6 +50,7 @@ pub async fn run(scope: Scope, image: OperatorImage, metrics: &Metrics) {
         )
         .owns(scope.api::<Meta<ConfigMap>>(), children_of::<WorkerPool>());
     let known_pools = pools.store();
+    let pools_to_size = pools.store();
     // A pool's status says whether its Router exists.
     let pools = pools.watches(
         scope.api::<Meta<Router>>(),

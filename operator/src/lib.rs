@@ -10,6 +10,7 @@ mod coldest;
 mod commits;
 mod controllers;
 mod diagnose;
+mod events;
 mod failure;
 mod fleet_token;
 mod groups;

@@ -164,7 +164,37 @@ impl Observer {
         self.ask(ip, &token).await
     }
 
-    async fn fleet_token(&self, namespace: &str) -> Result<String> {
+    /// From those that are ready.
+    pub async fn topology_from_each_replica(
+        &self,
+        namespace: &str,
+        router: &str,
+    ) -> Result<Vec<Topology>> {
+        let of_router = ListParams::default()
+            .match_any()
+            .labels(&format!("{ROUTER_LABEL}={router}"));
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace)
+            .list(&of_router)
+            .await?;
+        let token = self.fleet_token(namespace).await?;
+        let asking = pods
+            .iter()
+            .filter_map(ip_if_ready)
+            .map(|ip| self.ask(ip, &token));
+        futures::future::try_join_all(asking).await
+    }
+
+    async fn ask(&self, ip: IpAddr, tokens: &Entries) -> Result<Topology> {
+        let url = format!("http://{}/topology", SocketAddr::new(ip, ADMIN_PORT));
+        let mut request = self.http.get(url).bearer_auth(&tokens.token);
+        if let Some(previous) = &tokens.previous {
+            request = request.header(PREVIOUS_TOKEN_HEADER, format!("Bearer {previous}"));
+        }
+        let response = request.send().await?;
+        Ok(response.error_for_status()?.json().await?)
+    }
+
+    async fn fleet_token(&self, namespace: &str) -> Result<Entries> {
         let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
         let secret = secrets.get(FLEET_TOKEN_SECRET).await?;
         Entries::of(&secret).context("the Secret has no token")

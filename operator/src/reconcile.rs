@@ -9,17 +9,18 @@ use k8s_openapi::api::core::v1::{self, Pod};
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::core::DeserializeGuard;
 use kube::runtime::controller::Action;
-use kube::runtime::events::{Event, EventType, Recorder};
+use kube::runtime::events::EventType;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::apply::apply;
-use crate::children::{DeploymentPlan, MANAGER, OperatorImage, Owner};
+use crate::autoscale::Sizes;
+use crate::children::{DeploymentPlan, MANAGER, OperatorImage, Owner, wanted_replicas};
 use crate::failure::{Failure, is_conflict};
 use crate::observe::Observer;
 use crate::problem::{Problem, Reason};
 use crate::status::Findings;
-use crate::{coldest, commits, diagnose, fleet_token, status};
+use crate::{adapters, coldest, commits, diagnose, events, fleet_token, status};
 
 /// Watches bring every change. This is for one that a broken watch has missed.
 const RESYNC: Duration = Duration::from_secs(600);
@@ -29,13 +30,13 @@ pub struct Context {
     client: Client,
     image: OperatorImage,
     pub observer: Observer,
-    events: Recorder,
+    pub sizes: Sizes,
 }
 
 impl Context {
     pub fn new(client: Client, image: OperatorImage) -> Self {
         Self {
-            events: Recorder::new(client.clone(), MANAGER.into()),
+            sizes: Sizes::default(),
             observer: Observer::new(client.clone()),
             client,
             image,
@@ -80,6 +81,19 @@ pub async fn reconcile<K: Owner>(
     let deployments = Api::<Deployment>::namespaced(context.client.clone(), &namespace);
     let live = deployments.get_opt(&resource.child_name()).await?;
 
+    let sizing = resource.autoscaling().map(|limits| {
+        let present = live
+            .as_ref()
+            .map_or(limits.limit(1), |live| wanted_replicas(live) as u32);
+        context
+            .sizes
+            .of(resource.uid().unwrap_or_default(), present)
+    });
+    let sized = sizing
+        .as_ref()
+        .map(|sizing| resource.with_replicas(sizing.size as i32));
+    let resource = sized.as_ref().unwrap_or(resource);
+
     let applied = apply_children(resource, live.as_ref(), &context).await;
     let readiness = match &applied {
         Ok(applied) => examine(resource, &applied.deployment, &context.client).await?,
@@ -95,11 +109,6 @@ pub async fn reconcile<K: Owner>(
             ),
             look_again_after: RETRY,
         },
-    };
-    let report = if resource.is_pool() {
-        context.observer.of(&namespace, &resource.name_any())
-    } else {
-        None
     };
     let (deployment, commit) = match &applied {
         Ok(applied) => (Some(&applied.deployment), applied.commit.clone()),
@@ -126,7 +135,7 @@ pub async fn reconcile<K: Owner>(
     let status = status::build(resource, findings, jiff::Timestamp::now());
     if resource.status() != Some(&status) {
         write_status(resource, &status, &context.client).await?;
-        record_events(resource, &status, &context.events).await;
+        record_events(resource, &status, &context.client).await;
     }
     applied?;
     Ok(Action::requeue(readiness.look_again_after))
@@ -246,22 +255,20 @@ async fn write_status<K: Owner>(
     Ok(())
 }
 
-async fn record_events<K: Owner>(resource: &K, status: &Status, events: &Recorder) {
+async fn record_events<K: Owner>(resource: &K, status: &Status, client: &Client) {
     for condition in status::notable_changes(resource, status) {
         let type_ = if condition.status == "True" {
             EventType::Normal
         } else {
             EventType::Warning
         };
-        let event = Event {
+        events::record(
+            client,
+            resource,
             type_,
-            reason: condition.reason.clone(),
-            note: Some(condition.message.clone()),
-            action: "Reconcile".into(),
-            secondary: None,
-        };
-        if let Err(error) = events.publish(&event, &resource.object_ref(&())).await {
-            tracing::warn!(%error, "cannot record an event");
-        }
+            &condition.reason,
+            condition.message.clone(),
+        )
+        .await;
     }
 }

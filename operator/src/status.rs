@@ -4,6 +4,7 @@ use baton_crds::Status;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
+use crate::autoscale::Sizing;
 use crate::children::{Owner, image_of};
 use crate::problem::{Problem, Reason};
 use crate::report::{PoolReport, RouterReport};
@@ -137,6 +138,7 @@ pub fn build<K: Owner>(resource: &K, findings: Findings, now: jiff::Timestamp) -
     let ready = condition(READY, findings.why_not_ready);
     let mut status = Status {
         observed_generation: generation,
+        desired_replicas: Some(resource.scaling().replicas),
         replicas,
         ready_replicas: counts.ready_replicas.unwrap_or(0),
         selector: resource.selector(),

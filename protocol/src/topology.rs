@@ -154,6 +154,13 @@ pub struct Worker {
     pub running: u32,
     /// Requests that wait for blocks.
     pub waiting: u32,
+    /// Prompt tokens that it has yet to compute.
+    pub queued_prefill_tokens: u64,
+    /// Requests that generate or will, and their tokens so far.
+    pub decodes: u32,
+    pub decode_tokens: u64,
+    /// The most prompt tokens in one of its steps, if that is known.
+    pub chunk_tokens: Option<u32>,
     /// Requests that this router has placed on it, and that its load does not count yet.
     pub booked: usize,
     /// How much its cache has been reused lately.

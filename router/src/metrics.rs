@@ -29,6 +29,7 @@ pub struct Metrics {
 pub struct StreamMetrics {
     tokens: Counter,
     gaps: Histogram,
+    first_token: Option<Instant>,
     last_token: Option<Instant>,
 }
 
@@ -234,6 +235,7 @@ impl StreamMetrics {
             let mean_gap = (now - last).as_secs_f64() / f64::from(count);
             self.gaps.observe(mean_gap);
         }
+        self.first_token.get_or_insert(now);
         self.last_token = Some(now);
     }
 }

@@ -7,15 +7,22 @@
 //!                      ──▶ ledger: the plan's load is booked ──▶ Booking
 //! ```
 
+mod autoscaling;
+mod heat;
 mod index;
+pub mod lane;
 mod ledger;
+mod migration;
 mod picker;
 mod placement;
 mod reuse;
 
 use std::time::Duration;
 
+pub use autoscaling::{Autoscaler, PoolFigures, Resize, SCALING_INTERVAL};
+pub use heat::Heat;
 pub use index::{Index, PerTier, Slot};
+pub use migration::{share_out, warm_up_sources};
 pub use picker::{
     Basis, Booking, Eligible, Fit, HashedPrompt, Peer, Picker, Profile, Query, Report, RevisionId,
     ServedRevision, Tickets, Unpicked, WorkerClass,

@@ -29,6 +29,14 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Size
+      type: integer
+      jsonPath: .status.desiredReplicas
+      priority: 1
+    - name: Image
+      type: string
+      jsonPath: .status.image
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -266,6 +274,11 @@ spec:
                   - type
                   type: object
                 type: array
+              desiredReplicas:
+                description: 'The number of pods that there should be: `spec.replicas`, or what autoscaling has decided.'
+                format: int32
+                nullable: true
+                type: integer
               frontEnd:
                 description: 'For a pool: what renders its chats and reads its replies, `Baton` or `Engine`.'
                 nullable: true

@@ -35,6 +35,14 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Size
+      type: integer
+      jsonPath: .status.desiredReplicas
+      priority: 1
+    - name: Image
+      type: string
+      jsonPath: .status.image
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -50,6 +58,63 @@ spec:
           spec:
             description: Identical workers that serve one model in one role.
             properties:
+              autoscaling:
+                description: |-
+                  Lets the operator size the pool for its load and its Router's `targets`. Changing it restarts
+                  nothing.
+                nullable: true
+                properties:
+                  maxReplicas:
+                    description: The most workers.
+                    maximum: 65535.0
+                    minimum: 1.0
+                    type: integer
+                  minReplicas:
+                    description: The fewest workers. With 0, the pool has none while its model is idle. By default, 1.
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                required:
+                - maxReplicas
+                type: object
+              canary:
+                description: |-
+                  Makes it a canary, which gets a fixed share of its model's conversations whatever its
+                  replicas. Changing it restarts nothing.
+                nullable: true
+                properties:
+                  percent:
+                    description: With 0, it serves only requests that ask for it in the header `x-baton-pool`.
+                    maximum: 100.0
+                    minimum: 0.0
+                    type: integer
+                required:
+                - percent
+                type: object
+              disruptionBudget:
+                description: How many workers a node's drain may take at once. By default, one.
+                nullable: true
+                properties:
+                  maxUnavailable:
+                    description: How many may be unavailable, instead of `minAvailable`.
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number, or a percentage from 0% to 100%
+                      rule: type(self) == int || self.matches('^(100|[1-9]?[0-9])%$')
+                  minAvailable:
+                    description: 'How many must stay available: a number or a percentage.'
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number, or a percentage from 0% to 100%
+                      rule: type(self) == int || self.matches('^(100|[1-9]?[0-9])%$')
+                type: object
               engine:
                 default:
                   kind: Native
@@ -337,7 +402,7 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               replicas:
                 default: 1
-                description: The number of workers. Leave it out when an autoscaler sets it.
+                description: The number of workers. Leave it out when an autoscaler sets it. With `autoscaling` it is ignored.
                 format: int32
                 minimum: 0.0
                 type: integer
@@ -492,6 +557,11 @@ spec:
                   - type
                   type: object
                 type: array
+              desiredReplicas:
+                description: 'The number of pods that there should be: `spec.replicas`, or what autoscaling has decided.'
+                format: int32
+                nullable: true
+                type: integer
               frontEnd:
                 description: 'For a pool: what renders its chats and reads its replies, `Baton` or `Engine`.'
                 nullable: true

@@ -85,7 +85,7 @@ async fn start(
     for pool in &stack.pools {
         let settings = prepare_pool(stack, pool, scratch, &mut commits).await;
         let settings = settings.with_context(|| format!("WorkerPool {}", pool.name_any()))?;
-        pools.push((pool.spec.replicas, settings));
+        pools.push((pool.spec.first_replicas(), settings));
     }
 
     let membership = watch::Sender::new(membership_without_workers(stack)?);
@@ -204,7 +204,7 @@ async fn prepare_pool(
         let token = stack.secret_text(reference);
         hub.token = Some(token.context("spec.model.tokenSecretRef")?);
     }
-    if pool.spec.replicas > 0 {
+    if pool.spec.first_replicas() > 0 {
         let revision = format!("{}@{}", spec.model.name, spec.model.revision_or_main());
         let commit = commits.get(&revision).map(String::as_str);
         let folder = hub.model_folder_at(&spec, commit).await?;

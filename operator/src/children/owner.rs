@@ -54,6 +54,7 @@ pub trait Owner:
     fn needs_cuda_image(&self) -> bool;
     fn pod_template(&self, image: &pod::Image) -> Value;
     fn scaling(&self) -> Scaling;
+    fn with_replicas(&self, replicas: i32) -> Self;
     /// All children but the Deployment.
     fn supporting_children(&self) -> Vec<Child>;
     /// One that it does without if something else has the name.

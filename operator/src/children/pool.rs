@@ -93,6 +93,16 @@ impl Owner for WorkerPool {
         }
     }
 
+    fn with_replicas(&self, replicas: i32) -> Self {
+        let mut sized = self.clone();
+        sized.spec.replicas = replicas;
+        sized
+    }
+
+    fn autoscaling(&self) -> Option<Autoscaling> {
+        self.spec.autoscaling
+    }
+
     fn supporting_children(&self) -> Vec<Child> {
         vec![
             Child::new(headless_service(self)),

@@ -63,6 +63,12 @@ impl Owner for Router {
         }
     }
 
+    fn with_replicas(&self, replicas: i32) -> Self {
+        let mut sized = self.clone();
+        sized.spec.replicas = replicas;
+        sized
+    }
+
     fn supporting_children(&self) -> Vec<Child> {
         let account = ServiceAccount {
             metadata: child_metadata(self, self.child_name()),

@@ -67,6 +67,14 @@ fn membership(services: &Store<Service>, slices: &Store<EndpointSlice>) -> Optio
     };
     for service in services.state() {
         membership.pools.extend(pool(&service));
+        if let Some(json) = service.annotations().get(TARGETS_ANNOTATION) {
+            membership.targets = serde_json::from_str(json).ok();
+        }
+        if let Some(json) = service.annotations().get(TENANTS_ANNOTATION) {
+            let tenants = serde_json::from_str(json);
+            let warn = |error: &_| tracing::warn!(%error, "keeping the tenants that are known");
+            membership.tenants = tenants.inspect_err(warn).ok();
+        }
     }
     for slice in slices.state() {
         membership.endpoints.extend(endpoints(&slice));

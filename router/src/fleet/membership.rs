@@ -1,9 +1,8 @@
 //! Keeps one link running for each endpoint that discovery names.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use baton_crds::Disaggregation;
+use baton_crds::{Disaggregation, Targets};
 use baton_protocol::FleetToken;
 use hashbrown::{HashMap, HashSet};
 use tokio::sync::watch;

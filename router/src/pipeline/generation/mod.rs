@@ -387,6 +387,19 @@ impl Generation {
     }
 }
 
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if let Some(time) = self
+            .metrics
+            .as_ref()
+            .and_then(StreamMetrics::since_first_token)
+        {
+            self.meter
+                .note_answer(time, self.order.resumed_tokens.saturating_sub(1));
+        }
+    }
+}
+
 /// How a prefill ends, if there is one.
 async fn next_finish(prefill: Option<&Assignment>) -> Option<Finish> {
     loop {
