@@ -4,6 +4,7 @@ mod admin;
 mod commit;
 mod init;
 mod input;
+mod plan;
 mod probe;
 mod process;
 mod simulate;
@@ -26,6 +27,10 @@ enum Command {
     Clear(admin::clear::Arguments),
     /// Replay a trace against simulated workers, under Baton's placement or a peer's
     Simulate(simulate::Arguments),
+    /// Find the smallest fleet that keeps 99% of a trace's requests within latency targets
+    Plan(plan::Arguments),
+    /// Time a running pool, and write a file for --timing in plan and simulate
+    Calibrate(admin::calibrate::Arguments),
     /// Test this machine's kernels and copy speeds, with nothing downloaded
     Check(baton_check::Arguments),
     /// Print a script that completes these commands in a shell
@@ -70,6 +75,8 @@ async fn run_and_exit(command: Command) {
         Command::Install { destination } => init::install(&destination),
         Command::SchemaProcess => baton_worker::schema::run_child(),
         Command::Simulate(arguments) => simulate::run(arguments),
+        Command::Plan(arguments) => plan::run(arguments),
+        Command::Calibrate(arguments) => admin::calibrate::run(arguments).await,
         Command::Check(arguments) => baton_check::run(arguments).await,
         Command::Completions { shell } => print_completions(shell),
         Command::Operator(arguments) => process::run_operator(arguments).await,

@@ -33,6 +33,8 @@ pub struct Topology {
 pub struct Router {
     pub id: String,
     pub pid: u32,
+    /// 0 from a router of the first release.
+    pub serving_port: u16,
     pub totals: RouterTotals,
 }
 

@@ -8,30 +8,39 @@ use std::time::{Duration, Instant};
 
 use baton_e2e::{Api, Fleet, TinyModel, Worker, pool, proxy};
 use futures::future::join_all;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 /// How much of the trace is replayed.
 const TRACE_REQUESTS: usize = 3000;
-/// How much faster than recorded. The workers run at their own speed.
-const ARRIVAL_SPEEDUP: f64 = 4.0;
+/// How much faster than recorded, and than their timing model.
+const ARRIVAL_SPEEDUP: f64 = 8.0;
+const ENGINE_SPEEDUP: f64 = 4.0;
 const TOKENS_PER_HASH_ID: usize = 512;
-const CACHE_TOKENS: usize = 1 << 20;
+/// So small that eviction hints matter.
+const CACHE_TOKENS: usize = 1 << 18;
 const HOT_PREFIX_REQUESTS: usize = 200;
 
-#[derive(Deserialize)]
-struct TracedRequest {
+#[derive(Serialize, Deserialize)]
+pub struct TracedRequest {
     /// In milliseconds.
-    timestamp: f64,
-    input_length: usize,
-    output_length: usize,
-    hash_ids: Vec<u64>,
+    pub timestamp: f64,
+    pub input_length: usize,
+    pub output_length: usize,
+    pub hash_ids: Vec<u64>,
 }
 
-async fn workers(fleet: &Fleet, model: &TinyModel, count: usize) -> Vec<Worker> {
+pub fn read_trace(path: &str) -> Vec<TracedRequest> {
+    let text = std::fs::read_to_string(path).unwrap();
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+async fn workers(fleet: &Fleet, model: &TinyModel, count: usize, speedup: f64) -> Vec<Worker> {
     let bytes_per_token = TinyModel::BLOCK_BYTES / 16;
     let cache = json!({"blockSize": 64, "device": CACHE_TOKENS * bytes_per_token});
-    let changes = json!({"engine": {"kind": "Simulated"}, "kvCache": cache});
+    let changes = json!({"engine": {"kind": "Simulated", "speedup": speedup}, "kvCache": cache});
     fleet.workers(&pool("w", model, changes), count).await
 }
 
@@ -40,17 +49,13 @@ pub fn addresses(workers: &[Worker]) -> Vec<SocketAddr> {
 }
 
 pub async fn several_routers(trace: &str) {
-    let trace: Vec<TracedRequest> = std::fs::read_to_string(trace)
-        .unwrap()
-        .lines()
-        .take(TRACE_REQUESTS)
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect();
+    let mut trace = read_trace(trace);
+    trace.truncate(TRACE_REQUESTS);
     let prompt_tokens: usize = trace.iter().map(|request| request.input_length).sum();
     for count in [1, 3] {
         let model = TinyModel::with_context(1, CACHE_TOKENS as u32);
         let fleet = Fleet::default();
-        let workers = workers(&fleet, &model, 8).await;
+        let workers = workers(&fleet, &model, 8, ENGINE_SPEEDUP).await;
         let addresses = addresses(&workers);
         let routers = join_all((0..count).map(|_| fleet.router(json!({}), &addresses))).await;
 
@@ -95,7 +100,7 @@ fn cached_tokens(api: Api, traced: &TracedRequest) -> impl Future<Output = u64> 
 pub async fn hot_prefix() {
     let model = TinyModel::new(1);
     let fleet = Fleet::default();
-    let workers = workers(&fleet, &model, 4).await;
+    let workers = workers(&fleet, &model, 4, 1.0).await;
     let (_router, api) = fleet.router(json!({}), &addresses(&workers)).await;
     api.ask(TinyModel::request(1, 4000, 100)).await;
     api.at_rest(1).await;
@@ -120,7 +125,7 @@ pub async fn hot_prefix() {
 pub async fn healing() {
     let model = TinyModel::new(1);
     let fleet = Fleet::default();
-    let worker = workers(&fleet, &model, 1).await.remove(0);
+    let worker = workers(&fleet, &model, 1, 1.0).await.remove(0);
     let is_losing = Arc::new(AtomicBool::new(false));
     let proxy_is_losing = is_losing.clone();
     let address = proxy(&worker, move |update, _| {

@@ -1,6 +1,7 @@
 //! `cargo bench --bench placement -- [PART]... [--trace FILE]`.
 //! The method is in docs/performance.md.
 
+mod fidelity;
 mod live;
 mod scale;
 mod sharing;
@@ -12,7 +13,7 @@ use clap::{Parser, ValueEnum};
 struct Arguments {
     /// By default, all
     parts: Vec<Part>,
-    /// A trace in Mooncake's format, for `routers`, as an absolute path
+    /// A trace in Mooncake's format, for `routers` and `fidelity`, as an absolute path
     #[arg(long)]
     trace: Option<String>,
     /// Cargo passes this.

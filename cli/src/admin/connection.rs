@@ -50,12 +50,16 @@ pub struct NamedTarget {
 
 pub struct Connection {
     route: Route,
-    token: Option<String>,
+    headers: Vec<(&'static str, String)>,
 }
 
 enum Route {
     Url(String),
-    Pod { client: kube::Client, name: String },
+    Pod {
+        client: kube::Client,
+        name: String,
+        port: u16,
+    },
 }
 
 pub struct Reply {
@@ -188,6 +192,34 @@ async fn fleet_tokens(client: &kube::Client) -> Result<(String, Option<String>)>
 }
 
 impl Connection {
+    fn new(route: Route, token: Option<String>) -> Self {
+        let header = token.map(|token| (TOKEN_HEADER, format!("Bearer {}", token.trim())));
+        Self {
+            route,
+            headers: Vec::from_iter(header),
+        }
+    }
+
+    /// The same router's serving port, which is at `url` if there is one.
+    pub fn into_serving_port(self, port: u16, url: Option<String>) -> Result<Self> {
+        let route = match (self.route, url) {
+            (_, Some(url)) => Route::to_url(&url),
+            (Route::Pod { client, name, .. }, None) => Route::Pod { client, name, port },
+            (Route::Url(admin), None) => {
+                let admin: http::Uri = admin.parse()?;
+                Route::to_url(&format!("{}:{port}", admin.host().unwrap_or_default()))
+            }
+        };
+        Ok(Self {
+            route,
+            headers: vec![("content-type", "application/json".into())],
+        })
+    }
+
+    pub fn add_header(&mut self, name: &'static str, value: &str) {
+        self.headers.push((name, value.to_owned()));
+    }
+
     pub async fn get(&self, path: &str) -> Result<Value> {
         self.send(Method::GET, path, Vec::new()).await?.success()
     }
@@ -198,8 +230,8 @@ impl Connection {
 
     async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Reply> {
         let mut request = http::Request::builder().method(method);
-        if let Some(token) = &self.token {
-            request = request.header(TOKEN_HEADER, format!("Bearer {}", token.trim()));
+        for (name, value) in &self.headers {
+            request = request.header(*name, value);
         }
         match &self.route {
             Route::Url(url) => {
@@ -219,10 +251,10 @@ impl Connection {
                 let status = response.status();
                 Reply::read(url, status, &response.bytes().await?)
             }
-            Route::Pod { client, name } => {
+            Route::Pod { client, name, port } => {
                 let namespace = client.default_namespace();
                 let pod = format!("/api/v1/namespaces/{namespace}/pods/{name}");
-                let request = request.uri(format!("{pod}:{ADMIN_PORT}/proxy{path}"));
+                let request = request.uri(format!("{pod}:{port}/proxy{path}"));
                 let response = client.send(request.body(body.into())?).await?;
                 let status = response.status();
                 Reply::read(name, status, &response.into_body().collect_bytes().await?)

@@ -57,6 +57,7 @@ impl Fleet {
             router: topology::Router {
                 id: replica.to_owned(),
                 pid: std::process::id(),
+                serving_port: 0,
                 totals,
             },
             tenants: self.tenants.describe(),

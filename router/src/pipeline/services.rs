@@ -13,6 +13,7 @@ use crate::traffic::Traffic;
 pub struct Services {
     /// Names this replica in request ids.
     pub replica: String,
+    serving_port: u16,
     pub fleet: Arc<Fleet>,
     pub admission: Admission,
     pub metrics: Metrics,
@@ -21,7 +22,7 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn new(replica: String, fleet: Arc<Fleet>) -> Self {
+    pub fn new(replica: String, serving_port: u16, fleet: Arc<Fleet>) -> Self {
         Self {
             replica,
             fleet,

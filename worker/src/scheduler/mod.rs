@@ -257,6 +257,7 @@ impl Scheduler {
             waiting: self.stages.queues.len() as u32,
             held_blocks: self.stages.cache.held() as u64,
             capacity_blocks: self.stages.cache.capacity() as u64,
+            chunk_tokens: self.settings.chunk_tokens.0 as u32,
             totals: Some(Totals {
                 preemptions: self.stages.preemptions,
                 ..self.totals
