@@ -107,19 +107,20 @@ fn plans_table(plans: &[Considered]) -> String {
             plan.prefill.clone().unwrap_or("-".into()),
             plan.peer.clone().unwrap_or("-".into()),
             plan.expected_reuse.to_string(),
-            milliseconds(plan.cost.queue),
-            milliseconds(plan.cost.prefill),
-            milliseconds(plan.cost.load),
-            milliseconds(plan.cost.transfer),
-            milliseconds(plan.cost.decode),
-            milliseconds(plan.seconds),
+            score(plan.cost.queue),
+            score(plan.cost.prefill),
+            score(plan.cost.load),
+            score(plan.cost.transfer),
+            score(plan.cost.decode),
+            score(plan.seconds),
         ]);
     }
     table::render(header, rows)
 }
 
-fn milliseconds(seconds: f64) -> String {
-    format!("{:.1}", seconds * 1e3)
+/// Costs are weighted seconds. A thousand times that is easier to read.
+fn score(cost: f64) -> String {
+    format!("{:.1}", cost * 1e3)
 }
 
 /// What became of the prompt's tokens.
