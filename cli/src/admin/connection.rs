@@ -107,10 +107,7 @@ impl Target {
             Some(token),
         );
         if let Some(previous) = previous {
-            connection.add_header(
-                PREVIOUS_TOKEN_HEADER,
-                &format!("Bearer {}", previous.trim()),
-            );
+            connection.add_header(PREVIOUS_TOKEN_HEADER, &bearer(&previous));
         }
         Ok(connection)
     }
@@ -184,16 +181,24 @@ async fn fleet_tokens(client: &kube::Client) -> Result<(String, Option<String>)>
     let secret = secret
         .with_context(|| format!("cannot read the fleet token from the cluster ({LOCAL_HINT})"))?;
     let mut entries = secret.and_then(|secret| secret.data).unwrap_or_default();
-    let mut entry = |key| String::from_utf8(entries.remove(key)?.0).ok();
-    let token = entry(FLEET_TOKEN_KEY).with_context(|| {
+    let mut entry = |key| {
+        let text = entries.remove(key).map(|bytes| String::from_utf8(bytes.0));
+        text.transpose()
+            .with_context(|| format!("{key} in the Secret {FLEET_TOKEN_SECRET} is not text"))
+    };
+    let token = entry(FLEET_TOKEN_KEY)?.with_context(|| {
         format!("the namespace {namespace} runs no Baton; try --namespace, or {LOCAL_HINT}")
     })?;
-    Ok((token, entry(PREVIOUS_TOKEN_KEY)))
+    Ok((token, entry(PREVIOUS_TOKEN_KEY)?))
+}
+
+fn bearer(token: &str) -> String {
+    format!("Bearer {}", token.trim())
 }
 
 impl Connection {
     fn new(route: Route, token: Option<String>) -> Self {
-        let header = token.map(|token| (TOKEN_HEADER, format!("Bearer {}", token.trim())));
+        let header = token.map(|token| (TOKEN_HEADER, bearer(&token)));
         Self {
             route,
             headers: Vec::from_iter(header),
