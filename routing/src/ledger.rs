@@ -64,6 +64,7 @@ pub struct Ledger {
     host_tokens: u64,
     disk_tokens: u64,
     rates: Rates,
+    prefilled_tokens: u64,
 }
 
 impl Ledger {
@@ -91,6 +92,7 @@ impl Ledger {
         self.host_tokens = tokens_of_tier("host").unwrap_or(0);
         self.disk_tokens = tokens_of_tier("disk").unwrap_or(0);
         self.rates = load.rates.unwrap_or_default();
+        self.prefilled_tokens = load.totals.unwrap_or_default().prefilled_tokens;
         for ticket in accepted {
             self.bookings.remove(&Ticket(*ticket));
         }
@@ -132,6 +134,10 @@ impl Ledger {
 
     pub fn rates(&self) -> &Rates {
         &self.rates
+    }
+
+    pub fn prefilled_tokens(&self) -> u64 {
+        self.prefilled_tokens
     }
 
     fn add_up(&mut self) {

@@ -72,6 +72,7 @@ impl Worker {
             context: u32::MAX,
             identity: 0,
             family: None,
+            pool: role as u64,
             serves_pulls: true,
             location: Location {
                 node,

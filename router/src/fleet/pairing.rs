@@ -118,6 +118,7 @@ mod tests {
                 context: 100,
                 identity,
                 family: None,
+                pool: 0,
                 serves_pulls: true,
                 location: Location::default(),
             },

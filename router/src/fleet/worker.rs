@@ -63,6 +63,7 @@ impl ConnectedWorker {
         let profile = Profile {
             revision: revision.id,
             role: hello.role(),
+            pool: fingerprint(&endpoint.pool),
             context: hello.model.as_ref().map_or(0, |model| model.max_tokens),
             identity: fingerprint(Identity::new(&revision.weights_digest, &cache_identity)),
             family: family.map(|family| fingerprint((&revision.weights_digest, family))),

@@ -17,6 +17,7 @@ fn join(picker: &mut Picker, role: Role, context: u32, block_size: usize) -> Slo
         context,
         identity: block_size as u64,
         family: None,
+        pool: 0,
         serves_pulls: true,
         location: Location::default(),
     };

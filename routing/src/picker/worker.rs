@@ -26,6 +26,8 @@ impl RevisionId {
 pub struct Profile {
     pub revision: RevisionId,
     pub role: Role,
+    /// Equal for the workers of one pool.
+    pub pool: u64,
     /// The most tokens that it takes, prompt and output together.
     pub context: u32,
     /// Peers exchange blocks only if this is equal.
@@ -109,7 +111,9 @@ impl Worker {
         Candidate {
             slot,
             role: self.profile.role,
+            pool: self.profile.pool,
             rates: self.ledger.rates(),
+            prefilled_tokens: self.ledger.prefilled_tokens(),
             pressure: self.ledger.pressure(),
             capacity_tokens: self.ledger.capacity_tokens(),
             cached,

@@ -71,7 +71,11 @@ impl Location {
 pub struct Candidate<'a> {
     pub slot: Slot,
     pub role: Role,
+    /// Equal for the workers of one pool.
+    pub pool: u64,
     pub rates: &'a Rates,
+    /// Since it started. The more there are, the better it knows its rates.
+    pub prefilled_tokens: u64,
     pub pressure: Pressure,
     pub capacity_tokens: Option<u64>,
     /// Leading prompt tokens that it holds in each tier together with the nearer ones.

@@ -3,10 +3,13 @@
 mod adapters;
 mod cheapest;
 mod estimate;
+mod noise;
 mod peers;
 mod shortlist;
 #[cfg(test)]
 mod tests;
+
+use std::iter::zip;
 
 use baton_crds::Disaggregation;
 use baton_protocol::wire::Role;
@@ -16,6 +19,7 @@ pub use self::adapters::{AdapterOffer, adapter_costs};
 use self::cheapest::Cheapest;
 use self::estimate::{COPY_SURCHARGE, RECOMPUTE_SURCHARGE, STALLED_SHARE, decode_weight};
 pub use self::estimate::{Candidate, Job, Location};
+use self::noise::rates_without_noise;
 use self::peers::Peers;
 pub use self::shortlist::{LoadSketch, Shortlist};
 use crate::index::Slot;
@@ -70,6 +74,10 @@ pub fn place(
     answers_per_worker: f64,
     keep: usize,
 ) -> Vec<Plan> {
+    let rates = rates_without_noise(candidates);
+    let candidates = &zip(candidates, &rates)
+        .map(|(worker, rates)| Candidate { rates, ..*worker })
+        .collect::<Vec<_>>();
     let job = &Job {
         output_tokens: usual_output_tokens(candidates).min(job.output_tokens),
         ..*job

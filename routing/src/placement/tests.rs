@@ -38,7 +38,9 @@ fn worker(role: Role) -> Candidate<'static> {
     Candidate {
         slot: Slot::default(),
         role,
+        pool: 0,
         rates: &RATES,
+        prefilled_tokens: 1_000_000,
         pressure: Pressure::default(),
         capacity_tokens: None,
         cached: PerTier::default(),
@@ -124,6 +126,73 @@ fn the_cache_wins_until_its_queue_costs_more_than_recomputing() {
 fn among_equal_caches_the_lighter_decode_load_wins() {
     let candidates = [both().decoding(2), both().decoding(1)];
     assert_eq!(best(JOB, &candidates).decode, Slot(1));
+}
+
+/// As a worker of vLLM has them after a burst.
+const SLOW_STEPS: Rates = Rates {
+    step_seconds: 0.025,
+    ..RATES
+};
+
+#[test]
+fn noise_in_a_pools_rates_does_not_outweigh_a_cached_prefix() {
+    let holder = Candidate {
+        rates: &SLOW_STEPS,
+        ..both().on_device(512)
+    };
+    assert_eq!(best(JOB, &[both(), holder]).decode, Slot(1));
+}
+
+#[test]
+fn a_worker_that_once_seemed_slow_gets_work_as_soon_as_its_peer_has_some() {
+    let rates = &Rates {
+        token_seconds: RATES.token_seconds * 1.5,
+        ..SLOW_STEPS
+    };
+    let idle = Candidate { rates, ..both() };
+    let busy = both().queued(200).decoding(1);
+    assert_eq!(best(JOB, &[busy, idle]).decode, Slot(1));
+}
+
+#[test]
+fn a_new_workers_warm_up_does_not_keep_work_away_from_it() {
+    let rates = &Rates {
+        token_seconds: RATES.token_seconds * 4.3,
+        ..RATES
+    };
+    let new = Candidate {
+        rates,
+        prefilled_tokens: 0,
+        ..both()
+    };
+    for prefilled_tokens in [0, 1_000_000] {
+        let busy = Candidate {
+            prefilled_tokens,
+            ..both().queued(200).decoding(1)
+        };
+        assert_eq!(best(JOB, &[busy, new]).decode, Slot(1));
+        assert_eq!(best(JOB, &[busy, new, new]).decode, Slot(1));
+    }
+}
+
+#[test]
+fn a_slower_pool_and_a_much_slower_worker_are_not_taken_for_noise() {
+    let of_another_pool = Candidate {
+        pool: 1,
+        rates: &SLOW_STEPS,
+        ..both().on_device(512)
+    };
+    assert_eq!(best(JOB, &[of_another_pool, both()]).decode, Slot(1));
+
+    let rates = &Rates {
+        step_seconds: RATES.step_seconds * 10.0,
+        ..RATES
+    };
+    let much_slower = Candidate {
+        rates,
+        ..both().on_device(512)
+    };
+    assert_eq!(best(JOB, &[much_slower, both()]).decode, Slot(1));
 }
 
 #[test]
