@@ -1,6 +1,7 @@
 //! Agents' clients finish their tool loops.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -37,18 +38,26 @@ async fn each_finishes_a_tool_loop() {
 }
 
 /// Kills the worker in the middle of a call. What it has generated since never arrives.
-async fn doomed(worker: &Worker) -> SocketAddr {
+///
+/// The router may notice the death before the fatal token, which the next worker then generates
+/// again. So all workers share `answer_has_killed`, and each answer kills only one.
+async fn doomed(worker: &Worker, answer_has_killed: Arc<AtomicBool>) -> SocketAddr {
     let pid = worker.process.pid;
     let is_dead = AtomicBool::new(false);
     let edit = move |output: &mut Output| {
         let fatal = output.tokens.iter().position(|token| *token == FATAL_TOKEN);
         if is_dead.load(Relaxed) {
             output.tokens.clear();
-        } else if let Some(position) = fatal {
+        } else if let Some(position) = fatal
+            && !answer_has_killed.swap(true, Relaxed)
+        {
             output.tokens.truncate(position + 1);
             is_dead.store(true, Relaxed);
             signal(pid, Signal::KILL);
         } else {
+            if output.finish() != Finish::None {
+                answer_has_killed.store(false, Relaxed);
+            }
             return;
         }
         output.set_finish(Finish::None);
@@ -62,7 +71,11 @@ async fn each_finishes_though_a_worker_is_killed_in_every_call() {
     let fleet = Fleet::default();
     let pool = pool("w", &parrot, json!({"kvCache": {"device": "32Mi"}}));
     let workers = fleet.workers(&pool, LOOPS + 1).await;
-    let addresses = futures::future::join_all(workers.iter().map(doomed)).await;
+    let answer_has_killed = Arc::new(AtomicBool::new(false));
+    let proxies = workers
+        .iter()
+        .map(|worker| doomed(worker, answer_has_killed.clone()));
+    let addresses = futures::future::join_all(proxies).await;
     let (_router, api) = fleet.router(json!({}), &addresses).await;
     run_loops(&api).await;
     assert_eq!(api.metric("baton_takeovers").await, LOOPS as f64);
