@@ -16,7 +16,10 @@ pub async fn smollm2_folder() -> PathBuf {
 
 /// Downloads the model once, into Hugging Face's cache.
 pub async fn hub_folder(name: &str) -> PathBuf {
-    let spec = serde_json::from_value(json!({"router": "", "model": {"name": name}})).unwrap();
+    // For the native engine, a model that it cannot run is refused.
+    let kind = if name == SMOLLM2 { "Native" } else { "VLLM" };
+    let spec = json!({"router": "", "model": {"name": name}, "engine": {"kind": kind}});
+    let spec = serde_json::from_value(spec).unwrap();
     baton_worker::download::Hub::from_env()
         .model_folder(&spec)
         .await
