@@ -1,6 +1,7 @@
 //! Real processes that die, freeze, stall or are cut off, and clients that hang up.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use baton_e2e::{Api, Fleet, Reply, Signal, eventually, proxy, signal};
 use baton_protocol::wire::state_update::Update;
@@ -169,6 +170,30 @@ async fn a_stream_waits_for_its_only_worker_to_be_restarted() {
 }
 
 #[tokio::test]
+async fn a_request_that_loses_the_only_worker_waits_as_long_as_the_router_says() {
+    let stack = Up::start(&[
+        router(json!({"waitForWorkerSeconds": 600})),
+        pool("w", &TinyModel::new(1), json!({})),
+    ])
+    .await;
+    let request = TinyModel::request(1, 10, 20);
+    let expected = stack.ask(request.clone()).await;
+    let worker = pid(&stack.workers().await[0]);
+    signal(worker, Signal::STOP);
+    let release = async {
+        eventually("the router has lost it", async || {
+            stack.workers().await.is_empty().then_some(())
+        })
+        .await;
+        // Longer than a takeover waits.
+        tokio::time::sleep(Duration::from_secs(11)).await;
+        signal(worker, Signal::CONT);
+    };
+    let (reply, ()) = tokio::join!(stack.ask(request), release);
+    assert_eq!(reply.token_ids(), expected.token_ids());
+}
+
+#[tokio::test]
 async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
     let model = TinyModel::with_context(1, 1_000_000);
     // A pod's grace period, so that the stream has time to finish on a slow machine.
@@ -186,7 +211,7 @@ async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
         let response = stack.begin(merged(request.clone(), endless)).await;
         signal(router, fault);
         if fault == Signal::STOP {
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
             signal(router, Signal::CONT);
         } else {
             joins += 2;

@@ -205,14 +205,17 @@ impl Fleet {
         workers.any(|worker| worker.front_end.is_like(engine))
     }
 
+    /// Whether any decode worker of the order's revision is up in the pools that it may use.
+    pub fn has_worker_for(&self, order: &SharedOrder) -> bool {
+        let registry = self.registry.lock();
+        allowed_workers(&registry, order).next().is_some()
+    }
+
     /// Whether the order's model is now served by other revisions alone, or its adapter has been
     /// changed or removed.
     pub fn has_replaced(&self, order: &SharedOrder) -> bool {
         let registry = self.registry.lock();
-        let workers = decode_workers(&registry, order.revision.id);
-        let mut workers = workers
-            .filter(|worker| order.steering.allows(&worker.endpoint.pool))
-            .peekable();
+        let mut workers = allowed_workers(&registry, order).peekable();
         match (workers.peek(), &order.adapter) {
             (None, _) => served_revisions(&registry, &order.revision.model)
                 .next()
@@ -292,4 +295,12 @@ fn decode_workers(
 ) -> impl Iterator<Item = &ConnectedWorker> {
     let workers = registry.workers().map(|(_, worker)| worker);
     workers.filter(move |worker| worker.revision.id == revision && worker.can_decode())
+}
+
+fn allowed_workers<'a>(
+    registry: &'a Registry,
+    order: &SharedOrder,
+) -> impl Iterator<Item = &'a ConnectedWorker> {
+    let workers = decode_workers(registry, order.revision.id);
+    workers.filter(|worker| order.steering.allows(&worker.endpoint.pool))
 }

@@ -193,11 +193,18 @@ impl Pipeline {
                 Ok(started) => break started,
                 Err(error) => error,
             };
-            let is_replaced = error.kind == ErrorKind::NoWorker && self.is_outdated(&choices.order);
-            if !(is_replaced && may_pin_again) {
+            if error.kind != ErrorKind::NoWorker {
                 return Err(error);
             }
-            may_pin_again = false;
+            // If its last worker has gone, it waits for the next as a new request would.
+            let may_wait = caller.arrived.elapsed() < self.settings.worker_wait
+                && !services.fleet.has_worker_for(&choices.order);
+            if !may_wait {
+                if !(may_pin_again && self.is_outdated(&choices.order)) {
+                    return Err(error);
+                }
+                may_pin_again = false;
+            }
             Prepared {
                 pinned,
                 prompts,
