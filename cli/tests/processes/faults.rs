@@ -194,6 +194,20 @@ async fn a_request_that_loses_the_only_worker_waits_as_long_as_the_router_says()
 }
 
 #[tokio::test]
+async fn a_router_that_was_paused_keeps_its_workers() {
+    let stack = one_worker(&TinyModel::new(1), json!({"replicas": 4})).await;
+    let router = pid(&stack.topology().await["router"]);
+    signal(router, Signal::STOP);
+    // Longer than a worker may be silent.
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    signal(router, Signal::CONT);
+    stack.all_ready(4).await;
+    stack.ask(TinyModel::request(1, 10, 20)).await;
+    let log = stack.process.log();
+    assert!(!log.contains("it went silent"), "{log}");
+}
+
+#[tokio::test]
 async fn a_router_finishes_its_streams_and_a_dead_one_leaves_nothing_held() {
     let model = TinyModel::with_context(1, 1_000_000);
     // A pod's grace period, so that the stream has time to finish on a slow machine.

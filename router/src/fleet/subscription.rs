@@ -1,5 +1,6 @@
 //! The stream on which a worker tells of its blocks and its load.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -15,6 +16,9 @@ use super::session::Client;
 /// A worker that misses three heartbeats is frozen or cut off.
 pub(super) const SILENCE_LIMIT: Duration =
     Duration::from_millis(HEARTBEAT.as_millis() as u64 * 7 / 2);
+/// The end of [`SILENCE_LIMIT`] is timed on its own. A router that was itself paused or throttled
+/// then has this long to read what arrived meanwhile.
+const LAST_CHANCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Subscription {
     pub hello: Hello,
@@ -45,9 +49,13 @@ impl Subscription {
 }
 
 async fn next_update(updates: &mut Streaming<StateUpdate>) -> Result<StateUpdate> {
-    let update = timeout(SILENCE_LIMIT, updates.message())
-        .await
-        .context("it went silent")?;
+    let mut message = pin!(updates.message());
+    let update = match timeout(SILENCE_LIMIT - LAST_CHANCE, &mut message).await {
+        Ok(update) => update,
+        Err(_) => timeout(LAST_CHANCE, message)
+            .await
+            .context("it went silent")?,
+    };
     update
         .context("the connection broke")?
         .context("it closed its stream")
