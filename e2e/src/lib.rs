@@ -33,4 +33,4 @@ pub use redis_server::Redis;
 pub use reply::Reply;
 pub use rustix::process::Signal;
 pub use up::{Up, pool, router};
-pub use wait::{PATIENCE, eventually};
+pub use wait::{PATIENCE, eventually, poll};

@@ -1,6 +1,6 @@
 //! A pool's adapters change while its pod runs, on the Simulated engine.
 
-use baton_e2e::{TinyLora, TinyModel, eventually, merged};
+use baton_e2e::{TinyLora, TinyModel, merged};
 use serde_json::{Value, json};
 
 use crate::kubectl::*;

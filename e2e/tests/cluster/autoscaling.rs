@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 
-use baton_e2e::eventually;
 use serde_json::json;
 
 use crate::kubectl::*;

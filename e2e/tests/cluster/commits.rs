@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, UdpSocket};
 
+use baton_e2e::TinyModel;
 use baton_e2e::hub::MockHub;
-use baton_e2e::{TinyModel, eventually};
 use serde_json::json;
 
 use crate::kubectl::*;

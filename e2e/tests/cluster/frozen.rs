@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use baton_e2e::{Signal, eventually, signal};
+use baton_e2e::{Signal, signal};
 use serde_json::json;
 
 use crate::kubectl::*;

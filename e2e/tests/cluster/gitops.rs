@@ -1,6 +1,5 @@
 //! The operator under tools that apply, compare and upgrade again and again.
 
-use baton_e2e::eventually;
 use serde_json::{Value, json};
 
 use crate::kubectl::*;

@@ -1,8 +1,9 @@
 //! Drives the cluster as its users do.
 
 use std::process::Stdio;
+use std::time::Duration;
 
-use baton_e2e::{TinyModel, eventually, merged};
+use baton_e2e::{TinyModel, merged};
 use baton_protocol::topology::Topology;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -15,6 +16,11 @@ pub const NAMESPACE: &str = "baton-e2e";
 pub fn setting(name: &str) -> String {
     std::env::var(name)
         .unwrap_or_else(|_| panic!("{name} is not set; run this test through e2e/run"))
+}
+
+/// Each check starts `kubectl`, and a dozen waits run at once, so they leave the pods time to run.
+pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
+    baton_e2e::poll(what, Duration::from_secs(1), check).await
 }
 
 /// Standard output, or standard error if the command fails.
@@ -195,7 +201,8 @@ pub async fn patch(resource: &str, spec: Value) {
 
 pub async fn post(router: &str, route: &str, request: Value) -> Result<Value, String> {
     let path = format!("/api/v1/namespaces/{NAMESPACE}/services/{router}:8000/proxy/v1/{route}");
-    let command = format!("kubectl create --raw {path} -f -");
+    // Only its log has the body of an error that is not Kubernetes' own.
+    let command = format!("kubectl create -v=8 --raw {path} -f -");
     let answer = attempt(&command, &request.to_string()).await?;
     Ok(serde_json::from_str(&answer).unwrap())
 }

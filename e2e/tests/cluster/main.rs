@@ -26,9 +26,7 @@ mod released;
 mod rollouts;
 mod sharing;
 
-use baton_e2e::eventually;
-
-use self::kubectl::{attempt, install_chart, run, this_image};
+use self::kubectl::{attempt, eventually, install_chart, run, this_image};
 
 /// One test, because each stage needs the cluster as the one before left it.
 #[tokio::test]

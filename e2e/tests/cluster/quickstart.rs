@@ -1,6 +1,6 @@
 //! The quickstart, with the real model.
 
-use baton_e2e::{SMOLLM2, eventually, merged};
+use baton_e2e::{SMOLLM2, merged};
 use baton_protocol::topology::{Worker, WorkerState};
 use serde_json::{Value, json};
 

@@ -1,6 +1,6 @@
 //! What is refused at apply, and how trouble that shows only later is reported.
 
-use baton_e2e::{baton, eventually, merged};
+use baton_e2e::{baton, merged};
 use serde_json::{Value, json};
 
 use crate::kubectl::*;

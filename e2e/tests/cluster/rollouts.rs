@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use baton_e2e::{TinyModel, eventually, merged};
+use baton_e2e::{TinyModel, merged};
 use serde_json::{Value, json};
 
 use crate::kubectl::*;

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use baton_e2e::{Api, Process, Reply, eventually};
+use baton_e2e::{Api, Process, Reply};
 use serde_json::json;
 
 use crate::kubectl::*;
