@@ -70,7 +70,7 @@ impl PoolRates {
     }
 }
 
-fn has_measured(worker: &Candidate) -> bool {
+pub fn has_measured(worker: &Candidate) -> bool {
     worker.prefilled_tokens >= TOKENS_TO_MEASURE
 }
 

@@ -6,6 +6,7 @@ use baton_protocol::wire::Role;
 
 use super::cheapest::Cheapest;
 use super::estimate::{COPY_SURCHARGE, Candidate, Job, RECOMPUTE_SURCHARGE, decode_weight};
+use super::noise::has_measured;
 use crate::index::Slot;
 
 /// Up to this many workers are all scored.
@@ -28,6 +29,7 @@ const TYPICAL_ANSWERS: f64 = 6.0;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct LoadSketch {
     pub role: Role,
+    has_measured: bool,
     /// What its load would cost a typical request.
     backlog_seconds: f32,
     /// What it would cost a batch request on top of that.
@@ -49,6 +51,7 @@ impl LoadSketch {
         }
         Self {
             role: worker.role,
+            has_measured: has_measured(worker),
             backlog_seconds: backlog_seconds as f32,
             batch_backlog_seconds: batch_backlog_seconds as f32,
             token_seconds: worker.rates.token_seconds as f32,
@@ -92,6 +95,9 @@ pub struct Shortlist {
 struct RolePicks {
     warm: Cheapest<Offered>,
     free: Cheapest<Offered>,
+    /// The least busy worker that has only its warm-up to go by. If that was slow, it would
+    /// otherwise get no work, and so never measure again.
+    unmeasured: Cheapest<Offered>,
 }
 
 /// It sorts by the order of the offers.
@@ -106,6 +112,7 @@ impl Shortlist {
         let role_picks = || RolePicks {
             warm: Cheapest::new(PICKS),
             free: Cheapest::new(PICKS),
+            unmeasured: Cheapest::new(1),
         };
         Self {
             prompt_tokens,
@@ -140,6 +147,10 @@ impl Shortlist {
         };
         let pulling = sketch.cost(self.prompt_tokens, COPY_SURCHARGE);
         picks.free.offer(pulling, offered);
+        if !sketch.has_measured {
+            let backlog = f64::from(sketch.backlog_seconds);
+            picks.unmeasured.offer(backlog, offered);
+        }
         if held_tokens > 0 {
             let uncached_tokens = self.prompt_tokens - held_tokens;
             let computing = sketch.cost(uncached_tokens, 1.0 + RECOMPUTE_SURCHARGE);
@@ -161,11 +172,12 @@ impl Shortlist {
         if self.offers <= SMALL_FLEET {
             return self.first_offered;
         }
-        let mut picks = Vec::with_capacity(4 * PICKS + 1);
+        let mut picks = Vec::with_capacity(4 * PICKS + 3);
         picks.extend(self.longest_holder);
         for role in [self.prefills, self.decodes] {
             picks.extend(role.warm.into_items());
             picks.extend(role.free.into_items());
+            picks.extend(role.unmeasured.into_items());
         }
         picks.sort_unstable();
         picks.dedup();

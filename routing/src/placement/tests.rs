@@ -359,6 +359,25 @@ fn a_shortlist_of_a_large_fleet_loses_little() {
 }
 
 #[test]
+fn a_shortlist_keeps_an_idle_worker_whose_warm_up_was_slow() {
+    let slow_warm_up = Rates {
+        token_seconds: 4.0 * RATES.token_seconds,
+        ..RATES
+    };
+    let newcomer = Candidate {
+        rates: &slow_warm_up,
+        prefilled_tokens: 0,
+        ..both()
+    };
+    let mut shortlist = Shortlist::new(JOB.prompt_tokens);
+    for number in 0..100 {
+        shortlist.offer(Slot(number), &LoadSketch::of(&both().queued(2000)), 0);
+    }
+    shortlist.offer(Slot(100), &LoadSketch::of(&newcomer), 0);
+    assert!(shortlist.into_slots().contains(&Slot(100)));
+}
+
+#[test]
 fn there_is_a_choice_exactly_when_several_plans_exist() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..2000 {
