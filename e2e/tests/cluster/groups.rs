@@ -22,14 +22,19 @@ fn pool(name: &str, changes: Value) -> Value {
     pool
 }
 
-pub async fn test() {
+async fn set_slots_per_node(count: u32) {
     for node in run("kubectl get nodes -o name").await.lines() {
-        let status = json!({"status": {"capacity": {SLOT: "2"}, "allocatable": {SLOT: "2"}}});
+        let slots = json!({SLOT: count.to_string()});
+        let status = json!({"status": {"capacity": slots, "allocatable": slots}});
         run(&format!(
             "kubectl patch {node} --subresource status --type merge -p {status}"
         ))
         .await;
     }
+}
+
+pub async fn test() {
+    set_slots_per_node(2).await;
     let router = resource("Router", "wide", json!({}));
     let changes = json!({"replicas": 2, "rollout": {"maxSurge": 0, "maxUnavailable": 1}});
     apply(list([router, pool("wide", changes)])).await.unwrap();
@@ -122,6 +127,8 @@ async fn only_one_group_may_be_disrupted_and_it_heals() {
     let [first, second] = &ready_groups().await[..] else {
         unreachable!();
     };
+    // Otherwise the first group could heal before the second is tried.
+    set_slots_per_node(0).await;
     eventually("a follower is evicted", async || {
         evict(&first.followers[0].id).await.ok()
     })
@@ -129,6 +136,7 @@ async fn only_one_group_may_be_disrupted_and_it_heals() {
     for pod in [&second.id, &second.followers[0].id] {
         assert!(evict(pod).await.unwrap_err().contains("disruption budget"));
     }
+    set_slots_per_node(2).await;
     eventually("its leader has another follower", async || {
         let mut groups = ready_groups().await.into_iter();
         groups.find(|group| group.id == first.id && group.followers[0].id != first.followers[0].id)
