@@ -171,9 +171,10 @@ async fn a_stream_waits_for_its_only_worker_to_be_restarted() {
 
 #[tokio::test]
 async fn a_request_that_loses_the_only_worker_waits_as_long_as_the_router_says() {
+    let model = TinyModel::new(1);
     let stack = Up::start(&[
         router(json!({"waitForWorkerSeconds": 600})),
-        pool("w", &TinyModel::new(1), json!({})),
+        pool("w", &model, json!({})),
     ])
     .await;
     let request = TinyModel::request(1, 10, 20);
