@@ -78,13 +78,8 @@ fn first_cause(deployment: &Deployment, pods: &[Pod], failed_mounts: &[Event]) -
             return explain_a_missing_spare_gpu(problem, &status);
         }
     }
-    for event in failed_mounts {
-        let waits_for_it = |pod| is_being_created(pod) && pod.uid() == event.involved_object.uid;
-        if let Some(message) = &event.message
-            && pods.iter().any(waits_for_it)
-        {
-            return Problem::new(Reason::VolumeMissing, message);
-        }
+    if let Some(message) = why_unmounted(pods, failed_mounts) {
+        return Problem::new(Reason::VolumeMissing, message);
     }
     let wanted = wanted_replicas(deployment);
     let updated = status.updated_replicas.unwrap_or(0);
@@ -151,6 +146,17 @@ fn explain_a_missing_spare_gpu(problem: Problem, status: &DeploymentStatus) -> P
         problem.message
     );
     Problem::new(Reason::NoSpareGpu, message).lasting_if(true)
+}
+
+/// The latest failure counts, since the Event of one that has passed stays for an hour.
+fn why_unmounted<'a>(pods: &[Pod], failed_mounts: &'a [Event]) -> Option<&'a String> {
+    let holds_up_a_pod = |event: &&Event| {
+        pods.iter()
+            .any(|pod| is_being_created(pod) && pod.uid() == event.involved_object.uid)
+    };
+    let events = failed_mounts.iter().filter(holds_up_a_pod);
+    let latest = events.max_by_key(|event| &event.last_timestamp)?;
+    latest.message.as_ref()
 }
 
 fn why_unschedulable(pod: &PodStatus) -> Option<Problem> {
@@ -297,6 +303,29 @@ mod tests {
             cause(json!({})),
             "Progressing: 2 pods wanted, 2 up to date, 1 available"
         );
+    }
+
+    #[test]
+    fn of_several_failed_mounts_the_latest_is_the_cause() {
+        let creating = json!([{"state": {"waiting": {"reason": "ContainerCreating"}}}]);
+        let pod = json!({"metadata": {"uid": "p"}, "status": {"containerStatuses": creating}});
+        let failed_mount = |pod: &str, minute: u32, message: &str| {
+            from_value(json!({
+                "involvedObject": {"uid": pod},
+                "lastTimestamp": format!("2030-01-01T10:0{minute}:00Z"),
+                "message": message,
+            }))
+            .unwrap()
+        };
+        let events = [
+            failed_mount("p", 1, "failed to sync secret cache"),
+            failed_mount("p", 3, "secret not found"),
+            failed_mount("p", 2, "connection refused"),
+            failed_mount("another", 4, "claim not found"),
+        ];
+        let deployment = deployment_with("availableReplicas", 1);
+        let problem = why_not_rolled_out(&deployment, &[from_value(pod).unwrap()], &events);
+        assert_eq!(problem.message, "secret not found");
     }
 
     #[test]
