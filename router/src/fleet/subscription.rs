@@ -18,7 +18,7 @@ pub(super) const SILENCE_LIMIT: Duration =
     Duration::from_millis(HEARTBEAT.as_millis() as u64 * 7 / 2);
 /// The end of [`SILENCE_LIMIT`] is timed on its own. A router that was itself paused or throttled
 /// then has this long to read what arrived meanwhile.
-const LAST_CHANCE: Duration = Duration::from_millis(500);
+const GRACE_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) struct Subscription {
     pub hello: Hello,
@@ -50,9 +50,9 @@ impl Subscription {
 
 async fn next_update(updates: &mut Streaming<StateUpdate>) -> Result<StateUpdate> {
     let mut message = pin!(updates.message());
-    let update = match timeout(SILENCE_LIMIT - LAST_CHANCE, &mut message).await {
+    let update = match timeout(SILENCE_LIMIT - GRACE_PERIOD, &mut message).await {
         Ok(update) => update,
-        Err(_) => timeout(LAST_CHANCE, message)
+        Err(_) => timeout(GRACE_PERIOD, message)
             .await
             .context("it went silent")?,
     };

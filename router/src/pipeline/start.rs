@@ -200,7 +200,8 @@ impl Pipeline {
             let may_wait = caller.arrived.elapsed() < self.settings.worker_wait
                 && !services.fleet.has_worker_for(&choices.order);
             if !may_wait {
-                if !(may_pin_again && self.is_outdated(&choices.order)) {
+                let may_change_revision = may_pin_again && self.is_outdated(&choices.order);
+                if !may_change_revision {
                     return Err(error);
                 }
                 may_pin_again = false;
