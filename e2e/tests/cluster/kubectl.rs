@@ -18,7 +18,7 @@ pub fn setting(name: &str) -> String {
         .unwrap_or_else(|_| panic!("{name} is not set; run this test through e2e/run"))
 }
 
-/// Each check starts `kubectl`, and a dozen waits run at once, so they leave the pods time to run.
+/// Polls at most once a second. A dozen waits that each start `kubectl` would starve the pods of CPU.
 pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
     baton_e2e::poll(what, Duration::from_secs(1), check).await
 }
@@ -201,7 +201,7 @@ pub async fn patch(resource: &str, spec: Value) {
 
 pub async fn post(router: &str, route: &str, request: Value) -> Result<Value, String> {
     let path = format!("/api/v1/namespaces/{NAMESPACE}/services/{router}:8000/proxy/v1/{route}");
-    // Only its log has the body of an error that is not Kubernetes' own.
+    // Without `-v=8`, kubectl does not show the body of the router's error.
     let command = format!("kubectl create -v=8 --raw {path} -f -");
     let answer = attempt(&command, &request.to_string()).await?;
     Ok(serde_json::from_str(&answer).unwrap())
